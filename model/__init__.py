@@ -1,0 +1,1 @@
+"""Layers, models and optimizers on any back end."""

@@ -1,0 +1,49 @@
+"""Placing buffers in one array, so that two share bytes only if they are never live together."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rawkernels._backend import Backend
+from rawkernels._dtypes import DType
+from rawkernels._records import Array
+
+ALIGNMENT = 256  # what cuBLASLt asks of its workspace, and more than any kernel needs
+
+
+class Buffer(NamedTuple):
+    """An array that is live from moment `first` to moment `last`, both included."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    first: int = 0
+    last: int = 0
+
+    @property
+    def size(self) -> int:
+        """Bytes, rounded up to the alignment."""
+        return -(-math.prod(self.shape) * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+
+
+class Plan:
+    """An offset for each buffer. Largest first, each takes the lowest gap that is free all its life."""
+
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        self.buffers = tuple(buffers)
+        self.offsets: dict[str, int] = {}
+        placed: list[tuple[int, Buffer]] = []
+        for buffer in sorted(self.buffers, key=lambda b: -b.size):
+            offset = 0
+            for start, other in sorted(placed, key=lambda p: p[0]):
+                if other.first <= buffer.last and buffer.first <= other.last:
+                    if offset + buffer.size <= start:
+                        break
+                    offset = max(offset, start + other.size)
+            placed.append((offset, buffer))
+            self.offsets[buffer.name] = offset
+        self.size = max((start + buffer.size for start, buffer in placed), default=0)
+
+    def bind(self, backend: Backend, memory: Array) -> dict[str, Array]:
+        """The buffers as views of `memory`, a byte array of at least `size`."""
+        return {b.name: backend.view(memory, self.offsets[b.name], b.shape, b.dtype) for b in self.buffers}

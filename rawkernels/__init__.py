@@ -1,0 +1,8 @@
+"""Fused kernels for BERT-family encoders, shipped as source. Models live in `rawkernels.model`."""
+
+from ._backend import Backend
+from ._select import BackendUnavailableError, get_backend
+
+__version__ = "0.1.0"
+
+__all__ = ["Backend", "BackendUnavailableError", "__version__", "get_backend"]

@@ -1,0 +1,89 @@
+"""What a back end provides beside its kernels: memory, ordering and replay."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, runtime_checkable
+
+from numpy.typing import NDArray
+
+from ._dtypes import DType
+from ._operations import Operations
+from ._records import Array, Extent
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """One device and the kernels that run on it. `rawkernels.get_backend` makes them.
+
+    `name`, `device`, `dtypes`, `empty`, `zeros`, `asarray`, `to_numpy` and `synchronize` are public.
+    The other members are the seam between the model layer and the kernels, and may change.
+    Work is queued in call order on the caller's current stream.
+    """
+
+    name: str  # "cuda", "sycl" or "numpy"
+    device: str  # in words, such as "NVIDIA H100 80GB HBM3"
+    spec: str  # what `get_backend` takes to return this back end, such as "cuda:0"
+    dtypes: tuple[DType, ...]  # the floating-point types it computes in
+
+    def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
+        """A new contiguous array, aligned for any kernel. Raises MemoryError with the size asked for."""
+
+    def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> Array: ...
+
+    def asarray(self, array: object, dtype: object = None) -> Array:
+        """`array` (NumPy, CuPy, dpnp, DLPack or nested lists) as a contiguous array on this device.
+
+        It is not copied if it is one already. Host data is uploaded; another device's raises.
+        """
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """A copy on the host, once the work that writes `array` is done."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def borrow(self, array: object) -> Array | None:
+        """`array` as this back end's array on the same memory, with its strides; None if it is elsewhere."""
+
+    def wrap(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> Array:
+        """The contiguous array at a device address, which `owner` keeps alive. Nothing is checked."""
+
+    def view(self, array: Array, offset: int, shape: Sequence[int], dtype: DType) -> Array:
+        """The contiguous array that starts `offset` bytes into the contiguous `array`."""
+
+    def address(self, array: Array) -> int:
+        """Where the first element is."""
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        """In bytes."""
+
+    def upload(self, host: NDArray[Any], out: Array) -> None:
+        """Queue a copy into the contiguous `out`, of equal size and dtype. `host` is free on return."""
+
+    def tensor_table(self, rows: NDArray[Any]) -> Any:
+        """The device's form of an array of `TENSOR_ROW`. The caller keeps the tensors alive."""
+
+    def scratch_size(self, extent: Extent) -> int:
+        """Bytes that a block needs for one layer's forward or backward pass, or anything smaller."""
+
+    def attention_bits_size(self, extent: Extent) -> int:
+        """Bytes in which attention would keep its dropout bits; 0 if it always draws them again."""
+
+    def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
+        """Open a block of operations that may overwrite the byte array `scratch`.
+
+        Parameter gradients may be computed beside the other work, so they are complete only when
+        the block ends. Until then the inputs of `linear_grad_weight` must not be overwritten, and
+        no other operation may touch a gradient that the block writes. `copy`, `zero`, `take_rows`,
+        `prepare_mask` and the updates need no scratch.
+        """
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that repeats `work` on the same memory: a graph where the device has them.
+
+        Recording does not run the kernels. `work` only opens blocks of operations: it must not
+        allocate, upload or wait, and the caller keeps its arrays alive.
+        """
+
+    def on_stream(self, stream: int) -> AbstractContextManager[object]:
+        """Queue work on a framework's stream, given by its raw handle. Ignored without streams."""

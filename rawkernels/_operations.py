@@ -1,0 +1,224 @@
+"""The fused operations that every back end implements. `rawkernels.numpy` is the reference.
+
+Operations check nothing, allocate no device memory, and write every element of their outputs.
+Unless a method says otherwise:
+
+- arrays are contiguous and aligned to 16 bytes; any size is allowed, but there is at least one row;
+- activations are [rows, columns], and they and the weights share one floating-point type;
+- weights are [out, in]; indices are int32;
+- arithmetic, `stats` and `lse` are float32 (float64 for float64 activations);
+- a parameter gradient has that wide type or the activations' type, and `accumulate` adds to it;
+- sums are taken in a fixed order, so that equal inputs give equal bits;
+- outputs overlap neither each other nor the inputs.
+"""
+
+from typing import Any, Protocol
+
+from ._records import Activation, Array, Attention, Dropout, LossScaling, Norm, Update
+
+
+class Operations(Protocol):
+    # Moving data
+
+    def copy(self, x: Array, out: Array) -> None:
+        """out = x, for equal shapes with any strides and alignment, converting between any types."""
+
+    def zero(self, out: Array) -> None:
+        """out = 0, at any alignment."""
+
+    def take_rows(self, x: Array, index: Array, out: Array) -> None:
+        """out[i] = x[index[i]], or zeros where index[i] is negative."""
+
+    # Products
+
+    def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+        """out = x weightᵀ + bias"""
+
+    def linear_activation(
+        self, x: Array, weight: Array, bias: Array, activation: Activation, pre: Array | None, out: Array
+    ) -> None:
+        """pre = x weightᵀ + bias;  out = activation(pre)"""
+
+    def linear_grad_input(self, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:
+        """out = dy weight + add"""
+
+    def linear_grad_weight(self, dy: Array, x: Array, dweight: Array, accumulate: bool) -> None:
+        """dweight = dyᵀ x"""
+
+    def linear_grad_activation(
+        self,
+        dy: Array,
+        weight: Array,
+        pre: Array,
+        activation: Activation,
+        out: Array,
+        dbias: Array,
+        accumulate: bool,
+        rebuilt: Array | None = None,
+    ) -> None:
+        """`activation_backward` of dy weight."""
+
+    def activation_backward(
+        self,
+        dy: Array,
+        pre: Array,
+        activation: Activation,
+        out: Array,
+        dbias: Array,
+        accumulate: bool,
+        rebuilt: Array | None = None,
+    ) -> None:
+        """out = dy · activation′(pre);  dbias = Σ rows of out;  rebuilt = activation(pre)
+
+        `out` may be `dy`.
+        """
+
+    def column_sum(self, dy: Array, dbias: Array, accumulate: bool) -> None:
+        """dbias = Σ rows of dy"""
+
+    # Attention
+
+    def prepare_mask(self, mask: Array, causal: bool, out: Array) -> None:
+        """Turn a user's 4-D mask, of any type and strides, into the one that attention adds.
+
+        `out` is [B or 1, heads or 1, S or 1, S rounded up to MASK_PADDING], in the wide type. `mask`
+        has the same first two sizes, then S or 1, then exactly S. Bools and integers become 0 where
+        set and -inf elsewhere. Padding becomes -inf, and with `causal` (`out` then has S rows) so do
+        later keys. Each row is then lowered by its maximum, if that is finite: softmax does not
+        change, and a row of -10000 does not cost the scores their precision.
+        """
+
+    def attention(self, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None) -> None:
+        """out = dropout(softmax(q kᵀ / √d + mask)) v for each sequence and head.
+
+        `qkv` is [tokens, 3 · hidden]. A query that sees no key gets zeros. `lse` [heads, tokens] and
+        `bits` (`Backend.attention_bits_size` bytes; None keeps none) are for
+        `attention_backward`, in whatever form the back end likes.
+        """
+
+    def attention_bits(self, spec: Attention, tokens: int, bits: Array) -> None:
+        """Draw again the `bits` that `attention` would have kept. Unused where their size is 0."""
+
+    def attention_backward(
+        self,
+        dout: Array,
+        qkv: Array,
+        out: Array,
+        lse: Array,
+        bits: Array | None,
+        spec: Attention,
+        dqkv: Array,
+        dbias: Array,
+        accumulate: bool,
+    ) -> None:
+        """dqkv from dout and the arrays of `attention`;  dbias = Σ rows of dqkv
+
+        With dropout, `bits` is None only where their size is 0.
+        """
+
+    # Residuals and LayerNorm
+
+    def add_norm(
+        self,
+        x: Array,
+        *,
+        bias: Array | None = None,
+        dropout: Dropout | None = None,
+        residual: Array | None = None,
+        total: Array | None = None,
+        norm: Norm | None = None,
+        out: Array | None = None,
+        stats: Array | None = None,
+    ) -> None:
+        """total = residual + dropout(x + bias);  out = norm(total)
+
+        Any part may be absent; `norm` and `out` come together. The norm sees `total` rounded to its
+        type, whether or not it is stored. `stats` [rows, 2] gets the mean and 1 / √(variance + eps).
+        """
+
+    def add_norm_backward(
+        self,
+        dout: Array,
+        *,
+        norm: Norm | None = None,
+        total: Array | None = None,
+        stats: Array | None = None,
+        dskip: Array | None = None,
+        dropout: Dropout | None = None,
+        dtotal: Array | None = None,
+        dx: Array | None = None,
+        dgain: Array | None = None,
+        dshift: Array | None = None,
+        dbias: Array | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        """dtotal = norm′(dout) + dskip;  dx = dropout(dtotal);  dbias = Σ rows of dx
+
+        `norm`, `total`, `stats`, `dgain` and `dshift` come together; without them norm′(dout) is dout.
+        `dskip` is the gradient that reaches `total` past the norm. Absent outputs are not stored.
+        """
+
+    # Embeddings and loss
+
+    def embed(
+        self,
+        ids: Array,
+        tables: tuple[Array, Array, Array],
+        norm: Norm,
+        dropout: Dropout | None,
+        total: Array | None,
+        out: Array,
+        stats: Array | None,
+    ) -> None:
+        """total = Σₖ tables[k][ids[k]];  out = dropout(norm(total)), as in `add_norm`. `ids` is [3, rows]."""
+
+    def embed_grad_table(self, dtotal: Array, ids: Array, order: Array, dtable: Array) -> None:
+        """dtable[ids[i]] += dtotal[i] wherever ids[i] is not negative.
+
+        `order` is the stable argsort of `ids`; both are aligned only to 4 bytes. `dtable` has the wide
+        type, and its other rows are left alone.
+        """
+
+    def cross_entropy(
+        self,
+        logits: Array,
+        labels: Array,
+        classes: int,
+        weight: Array,
+        loss: Array,
+        dlogits: Array | None = None,
+        loss_scale: Array | None = None,
+    ) -> None:
+        """loss = weight · Σ -log softmax(logits[i, :classes])[labels[i]];  dlogits = loss_scale · ∂loss
+
+        Rows with a negative label and columns from `classes` on count for nothing, and get zero
+        gradients. `weight` and `loss` are one value of the wide type and `loss_scale` one float32, each
+        aligned only to its size. `dlogits` may be `logits`.
+        """
+
+    # Updates. A `table` comes from `Backend.tensor_table`; it may have no rows, or empty tensors.
+
+    def check_gradients(self, table: Any, state: Array, max_norm: float, scaling: LossScaling | None) -> None:
+        """Measure the table's gradients and decide this step, in the float32 array `state`.
+
+            GRAD_NORM = ‖gradients‖ / LOSS_SCALE
+            SKIP = 0 if that is finite, else 1;  SKIPPED_STEPS += SKIP
+            GRAD_SCALE = LOSS_SCALE · max(1, (GRAD_NORM + 1e-6) / max_norm), unclipped if max_norm is 0
+
+        Then, with `scaling`: a skipped step zeroes CLEAN_STEPS, counts one more of OVERFLOWS, and if
+        they have reached `hysteresis` halves LOSS_SCALE, not below `minimum`. A clean one counts one
+        more of CLEAN_STEPS, and at `window` doubles LOSS_SCALE and zeroes both counts.
+        """
+
+    def adam(self, table: Any, update: Update, decoupled: bool) -> None:
+        """Advance the rows' counters, then apply Adam (AdamW if `decoupled`). Gradients are not written."""
+
+    def lamb(
+        self,
+        table: Any,
+        update: Update,
+        eps_inside_sqrt: bool,
+        limits: tuple[float, float],
+        coefficients: Array,
+    ) -> None:
+        """Like `adam`, for LAMB. `coefficients` (float32[rows]) gets each trust ratio, within `limits`."""

@@ -1,0 +1,126 @@
+"""The small records that operations take beside their arrays."""
+
+import hashlib
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._dtypes import DType
+
+#: A back end's own array: NumPy, CuPy or dpnp. Code above the back ends uses only `shape`, `ndim`,
+#: `size`, `dtype` (a NumPy dtype), `reshape` and slices of the first axis.
+Array: TypeAlias = Any
+
+Activation: TypeAlias = Literal["gelu_tanh", "gelu_erf", "tanh"]
+
+#: Rows of a prepared mask are padded with -inf to a multiple of this, so that tiles need no bounds.
+MASK_PADDING = 128
+
+
+class Extent(NamedTuple):
+    """The sizes that decide how much scratch memory one block of operations may need.
+
+    Products in the block have at most `tokens` rows, and map between `hidden` and at most
+    max(3 * hidden, inner) columns.
+    """
+
+    tokens: int
+    sequences: int
+    max_length: int
+    hidden: int
+    heads: int
+    inner: int
+    dtype: DType
+
+
+class Dropout(NamedTuple):
+    """One dropout site. `rawkernels.numpy.dropout` defines the bits that every back end must draw."""
+
+    probability: float  # above 0 and below 1; operations take None for no dropout
+    key: Array  # uint32[2] in device memory, so that a graph sees each step's own
+    site: int
+
+    @property
+    def threshold(self) -> int:
+        """The probability in units of 2⁻³²."""
+        return min(round(self.probability * 2**32), 2**32 - 1)
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.probability)
+
+
+def dropout_key(seed: int, step: int) -> NDArray[np.uint32]:
+    """The contents of `Dropout.key` for one forward pass."""
+    digest = hashlib.blake2b(f"{seed} {step}".encode(), digest_size=8).digest()
+    return np.frombuffer(digest, "<u4").copy()
+
+
+class Attention(NamedTuple):
+    """Who attends to whom among packed tokens."""
+
+    offsets: Array  # int32[sequences + 1], from 0 to the number of tokens; sequences may be empty
+    max_length: int  # no sequence is longer; it need not be reached
+    heads: int
+    causal: bool = False
+    mask: Array | None = None  # from `Operations.prepare_mask`; all lengths then equal `max_length`
+    dropout: Dropout | None = None
+    any_order: bool = False  # sums may be taken in an order that changes from run to run
+
+
+class Norm(NamedTuple):
+    """A LayerNorm over the last axis: biased variance, `eps` inside the root."""
+
+    gain: Array
+    shift: Array
+    eps: float
+
+
+#: One tensor of a multi-tensor update, as addresses of `size` contiguous values; 0 means absent.
+#: Addresses are aligned only to their item size. A `*_type` is a position in `_dtypes.FLOATS`.
+TENSOR_ROW = np.dtype(
+    [
+        ("grad", "u8"),
+        ("param", "u8"),
+        ("m", "u8"),
+        ("v", "u8"),
+        ("v_max", "u8"),  # AMSGrad's running maximum of v, which then takes v's place in the update
+        ("working", "u8"),  # receives a rounded copy of the new `param`
+        ("step", "u8"),  # one float32: how many updates this tensor has had
+        ("size", "i8"),
+        ("grad_type", "u2"),
+        ("param_type", "u2"),
+        ("moment_type", "u2"),
+        ("working_type", "u2"),
+    ]
+)
+
+
+class Update(NamedTuple):
+    """What Adam and LAMB share. The arrays hold one value each, in device memory."""
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    bias_correction: bool = True
+    step: int = 0  # the number of this update, for rows that have no counter of their own
+    grad_factor: float = 1.0  # multiplies gradients; -1 maximizes
+    lr_scale: Array | None = None  # float32, multiplies `lr`
+    grad_scale: Array | None = None  # float32, divides gradients
+    skip: Array | None = None  # any type; if any bit is set, nothing changes, counters included
+
+
+class LossScaling(NamedTuple):
+    """The rule of a dynamic loss scale, which `Operations.check_gradients` applies."""
+
+    window: int = 1000  # clean steps in a row after which the scale doubles
+    hysteresis: int = 2  # overflows since the last doubling at which it starts to halve
+    minimum: float = 1.0
+
+
+#: Positions in the float32 array that `Operations.check_gradients` maintains.
+LOSS_SCALE, GRAD_SCALE, SKIP, GRAD_NORM, CLEAN_STEPS, OVERFLOWS, SKIPPED_STEPS = range(7)
+GRADIENT_STATE_SIZE = 8
