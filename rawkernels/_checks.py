@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -30,12 +31,12 @@ def as_integer(name: str, value: object, minimum: int | None = None, maximum: in
     number = _python_scalar(value)
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or number % 1 != 0:
         raise TypeError(f"{name}: got {value!r}, expected an integer")
-    result = math.trunc(number)
+    result = operator.index(math.trunc(number))
     if minimum is not None and result < minimum:
         raise ValueError(f"{name}: got {result}, expected at least {minimum}")
     if maximum is not None and result > maximum:
         raise ValueError(f"{name}: got {result}, expected at most {maximum}")
-    return int(result)
+    return result
 
 
 def as_number(

@@ -1,0 +1,56 @@
+"""GELU in both forms, and tanh."""
+
+import math
+
+import numpy as np
+
+from .._records import Activation
+from .arrays import Values, load, store
+
+_LINEAR = math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _gate(x: Values, activation: Activation) -> Values:
+    """Φ(x), or its tanh approximation: GELU is x times this."""
+    gate: Values
+    if activation == "gelu_erf":
+        from scipy.special import ndtr  # importing SciPy is slow, and few users need it
+
+        gate = ndtr(x)
+    else:
+        gate = 0.5 + 0.5 * np.tanh(x * (_LINEAR + _CUBIC * x * x))
+    return gate
+
+
+def activate(x: Values, activation: Activation) -> Values:
+    result: Values = np.tanh(x) if activation == "tanh" else x * _gate(x, activation)
+    return result
+
+
+def _value_and_slope(x: Values, activation: Activation) -> tuple[Values, Values]:
+    if activation == "tanh":
+        value = np.tanh(x)
+        return value, 1 - value * value
+    gate = _gate(x, activation)
+    if activation == "gelu_erf":
+        gate_slope = np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    else:
+        gate_slope = gate * (1 - gate) * (2 * _LINEAR + 6 * _CUBIC * x * x)
+    return x * gate, gate + x * gate_slope
+
+
+def activation_backward(
+    dy: Values,
+    pre: Values,
+    activation: Activation,
+    out: Values,
+    dbias: Values,
+    accumulate: bool,
+    rebuilt: Values | None = None,
+) -> None:
+    value, slope = _value_and_slope(load(pre), activation)
+    dpre = load(dy) * slope
+    store(out, dpre)
+    store(dbias, dpre.sum(axis=0), accumulate)
+    store(rebuilt, value)

@@ -1,0 +1,119 @@
+"""Memory and ordering for the NumPy back end. Every operation has finished when it returns."""
+
+import math
+import operator
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from .._dtypes import FLOATS, DType, as_dtype
+from .._host import as_host, borrow_host
+from .._operations import Operations
+from .._records import Extent
+from . import activation, adam, add_norm, attention, copy, cross_entropy, embed, grad_norm, lamb, linear, mask
+from .arrays import Values, at_address
+
+_ALIGNMENT = 256
+
+
+class NumpyOperations:
+    zero = staticmethod(copy.zero)
+    take_rows = staticmethod(copy.take_rows)
+    copy = staticmethod(copy.copy)
+    linear_activation = staticmethod(linear.linear_activation)
+    linear_grad_input = staticmethod(linear.linear_grad_input)
+    linear_grad_weight = staticmethod(linear.linear_grad_weight)
+    linear_grad_activation = staticmethod(linear.linear_grad_activation)
+    column_sum = staticmethod(linear.column_sum)
+    linear = staticmethod(linear.linear)
+    activation_backward = staticmethod(activation.activation_backward)
+    prepare_mask = staticmethod(mask.prepare_mask)
+    attention_bits = staticmethod(attention.attention_bits)
+    attention_backward = staticmethod(attention.attention_backward)
+    attention = staticmethod(attention.attention)
+    add_norm_backward = staticmethod(add_norm.add_norm_backward)
+    add_norm = staticmethod(add_norm.add_norm)
+    embed_grad_table = staticmethod(embed.embed_grad_table)
+    embed = staticmethod(embed.embed)
+    cross_entropy = staticmethod(cross_entropy.cross_entropy)
+    check_gradients = staticmethod(grad_norm.check_gradients)
+    adam = staticmethod(adam.adam)
+    lamb = staticmethod(lamb.lamb)
+
+
+class NumpyBackend:
+    name = spec = "numpy"
+    device = f"{platform.machine()} CPU".strip()
+    dtypes: tuple[DType, ...] = FLOATS
+
+    def __repr__(self) -> str:
+        return f"<numpy back end on {self.device}>"
+
+    def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Values:
+        return self._allocate(np.empty, shape, as_dtype(dtype))
+
+    def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> Values:
+        return self._allocate(np.zeros, shape, as_dtype(dtype))
+
+    def _allocate(self, make: Callable[..., Values], shape: Any, dtype: DType) -> Values:
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        size = math.prod(sizes) * dtype.itemsize
+        try:
+            memory = make(size + _ALIGNMENT, np.uint8)
+        except MemoryError:
+            raise MemoryError(f"Could not allocate {size:,} bytes of host memory") from None
+        return self.view(memory, -self.address(memory) % _ALIGNMENT, sizes, dtype)
+
+    def asarray(self, array: object, dtype: object = None) -> Values:
+        host = as_host(array)
+        if host is None:
+            where = getattr(array, "device", "another device")
+            raise ValueError(f"array: got an array on {where}, expected one on the host")
+        return np.asarray(host, None if dtype is None else as_dtype(dtype), order="C")
+
+    def to_numpy(self, array: object) -> Values:
+        return self.asarray(array).copy()
+
+    def synchronize(self) -> None:
+        pass
+
+    def borrow(self, array: object) -> Values | None:
+        return borrow_host(array)
+
+    def wrap(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> Values:
+        return at_address(address, math.prod(shape), dtype, owner).reshape(shape)
+
+    def view(self, array: Values, offset: int, shape: Sequence[int], dtype: DType) -> Values:
+        return np.ndarray(shape, dtype, array.reshape(-1).view(np.uint8), offset)
+
+    def address(self, array: Values) -> int:
+        return array.ctypes.data
+
+    def strides(self, array: Values) -> tuple[int, ...]:
+        return array.strides
+
+    def upload(self, host: Values, out: Values) -> None:
+        np.copyto(out, host.reshape(out.shape), casting="equiv")
+
+    def tensor_table(self, rows: Values) -> Values:
+        return rows.copy()
+
+    def scratch_size(self, extent: Extent) -> int:
+        return 0  # NumPy makes its own temporaries
+
+    def attention_bits_size(self, extent: Extent) -> int:
+        return 0
+
+    @contextmanager
+    def operations(self, scratch: Values | None = None) -> Iterator[Operations]:
+        with np.errstate(all="ignore"):  # overflow is a result here, which loss scaling looks for
+            yield NumpyOperations()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        return work
+
+    def on_stream(self, stream: int) -> AbstractContextManager[object]:
+        return nullcontext()

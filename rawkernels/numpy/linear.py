@@ -1,0 +1,49 @@
+"""Matrix products and their gradients."""
+
+from .._records import Activation
+from .activation import activate, activation_backward
+from .arrays import Values, load, rounded, store
+
+
+def _product(a: Values, b: Values, add: Values | None = None) -> Values:
+    result: Values = load(a) @ load(b)
+    if add is not None:
+        result += load(add)
+    return result
+
+
+def linear(x: Values, weight: Values, bias: Values | None, out: Values) -> None:
+    store(out, _product(x, weight.T, bias))
+
+
+def linear_activation(
+    x: Values, weight: Values, bias: Values, activation: Activation, pre: Values | None, out: Values
+) -> None:
+    values = rounded(_product(x, weight.T, bias), out.dtype)  # as backward will see them
+    store(pre, values)
+    store(out, activate(values, activation))
+
+
+def linear_grad_input(dy: Values, weight: Values, out: Values, add: Values | None = None) -> None:
+    store(out, _product(dy, weight, add))
+
+
+def linear_grad_weight(dy: Values, x: Values, dweight: Values, accumulate: bool) -> None:
+    store(dweight, _product(dy.T, x), accumulate)
+
+
+def linear_grad_activation(
+    dy: Values,
+    weight: Values,
+    pre: Values,
+    activation: Activation,
+    out: Values,
+    dbias: Values,
+    accumulate: bool,
+    rebuilt: Values | None = None,
+) -> None:
+    activation_backward(_product(dy, weight), pre, activation, out, dbias, accumulate, rebuilt)
+
+
+def column_sum(dy: Values, dbias: Values, accumulate: bool) -> None:
+    store(dbias, load(dy).sum(axis=0), accumulate)

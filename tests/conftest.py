@@ -1,0 +1,43 @@
+"""Runs each test that takes `backend` on every back end.
+
+An absent back end skips its tests. RAWKERNELS_TEST_BACKENDS=cuda,numpy selects some, and then an absent
+one fails. Tests marked `gpu` have shapes that are too heavy for a CPU, and run only on CUDA.
+"""
+
+import functools
+import os
+
+import pytest
+
+import rawkernels as rk
+
+CHOSEN = [name.strip() for name in os.environ.get("RAWKERNELS_TEST_BACKENDS", "").split(",") if name.strip()]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: too heavy for a CPU, so run only on the CUDA back end")
+
+
+def pytest_collection_modifyitems(config, items):
+    def too_heavy(item):
+        name = item.callspec.params.get("backend", "cuda") if hasattr(item, "callspec") else "cuda"
+        return item.get_closest_marker("gpu") and not name.startswith("cuda")
+
+    config.hook.pytest_deselected(items=[item for item in items if too_heavy(item)])
+    items[:] = [item for item in items if not too_heavy(item)]
+
+
+@functools.cache
+def _open(name):
+    try:
+        return rk.get_backend(name)
+    except rk.BackendUnavailableError as error:
+        return str(error)
+
+
+@pytest.fixture(scope="session", params=CHOSEN or ["numpy", "sycl", "cuda"])
+def backend(request):
+    opened = _open(request.param)
+    if isinstance(opened, str):
+        (pytest.fail if CHOSEN else pytest.skip)(f"The {request.param} back end is absent: {opened}")
+    return opened
