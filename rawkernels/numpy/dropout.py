@@ -59,10 +59,10 @@ def keep_scores(dropout: Dropout, heads: range, queries: range, length: int) -> 
     """[heads, queries, length] for attention; `queries` are positions among all packed tokens.
 
     The order suits tensor cores, where a thread holds two of every eight keys: key 128a + 8b + 2c + d
-    of a sequence is bit 2b + d of word 65536 · head + 4a + c.
+    of a sequence is bit 16d + b of word 65536 · head + 4a + c.
     """
     blocks = -(-length // 128)
     row = np.array(queries, np.uint32)[:, None]
     word = (np.array(heads, np.uint32) << 16)[:, None, None] + np.arange(4 * blocks, dtype=np.uint32)
-    bits = _unpack(keep_words(dropout, row, word)).reshape(len(heads), len(queries), blocks, 4, 16, 2)
+    bits = _unpack(keep_words(dropout, row, word)).reshape(len(heads), len(queries), blocks, 8, 16)
     return bits.swapaxes(3, 4).reshape(len(heads), len(queries), 128 * blocks)[..., :length]
