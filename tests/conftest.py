@@ -10,6 +10,7 @@ import os
 import pytest
 
 import rawkernels as rk
+from rawkernels._dtypes import as_dtype
 
 CHOSEN = [name.strip() for name in os.environ.get("RAWKERNELS_TEST_BACKENDS", "").split(",") if name.strip()]
 
@@ -41,3 +42,10 @@ def backend(request):
     if isinstance(opened, str):
         (pytest.fail if CHOSEN else pytest.skip)(f"The {request.param} back end is absent: {opened}")
     return opened
+
+
+@pytest.fixture(params=["fp32", "fp16", "bf16"])
+def dtype(request, backend):
+    if as_dtype(request.param) not in backend.dtypes:
+        pytest.skip(f"The {backend.name} back end does not compute in {request.param}")
+    return as_dtype(request.param)

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+from conformance import TOLERANCES, conform
+
+from rawkernels._dtypes import FLOAT32
+
+gpu = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(1, 4), (23, 20), (131, 384), (7, 1601), pytest.param(3000, 768, marks=gpu)]
+)
+@pytest.mark.parametrize("training", [False, True])
+def test_embed(backend, dtype, rows, columns, training):
+    def case(rig):
+        sizes = 97, 30, 2
+        ids = rig.indices([rig.random.integers(size, size=rows) for size in sizes])
+        tables = tuple(rig.normal(size, columns) for size in sizes)
+        norm, out = rig.norm(columns), rig.output("out", rows, columns)
+        total = rig.output("total", rows, columns) if training else None
+        stats = rig.output("stats", rows, 2, dtype=rig.wide) if training else None
+        dropout = rig.dropout(0.1 * training)
+        with rig.row_operations(rows, columns) as ops:
+            ops.embed(ids, tables, norm, dropout, total, out, stats)
+
+    conform(backend, dtype, case)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(1, 4), (50, 21), (700, 128), pytest.param(9000, 768, marks=gpu)]
+)
+@pytest.mark.parametrize("pattern", ["spread", "skewed", "one id", "none"])
+def test_embed_grad_table(backend, dtype, rows, columns, pattern):
+    def case(rig):
+        ids = {
+            "spread": rig.random.integers(-1, 300, rows),
+            "skewed": np.minimum(rig.random.zipf(1.5, rows), 301) - 2,
+            "one id": np.full(rows, 299),
+            "none": np.full(rows, -1),
+        }[pattern]
+        order, dtotal = rig.indices(np.argsort(ids, kind="stable"), 4), rig.normal(rows, columns)
+        dtable = rig.gradient("dtable", 300, columns, accumulate=True, tolerance=TOLERANCES[FLOAT32])
+        with rig.row_operations(rows, columns) as ops:
+            ops.embed_grad_table(dtotal, rig.indices(ids, 4), order, dtable)
+
+    conform(backend, dtype, case)
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "columns"),
+    [
+        (1, 2, 2),
+        (33, 3, 8),
+        (32, 77, 77),
+        (1100, 77, 80),
+        (5, 30522, 30528),
+        (3, 5003, 5003),
+        pytest.param(300, 30522, 30592, marks=gpu),
+        pytest.param(6, 250002, 250048, marks=gpu),
+    ],
+)
+def test_cross_entropy(backend, dtype, rows, classes, columns):
+    def case(rig):
+        values = 3 * rig.random.standard_normal((rows, columns)) + 100 * (np.arange(rows)[:, None] % 3 - 1)
+        values[:, classes:] = 500
+        labels = rig.random.integers(classes, size=rows)
+        labels[0], labels[2::4] = classes - 1, -100
+        logits, labels = rig.given(values), rig.indices(labels)
+        weight, scale = rig.given([1 / rows], rig.wide, 4), rig.given([1024], FLOAT32, 4)
+        losses = [
+            rig.output(name, 1, dtype=rig.wide, alignment=4, tolerance=TOLERANCES[FLOAT32], floor=1)
+            for name in ("loss", "loss alone", "loss in place")
+        ]
+        dlogits, both = (
+            rig.output("dlogits", rows, columns),
+            rig.output("scaled in place", rows, columns, start=values),
+        )
+        with rig.row_operations(rows, 8, columns) as ops:
+            ops.cross_entropy(logits, labels, classes, weight, losses[0], dlogits)
+            ops.cross_entropy(logits, labels, classes, weight, losses[1])
+            ops.cross_entropy(both, labels, classes, weight, losses[2], both, scale)
+
+    results = conform(backend, dtype, case)
+    for name in ("dlogits", "scaled in place"):
+        assert not results[name][:, classes:].any() and not results[name][2::4].any()
+
+
+def test_cross_entropy_with_no_scored_row(backend, dtype):
+    def case(rig):
+        logits, labels, weight = rig.normal(4, 8), rig.indices([-100] * 4), rig.given([1], rig.wide)
+        loss, dlogits = rig.output("loss", 1, dtype=rig.wide), rig.output("dlogits", 4, 8)
+        with rig.row_operations(4, 8) as ops:
+            ops.cross_entropy(logits, labels, 5, weight, loss, dlogits)
+
+    assert not any(result.any() for result in conform(backend, dtype, case).values())

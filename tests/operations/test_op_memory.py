@@ -1,0 +1,102 @@
+"""What a back end provides beside its kernels."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+from closeness import assert_same_bits
+
+import rawkernels as rk
+from rawkernels._dtypes import FLOAT32, as_dtype
+
+VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+
+def test_a_back_end_is_found_again_by_its_spec(backend):
+    assert isinstance(backend, rk.Backend)
+    assert rk.get_backend(backend.spec) is backend and rk.get_backend(backend) is backend
+
+
+@pytest.mark.parametrize("shape", [5, np.int64(5), (2, 3), [0, 4], ()])
+def test_new_arrays(backend, dtype, shape):
+    assert_same_bits("zeros", backend.to_numpy(backend.zeros(shape, dtype.name)), np.zeros(shape, dtype))
+    array = backend.empty(shape, dtype)
+    assert (array.shape, array.dtype) == (np.empty(shape).shape, dtype)
+    assert backend.address(array) % 256 == 0 or not array.size
+
+
+def test_an_impossible_size_raises_memory_error(backend):
+    with pytest.raises(MemoryError):
+        backend.empty(2**55, "uint8")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        VALUES,
+        VALUES.tolist(),
+        np.asfortranarray(VALUES, np.float64),
+        torch.tensor(VALUES, requires_grad=True),
+        torch.tensor(VALUES.T.copy()).bfloat16().T,
+    ],
+    ids=["numpy", "lists", "fortran", "torch", "torch bf16"],
+)
+def test_asarray_takes_any_host_array(backend, dtype, source):
+    array = backend.asarray(source, dtype.name)
+    assert backend.strides(array) == (6 * dtype.itemsize, dtype.itemsize)
+    assert_same_bits("array", backend.to_numpy(array), VALUES.astype(dtype))
+
+
+def test_device_arrays_are_copied_only_when_they_must_be(backend, dtype):
+    array = backend.asarray(VALUES, dtype)
+    assert backend.address(backend.asarray(array)) == backend.address(array)
+    assert backend.strides(backend.borrow(array[:, ::2])) == (6 * dtype.itemsize, 2 * dtype.itemsize)
+    assert backend.address(backend.borrow(array[1:])) == backend.address(array) + 6 * dtype.itemsize
+    assert_same_bits("strided", backend.to_numpy(array[:, ::2]), VALUES[:, ::2].astype(dtype))
+    assert_same_bits("converted", backend.to_numpy(backend.asarray(array[:, ::2], "fp32")), VALUES[:, ::2])
+    assert backend.borrow([1.0]) is None
+
+
+def test_to_numpy_copies(backend):
+    array = backend.zeros(3)
+    backend.to_numpy(array)[...] = 1
+    assert not backend.to_numpy(array).any()
+
+
+def test_views_and_wrapped_addresses_share_memory_and_keep_it_alive(backend, dtype):
+    block = backend.zeros((2, 512), "uint8")
+    view = backend.view(block, 256, (4, 6), dtype)
+    wrapped = backend.wrap(backend.address(block) + 256, (24,), dtype, block)
+    backend.upload(VALUES.astype(dtype), view)
+    del block, view
+    gc.collect()
+    backend.zeros(1024, "uint8")
+    assert_same_bits("wrapped", backend.to_numpy(wrapped), VALUES.astype(dtype).ravel())
+
+
+@pytest.mark.parametrize("size", [1, 3, 1000, 1025, 300_001])
+@pytest.mark.parametrize("kind", ["int32", "uint8"])
+def test_upload_frees_the_host_array_at_once(backend, size, kind):
+    host, outs = np.empty(size, kind), [backend.empty(size, kind) for _ in range(5)]
+    for i, out in enumerate(outs):
+        host[...] = np.arange(size) + i
+        backend.upload(host, out)
+    host[...] = 0
+    for i, out in enumerate(outs):
+        assert_same_bits("out", backend.to_numpy(out), (np.arange(size) + i).astype(kind))
+
+
+def test_recorded_work_runs_only_when_replayed_and_sees_new_values(backend):
+    x, out = backend.asarray(VALUES.copy()), backend.zeros(VALUES.shape, as_dtype("fp16"))
+
+    def work():
+        with backend.operations() as ops:
+            ops.copy(x, out)
+
+    replay = backend.record(work)
+    assert not backend.to_numpy(out).any()
+    for factor in (1, 2):
+        backend.upload(VALUES * factor, x)
+        replay()
+        assert_same_bits("out", backend.to_numpy(out).astype(FLOAT32), VALUES * factor)
