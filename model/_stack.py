@@ -1,6 +1,6 @@
 """Layers one after another, in memory that they share with the model around them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rawkernels._backend import Backend
 from rawkernels._records import Array, Extent
@@ -98,23 +98,27 @@ class Stack:
             x = output
 
     def backward(
+        self, tokens: core.Tokens, x: Array, dy: Array, dx: Array, grads: PerLayer, accumulate: bool
+    ) -> None:
+        """dx and all `grads`."""
+        for depth in reversed(range(len(self._backward))):
+            self.backward_layer(depth, tokens, x, dy, dx, grads, accumulate)
+
+    def backward_layer(
         self,
+        depth: int,
         tokens: core.Tokens,
         x: Array,
         dy: Array,
         dx: Array,
         grads: PerLayer,
         accumulate: bool,
-        after_layer: Callable[[int], None] | None = None,
     ) -> None:
-        """dx and all `grads`. `after_layer(depth)` is called once that layer's gradients are queued."""
-        inputs, gradients = [x, *self._inputs], [dx, *self._gradients, dy]
-        for layer in reversed(self._backward):
-            depth = layer.depth
-            if depth and self._rebuilds_outputs:
-                core.rebuild_output(self._backward[depth - 1], inputs[depth])
-            core.backward(
-                layer, tokens, inputs[depth], gradients[depth + 1], gradients[depth], grads[depth], accumulate
-            )
-            if after_layer is not None:
-                after_layer(depth)
+        """One layer's part of `backward`, for callers that send its gradients while the next one runs."""
+        if depth:
+            x, dx = self._inputs[depth - 1], self._gradients[depth - 1]
+            if self._rebuilds_outputs:
+                core.rebuild_output(self._backward[depth - 1], x)
+        if depth < len(self._gradients):
+            dy = self._gradients[depth]
+        core.backward(self._backward[depth], tokens, x, dy, dx, grads[depth], accumulate)
