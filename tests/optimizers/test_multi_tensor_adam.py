@@ -1,0 +1,189 @@
+import gc
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from closeness import assert_close, assert_same_bits
+
+import rawkernels as rk
+from rawkernels._dtypes import as_dtype
+
+GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "optimizers.npz")
+SETTINGS = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "step": 1, "mode": 1}
+SETTINGS |= {"bias_correction": 1, "weight_decay": 0.0, "chunk_size": 65536, "noop_flag": None}
+
+
+@pytest.fixture(autouse=True)
+def select(backend, monkeypatch):
+    monkeypatch.setenv("RAWKERNELS_BACKEND", backend.spec)
+
+
+def adam(lists, **changes):
+    rk.multi_tensor_adam(tensor_lists=lists, **SETTINGS | changes)
+
+
+def unit_lists(backend, shapes, dtypes=None):
+    """p = g = 1, so that each step takes lr off p."""
+    pairs = list(zip(shapes, dtypes or ["float32"] * len(shapes), strict=True))
+    return [[backend.asarray(np.full(s, value, as_dtype(d))) for s, d in pairs] for value in (1, 1, 0, 0)]
+
+
+def assert_all(backend, array, value):
+    np.testing.assert_allclose(backend.to_numpy(array).astype(np.float64), value, rtol=1e-5)
+
+
+@pytest.mark.parametrize("correction", [0, 1])
+@pytest.mark.parametrize("mode", [0, 1])
+def test_matches_deepspeed(backend, mode, correction):
+    def cut(flat):
+        return [backend.asarray(part.copy()) for part in np.split(flat, np.cumsum(GOLDEN["sizes"])[:-1])]
+
+    params, m, v = cut(GOLDEN["start"]), cut(0 * GOLDEN["start"]), cut(0 * GOLDEN["start"])
+    flag = backend.zeros(1, "int32")
+    for step, grad in enumerate(GOLDEN["grads"], 1):
+        grads = cut(grad)
+        rk.multi_tensor_adam(
+            step, flag, [grads, params, m, v], 0.01, 0.9, 0.999, 1e-8, step, mode, correction, 0.1
+        )
+        assert_same_bits("gradients", np.concatenate([backend.to_numpy(g) for g in grads]), grad)
+    result = np.concatenate([backend.to_numpy(p) for p in params])
+    assert_close("params", result, GOLDEN[f"adam_mode{mode}_correction{correction}"], 1e-5)
+
+
+def test_empty_and_scalar_tensors_and_numpy_scalars(backend):
+    lists = unit_lists(backend, [(0, 3), 4, (), 0])
+    adam(lists, lr=np.float32(0.1), step=np.int64(1), mode=True, weight_decay=0)
+    assert_all(backend, lists[1][1], 0.9)
+    assert_all(backend, lists[1][2], 0.9)
+    adam([[], [], [], []])
+
+
+def test_mixed_types(backend):
+    lists = unit_lists(backend, [5, 5, 5], ["float16", "float32", "bfloat16"])
+    adam(lists)
+    for param, expected in zip(lists[1], [np.float16(0.9), 0.9, 0.8984375], strict=True):
+        assert_all(backend, param, expected)
+
+
+def test_noop_flag_skips_even_when_the_table_is_known(backend):
+    lists = unit_lists(backend, [7])
+    adam(lists, noop_flag=backend.zeros(1, "int32"))
+    for flag in backend.asarray(np.array([256], np.int64)), 1:
+        adam(lists, noop_flag=flag, step=2)
+    assert_all(backend, lists[1][0], 0.9)
+    assert_all(backend, lists[2][0], 0.1)
+
+
+def test_any_strides(backend):
+    grad = np.random.default_rng(0).standard_normal((4, 6), np.float32)
+    block = backend.zeros((6, 4, 4))  # p, m and v are interleaved in it
+    for step in 1, 2:
+        adam([[backend.asarray(grad).T], *([block[::-1, :, k]] for k in range(3))], step=step)
+    result = backend.to_numpy(block)[::-1]
+    assert_close("p", result[..., 0], -0.2 * np.sign(grad.T), 1e-4)
+    assert_close("m", result[..., 1], 0.19 * grad.T, 1e-5)
+    assert not result[..., 3].any()
+
+
+def test_a_changed_list_is_noticed_and_no_tensor_is_kept_alive(backend):
+    lists = unit_lists(backend, [3, 3, 3])
+    adam(lists)
+    adam(lists, step=2)
+    old, watcher = lists[1][1], weakref.ref(lists[1][2])
+    lists[1][1] = backend.asarray(np.full(3, 5, np.float32))
+    adam(lists, step=3)
+    assert_all(backend, old, 0.8)
+    assert_all(backend, lists[1][1], 4.9)
+    del lists
+    gc.collect()
+    assert watcher() is None
+
+
+def test_new_tensors_at_the_addresses_of_dead_ones(backend):
+    for size in range(1, 30):
+        lists = unit_lists(backend, [size])
+        adam(lists)
+        assert_all(backend, lists[1][0], 0.9)
+        del lists
+
+
+def test_torch_tensors_whose_storage_is_swapped(backend):
+    device = "cuda" if backend.name == "cuda" else "cpu"
+    lists = [[torch.full((4,), value, device=device)] for value in (1.0, 1.0, 0.0, 0.0)]
+    param = lists[1][0] = torch.nn.Parameter(lists[1][0])
+    adam(lists)
+    adam(lists, step=2)
+    old, param.data = param.data, torch.full((4,), 5.0, device=device)
+    adam(lists, step=3)
+    assert old.tolist() == pytest.approx([0.8] * 4, rel=1e-5)
+    assert param.tolist() == pytest.approx([4.9] * 4, rel=1e-5)
+
+
+def replaced(lists, k, value):
+    return [[column[0], value] if i == k else column for i, column in enumerate(lists)]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda b, t: t[:3], "expected four lists"),
+        (lambda b, t: [*t[:3], t[3][:1]], r"lengths \[2, 2, 2, 1\]"),
+        (lambda b, t: replaced(t, 2, b.zeros(5)), r"tensor_lists\[2\]\[1\]: got shape \[5\], expected \[4\]"),
+        (lambda b, t: replaced(t, 0, b.zeros(4, "int32")), r"\[0\]\[1\]: got dtype int32"),
+        (lambda b, t: replaced(t, 3, b.zeros(4, "float16")), r"\[3\]\[1\]: got dtype float16"),
+        (lambda b, t: replaced(t, 0, None), r"\[0\]\[1\]: got a NoneType"),
+        (lambda b, t: replaced(t, 1, t[1][0]), "overlaps"),
+        (lambda b, t: replaced(t, 0, t[3][0][::-1]), "overlaps"),
+    ],
+)
+def test_bad_tensors_change_nothing(backend, spoil, message):
+    lists = unit_lists(backend, [4, 4])
+    with pytest.raises((TypeError, ValueError), match=message):
+        adam(spoil(backend, lists))
+    assert_all(backend, lists[1][0], 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"lr": -1},
+        {"lr": "0.1"},
+        {"beta1": 1},
+        {"epsilon": np.nan},
+        {"step": 0},
+        {"mode": 2},
+        {"noop_flag": [0, 0]},
+    ],
+)
+def test_bad_settings_are_named(backend, change):
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(change))}: got"):
+        adam(unit_lists(backend, [4]), **change)
+
+
+def test_host_arrays(backend):
+    lists = unit_lists(rk.get_backend("numpy"), [4, 4])
+    lists[0][1] = lists[0][0] = np.broadcast_to(np.float32(1), 4)  # gradients are only read
+    adam(lists)
+    np.testing.assert_allclose(lists[1], 0.9, rtol=1e-5)
+    lists[1][1].flags.writeable = False
+    with pytest.raises(ValueError, match=r"tensor_lists\[1\]\[1\]: got a read-only"):
+        adam(lists)
+
+
+@pytest.mark.gpu
+def test_mixed_devices(backend):
+    with pytest.raises(ValueError, match=r"\[2\]\[1\]: got an array on the host, expected one on cuda"):
+        adam(replaced(unit_lists(backend, [4, 4]), 2, np.zeros(4, np.float32)))
+
+
+@pytest.mark.gpu
+def test_more_values_than_32_bits_count(backend):
+    cupy = pytest.importorskip("cupy")
+    lists = [[cupy.full(2**31 + 8, value, np.float16)] for value in (1, 1, 0, 0)]
+    adam(lists)
+    ends = [float(lists[1][0][i]) for i in (0, 2**31 - 1, 2**31, -1)]
+    del lists
+    cupy.get_default_memory_pool().free_all_blocks()
+    assert ends == [float(np.float16(0.9))] * 4
