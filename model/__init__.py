@@ -7,6 +7,8 @@ from ._layer_config import LayerConfig
 from ._optimizers import Adam, Lamb
 from ._schedule import Schedule
 from ._train_step import TrainStep
+from ._training.inference import embed, predict
+from ._training.train import train
 
 __all__ = [
     "Adam",
@@ -18,4 +20,7 @@ __all__ = [
     "Schedule",
     "TrainStep",
     "TransformerLayer",
+    "embed",
+    "predict",
+    "train",
 ]

@@ -1,0 +1,1 @@
+"""What the commands do: read files, train, predict and embed."""

@@ -1,0 +1,154 @@
+"""Using a model: labels and embeddings for texts of any number, in their order."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from rawkernels._backend import Backend
+from rawkernels._checks import as_integer
+
+from .._bert import Bert
+from .columns import Columns
+from .evaluation import log_softmax
+from .files import PathLike, TextFile, writing
+from .messages import InputError, counted, log
+from .pooling import Floats, Pooling
+from .tables import Example, read_examples
+from .tokenizer import Tokenizer
+
+#: A file's path, or the texts themselves, each a string or a pair of strings.
+Texts: TypeAlias = PathLike | Iterable[str | tuple[str, str]]
+
+
+class Prediction(NamedTuple):
+    text: str
+    pair: str | None
+    label: str
+    probability: float
+    logits: Floats  # one for each label, in the model's order
+    line: int  # where the text starts in its file, or its position among the texts, from 1
+
+
+def predict(
+    model: PathLike,
+    texts: Texts,
+    *,
+    batch_size: int = 64,
+    max_length: int | None = None,
+    backend: str | Backend | None = None,
+    dtype: object = "float32",
+    **reading: str | None,
+) -> Iterator[Prediction]:
+    """The likeliest label of each text, as they are computed.
+
+    `reading` takes `text_column`, `pair_column`, `header` and `encoding`, as `train` does.
+    """
+    examples = _examples(texts, **reading)
+    bert = Bert.from_pretrained(model, backend=backend, dtype=dtype)
+    if bert.head != "classify" or not bert.label_names or len(bert.label_names) < 2:
+        raise InputError(f"{model} is no classifier; make one with `rawkernels train DATA --model {model}`")
+    names, batches = bert.label_names, _Batcher(bert, batch_size, max_length)
+
+    def predictions() -> Iterator[Prediction]:
+        for batch, inputs in batches(examples):
+            logits = bert.backend.to_numpy(bert.logits(**inputs))
+            for example, row, chances in zip(batch, logits, np.exp(log_softmax(logits)), strict=True):
+                best = int(row.argmax())
+                yield Prediction(
+                    example.text, example.pair, names[best], float(chances[best]), row, example.line
+                )
+
+    return predictions()
+
+
+def embed(
+    model: PathLike,
+    texts: Texts,
+    *,
+    out: PathLike | None = None,
+    batch_size: int = 64,
+    max_length: int | None = None,
+    backend: str | Backend | None = None,
+    dtype: object = "float32",
+    **reading: str | None,
+) -> Floats:
+    """One float32 row for each text, pooled as the model's Sentence Transformers files say.
+
+    With `out` the rows stream into that .npy file, and the result is mapped from it.
+    """
+    examples = _examples(texts, **reading)
+    bert = Bert.from_pretrained(model, head=None, backend=backend, dtype=dtype)
+    pooling = Pooling.load(_folder(bert))
+    if max_length is None and pooling.max_length:
+        max_length = min(pooling.max_length, bert.config.max_length)
+    batches = _Batcher(bert, batch_size, max_length)
+    width = bert.config.hidden_size * len(pooling.modes)
+
+    def blocks() -> Iterator[Floats]:
+        for _, inputs in batches(each._replace(text=pooling.prepare(each.text)) for each in examples):
+            hidden = bert.backend.to_numpy(bert.encode(**inputs))
+            yield pooling(hidden.astype(np.float32, copy=False), inputs["lengths"])
+
+    if out is None:
+        return np.concatenate([np.empty((0, width), np.float32), *blocks()])
+    with writing(Path(out)) as file:
+        header: Any = {"descr": "<f4", "fortran_order": False, "shape": (0, width)}
+        np.lib.format.write_array_header_1_0(file, header)  # which leaves room for the first size to grow
+        rows = sum(file.write(block.astype("<f4", copy=False).tobytes()) for block in blocks()) // (4 * width)
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, width)})
+    vectors: Floats = np.load(out, mmap_mode="r" if rows else None)
+    return vectors
+
+
+def _folder(bert: Bert) -> Path:
+    assert bert.source
+    return bert.source
+
+
+class _Batcher:
+    """Turns examples into the keyword arguments of a model's calls."""
+
+    def __init__(self, bert: Bert, batch_size: int, max_length: int | None) -> None:
+        self._tokenizer, self._config = Tokenizer.load(_folder(bert)), bert.config
+        self._batch_size, limit = as_integer("batch_size", batch_size, 1), bert.config.max_length
+        if max_length is None:
+            max_length = self._tokenizer.max_length(limit)
+        self._max_length = as_integer("max_length", max_length, 8, limit)
+
+    def __call__(self, examples: Iterator[Example]) -> Iterator[tuple[list[Example], dict[str, Any]]]:
+        cut = 0
+        while batch := list(itertools.islice(examples, self._batch_size)):
+            encoded = self._tokenizer.encode(batch, self._max_length)
+            cut += encoded.cut
+            types = encoded.types if self._config.type_vocab_size > 1 else None
+            yield batch, {"input_ids": encoded.ids, "lengths": encoded.lengths, "token_type_ids": types}
+        if cut:
+            log.warning(f"Cut {counted(cut, 'text')} to {self._max_length} tokens")
+
+
+def _examples(
+    texts: Texts,
+    text_column: str | None = None,
+    pair_column: str | None = None,
+    header: str | None = None,
+    encoding: str | None = None,
+) -> Iterator[Example]:
+    if not isinstance(texts, str | os.PathLike):
+        return itertools.starmap(_example, enumerate(texts, 1))
+    if not os.path.exists(texts):
+        raise InputError(f"{str(texts)[:200]} does not exist (to give texts in Python, pass a list)")
+    file, columns = TextFile(texts, encoding), Columns(text_column, pair_column, None, header)
+    return read_examples(file, columns, labelled=False)
+
+
+def _example(position: int, item: object) -> Example:
+    if isinstance(item, str):
+        return Example(position, item)
+    if isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(each, str) for each in item):
+        return Example(position, item[0], item[1])
+    raise TypeError(f"texts: got {item!r:.80} at position {position}, expected a string or a pair of strings")

@@ -1,0 +1,89 @@
+"""Labelled examples, checked and split before any training starts."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .batches import SPLIT
+from .files import PathLike, TextFile
+from .messages import InputError, counted, log
+from .settings import Settings
+from .tables import Example, read_examples
+
+
+class Labelled(NamedTuple):
+    train: list[Example]
+    held_out: list[Example]
+    names: list[str]
+
+
+def read_labelled(path: PathLike, settings: Settings) -> Labelled:
+    file = TextFile(path, settings.encoding)
+    train = _read(file, settings)
+    names = _label_names(file, train)
+    if not settings.eval:
+        share = 0.1 if settings.held_out is None else settings.held_out
+        train, held_out = _split(train, share, settings.seed)
+        if share and not held_out:
+            raise InputError(f"{path}: no label has an example to spare; pass --eval, or --held-out 0")
+        return Labelled(train, held_out, names)
+    file = TextFile(settings.eval, settings.encoding)
+    held_out, known = _read(file, settings), set(names)
+    if (train[0].pair is None) != (held_out[0].pair is None):
+        raise InputError(f"one of {path} and {file.path} holds pairs of texts, and the other single texts")
+    for example in held_out:
+        if example.label not in known:
+            raise file.error(example.line, f"the label {example.label!r} is not in {path}")
+    return Labelled(train, held_out, names)
+
+
+def _read(file: TextFile, settings: Settings) -> list[Example]:
+    if file.suffix == ".txt" and not settings.header:
+        try:
+            examples = list(read_examples(file, settings.columns, labelled=True))
+        except InputError as error:
+            raise InputError(f"{error}. For text without labels, pass --task mlm") from None
+    else:
+        examples = list(read_examples(file, settings.columns, labelled=True))
+    empty = [example for example in examples if not example.text]
+    if len(empty) == len(examples):
+        raise InputError(f"{file.path} holds no texts")
+    if empty:
+        log.warning(
+            f"{file.path}, line {empty[0].line}: kept {counted(len(empty), 'row')} with an empty text"
+        )
+    return examples
+
+
+def _label_names(file: TextFile, examples: Sequence[Example]) -> list[str]:
+    first_lines = {str(example.label): example.line for example in reversed(examples)}
+    if len(first_lines) < 2:
+        raise InputError(f"{file.path}: every label is {examples[0].label!r}, expected at least two kinds")
+    spellings: dict[str, str] = {}
+    for name in sorted(first_lines, key=first_lines.__getitem__):
+        key = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
+        if (other := spellings.setdefault(" ".join(key.split()), name)) != name:
+            log.warning(
+                f"{file.path}, line {first_lines[name]}: the label {name!r} counts apart from {other!r} "
+                f"on line {first_lines[other]}; spell them alike if they are one"
+            )
+    # Whole numbers go in their own order, so that the labels 0 to 11 keep those numbers.
+    return sorted(first_lines, key=lambda name: (len(name) if name.isdecimal() else 0, name))
+
+
+def _split(examples: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
+    """Hold out `share` of each label, but never its last example."""
+    rows = defaultdict(list)
+    for row in np.random.default_rng([seed, SPLIT]).permutation(len(examples)).tolist():
+        rows[examples[row].label].append(row)
+    held: set[int] = set()
+    seen = 0
+    for group in rows.values():
+        seen += len(group)  # what rounding takes from one label goes to the next
+        held.update(group[: min(int(np.ceil(share * seen - 1e-9)) - len(held), len(group) - 1)])
+    return [each for row, each in enumerate(examples) if row not in held], [
+        examples[row] for row in sorted(held)
+    ]

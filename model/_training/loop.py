@@ -1,0 +1,238 @@
+"""The training loop.
+
+Steps are queued in stretches of about half a second. Within one the host never waits: it prepares the
+next batch while the device works. Between them it reads the losses, and the ranks agree on what is next.
+"""
+
+import dataclasses
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from .._train_step import TrainStep
+from .evaluation import evaluate, own_parts
+from .history import History
+from .job import Job
+from .messages import TrainingError, log
+from .run_folder import HISTORY, PLOT, Arrays, RunFolder
+from .team import Team
+
+_STRETCH_SECONDS = 0.5
+_STRETCH_STEPS = 200
+_SAVE_SECONDS = 600
+_PLOT_SECONDS = 120
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after a checkpoint was written."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.number = number
+
+
+@dataclasses.dataclass
+class Position:
+    """How far a run has come. The step alone decides the next batch and its masks."""
+
+    step: int = 0
+    passes: int = 0  # which decides dropout
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+class Loop:
+    """Every rank runs this. Only rank 0, the leader, writes."""
+
+    def __init__(self, job: Job, team: Team, folder: RunFolder) -> None:
+        self.job, self.team, self.folder = job, team, folder
+        self.position = Position()
+        self._signal = 0
+        bert, settings = job.bert, job.settings
+        if checkpoint := folder.load_checkpoint():
+            groups, position = checkpoint
+            bert.load_state_dict(groups["model"])
+            job.optimizer.load_state_dict(groups["optimizer"])
+            self.position = Position(**position)
+            log.info(f"Resuming after step {self.position.step:,}")
+        bert.seed, bert.passes = settings.seed + (team.rank << 32), self.position.passes
+        bert.train()
+        sequences = -(-settings.batch_size // (team.size * settings.accumulate))
+        bert.reserve(**job.batches.data.room(sequences)._asdict())
+        summing = team.gradient_sum(bert.backend)
+        hooks: dict[str, Any] = (
+            {"on_gradients": summing.reduce, "before_update": summing.wait} if summing else {}
+        )
+        self._step = TrainStep(bert, job.optimizer, **hooks)
+        self._history = History(folder.path / HISTORY, self.position.step) if team.rank == 0 else None
+
+    def run(self) -> dict[str, Any]:
+        """Train to the last step, evaluate, and write the model. Returns the metrics."""
+        job = self.job
+        hidden = job.settings.quiet or self.team.rank > 0
+        with self._catching_signals():
+            with tqdm(total=job.steps, initial=self.position.step, unit="step", disable=hidden) as bar:
+                self._train(bar)
+            return self.team.share(self._finish())
+
+    def _train(self, bar: Any) -> None:
+        settings, position, team = self.job.settings, self.position, self.team
+        saved = plotted = time.monotonic()
+        stride = 1  # the first step compiles, so it is timed alone
+        while position.step < self.job.steps:
+            ends = [(position.step // n + 1) * n for n in (settings.save_every, settings.eval_every) if n]
+            pace = self._stretch(min(position.step + stride, self.job.steps, *ends), bar)
+            if position.step == self.job.steps:
+                break
+
+            now = time.monotonic()
+            stride = max(1, min(int(_STRETCH_SECONDS / pace), 4 * stride + 4, _STRETCH_STEPS))
+            due = (
+                position.step % settings.save_every == 0
+                if settings.save_every
+                else now > saved + _SAVE_SECONDS
+            )
+            stride, due = team.share((stride, due))
+            stop = max(team.gather(self._signal))
+            if stop or due:
+                self._save()
+                saved = time.monotonic()
+            if self._history and (stop or now > plotted + _PLOT_SECONDS):
+                with self.folder.staging() as staged:
+                    self._history.plot(staged / PLOT)
+                plotted = time.monotonic()
+            if stop:
+                team.share(None)  # a rank that left earlier would make the launcher kill the leader
+                message = (
+                    f"Stopped after step {position.step:,}. To go on, add --out {self.folder.path} --resume"
+                )
+                raise Interrupted(message, stop)
+            if settings.eval_every and position.step % settings.eval_every == 0:
+                self._evaluate()
+
+    def _stretch(self, end: int, bar: Any) -> float:
+        """Run up to step `end` and record it. Returns the seconds that a step took."""
+        job, position, team = self.job, self.position, self.team
+        parts, first = job.settings.accumulate, position.step
+        losses, rates, tokens = [], [], 0
+        started = time.perf_counter()
+        while position.step < end:
+            batch = job.batches.at(position.step)
+            rates.append(job.optimizer.current_lr)
+            weight = 1 / max(batch.scored, 1)
+            for index, part in enumerate(own_parts(batch, team, parts), 1):
+                loss = self._step(
+                    part.ids,
+                    None,
+                    part.labels,
+                    lengths=part.lengths,
+                    token_type_ids=part.types,
+                    loss_weight=weight,
+                    update=index == parts,
+                )
+                losses.append(loss)
+            tokens += len(batch.ids)
+            position.step += 1
+            if self._signal and team.size == 1:  # several ranks can stop only where they all agree to
+                break
+        job.bert.backend.synchronize()
+        values = team.sum(np.reshape([float(loss) for loss in losses], (-1, parts)).sum(axis=1))
+        seconds = time.perf_counter() - started
+
+        position.tokens += tokens
+        position.seconds += seconds
+        finite = len(values) if np.isfinite(values).all() else int(np.argmin(np.isfinite(values)))
+        if self._history:
+            speed = round(tokens / seconds, 1)
+            rows = enumerate(zip(values[:finite].tolist(), rates, strict=False), first + 1)
+            self._history.add(
+                [{"step": n, "loss": x, "lr": lr, "tokens_per_second": speed} for n, (x, lr) in rows]
+            )
+            bar.set_postfix_str(f"loss {values.mean():.3f}, {speed:,.0f} tokens/s", refresh=False)
+            bar.update(len(values))
+        if finite < len(values):
+            raise self._diverged(f"the loss became {values[finite]} at step {first + finite + 1:,}")
+        return seconds / len(values)
+
+    def _evaluate(self) -> dict[str, float]:
+        if not self.job.held_out:
+            return {}
+        scores = evaluate(self.job, self.team)
+        if not math.isfinite(scores["eval_loss"]):
+            raise self._diverged(
+                f"the held-out loss is {scores['eval_loss']} after step {self.position.step:,}"
+            )
+        if self._history:
+            self._history.add([{"step": self.position.step, **scores}])
+        return scores
+
+    def _finite_weights(self) -> Arrays:
+        weights: Arrays = self.job.bert.state_dict()
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            raise self._diverged(f"the weights are not finite after step {self.position.step:,}")
+        return weights
+
+    def _diverged(self, cause: str) -> TrainingError:
+        return TrainingError(
+            f"{cause}, so the run has stopped and that state was not saved; try a lower --lr"
+        )
+
+    def _save(self) -> None:
+        if self.team.rank == 0:
+            self.position.passes = self.job.bert.passes
+            groups = {"model": self._finite_weights(), "optimizer": self.job.optimizer.state_dict()}
+            self.folder.save_checkpoint(groups, dataclasses.asdict(self.position))
+
+    def _finish(self) -> dict[str, Any]:
+        job, position, history = self.job, self.position, self._history
+        scores = self._evaluate()
+        if not history:
+            return {}
+        self._finite_weights()
+        metrics = {
+            "steps": position.step,
+            "epochs": position.step / job.batches.per_epoch,
+            "train_loss": float(np.mean(history.losses[-min(job.batches.per_epoch, -(-job.steps // 10)) :])),
+            **scores,
+            **job.facts,
+            "tokens": position.tokens,
+            "train_seconds": position.seconds,
+            "tokens_per_second": position.tokens / position.seconds,
+            "median_tokens_per_second": float(np.median(history.rates)),
+            "skipped_steps": job.optimizer.skipped_steps,
+            "backend": job.bert.backend.name,
+            "device": job.bert.backend.device,
+            "dtype": job.bert.dtype.name,
+            "ranks": self.team.size,
+        }
+        with self.folder.staging() as staged:
+            job.bert.save_pretrained(staged)
+            job.tokenizer.save(staged, job.settings.max_length or job.bert.config.max_length)
+            history.plot(staged / PLOT)
+            self.folder.drop_other_tokenizer_files(staged)
+        self.folder.finish(metrics)
+        return metrics
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def note(number: int, frame: object) -> None:
+            if self._signal == number == signal.SIGINT and self.team.size == 1:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait for the checkpoint
+            self._signal = number
+
+        allowed = threading.current_thread() is threading.main_thread()
+        before = {
+            number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if allowed
+        }
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

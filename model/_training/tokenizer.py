@@ -1,0 +1,167 @@
+"""A model's tokenizer: loading it, training one, and turning texts into packed tokens."""
+
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
+from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
+
+from .._hub import TOKENIZER_FILES
+from .messages import InputError, log
+from .tables import Example
+
+_SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
+_ALPHABET = 1000  # characters; rarer ones become [UNK]
+_SAMPLE = 50_000_000  # characters to train on, which bounds the trainer's memory
+
+
+class Encoded(NamedTuple):
+    """Sequences end to end, with no padding."""
+
+    ids: NDArray[np.int32]
+    types: NDArray[np.int32]
+    lengths: NDArray[np.int32]
+    cut: int  # how many were shortened
+
+
+class Tokenizer:
+    """A `tokenizers` pipeline, with the files from which Transformers loads the same one."""
+
+    def __init__(self, pipeline: Any, files: dict[str, bytes]) -> None:
+        pipeline.no_padding()
+        pipeline.no_truncation()
+        self._pipeline = pipeline
+        self._files = {"tokenizer.json": pipeline.to_str().encode(), **files}
+        self.size: int = max(pipeline.get_vocab().values()) + 1
+        self.digest = hashlib.sha256(self._files["tokenizer.json"]).hexdigest()[:32]
+        added = pipeline.get_added_tokens_decoder()
+        self.special_ids = sorted(index for index, token in added.items() if token.special)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
+        try:
+            pipeline = _pipeline_of(folder, files)
+        except Exception as error:  # `tokenizers` raises no narrower type
+            raise InputError(f"{folder}: cannot load the tokenizer: {error}") from None
+        return cls(pipeline, files)
+
+    @classmethod
+    def train(cls, texts: Callable[[], Iterable[str]], size: int) -> "Tokenizer":
+        """An uncased WordPiece vocabulary of at most `size` tokens; the same one for the same texts."""
+        log.info("Training a tokenizer")
+        stride = 1 + sum(map(len, texts())) // _SAMPLE
+
+        def sample() -> Iterator[str]:
+            return itertools.islice(texts(), 0, None, stride)
+
+        learner: Any = BertWordPieceTokenizer()
+        raw: Counter[str] = Counter()
+        for text in sample():
+            raw.update(text)
+        counts: Counter[str] = Counter()
+        for character, count in sorted(raw.items()):
+            counts.update(dict.fromkeys(learner.normalize(character).replace(" ", ""), count))
+        room = min(_ALPHABET, (size - len(_SPECIALS)) // 2)
+        alphabet = sorted(character for character, _ in counts.most_common(room))
+        # The trainer breaks ties by token number, and would number the continuing characters in hash
+        # order. Naming them first makes it repeatable.
+        first = [*_SPECIALS.values(), *alphabet, *(f"##{character}" for character in alphabet)]
+        learner.train_from_iterator(
+            sample(),
+            vocab_size=size,
+            limit_alphabet=len(alphabet),
+            initial_alphabet=alphabet,
+            special_tokens=first,
+            show_progress=False,
+        )
+        config = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
+        config |= {f"{role}_token": token for role, token in _SPECIALS.items()}
+        pipeline = _unwrap(BertWordPieceTokenizer(learner.get_vocab()))
+        return cls(pipeline, {"tokenizer_config.json": json.dumps(config, indent=2).encode()})
+
+    def max_length(self, limit: int) -> int:
+        """A model's `limit`, unless the tokenizer's files state a lower one."""
+        return int(min(_config(self._files).get("model_max_length") or limit, limit))
+
+    def save(self, folder: Path, max_length: int | None = None) -> None:
+        """Write the files, such that whoever loads them cuts texts at `max_length` tokens."""
+        config = _config(self._files) | ({"model_max_length": max_length} if max_length else {})
+        files = self._files | {"tokenizer_config.json": json.dumps(config, indent=2).encode()}
+        for name in TOKENIZER_FILES:
+            if name in files:
+                (folder / name).write_bytes(files[name])
+            else:  # it would be another tokenizer's
+                (folder / name).unlink(missing_ok=True)
+
+    def brackets(self) -> tuple[int, int]:
+        """The tokens that open and close a sequence."""
+        ids = self._pipeline.encode("").ids
+        if len(ids) != 2:
+            raise InputError(f"the tokenizer adds {len(ids)} tokens to a text, expected two as [CLS] [SEP]")
+        return ids[0], ids[1]
+
+    def mask_id(self) -> int:
+        named = _config(self._files).get("mask_token")
+        for token in (named["content"] if isinstance(named, dict) else named, "[MASK]", "<mask>"):
+            if token and (index := self._pipeline.token_to_id(token)) is not None:
+                return int(index)
+        raise InputError("the tokenizer has no mask token, which --task mlm needs")
+
+    def plain_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Whole texts with no tokens added, on all cores."""
+        self._pipeline.no_truncation()
+        return [each.ids for each in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode(self, examples: Sequence[Example], max_length: int) -> Encoded:
+        """Texts or pairs as the model takes them. The longer text of a pair is cut first."""
+        self._pipeline.enable_truncation(max_length)
+        ids, types, lengths, cut = [], [], [], 0
+        for start in range(0, len(examples), 1024):
+            inputs = [e.text if e.pair is None else (e.text, e.pair) for e in examples[start : start + 1024]]
+            encodings = self._pipeline.encode_batch_fast(inputs)
+            ids.append(np.fromiter(itertools.chain.from_iterable(e.ids for e in encodings), np.int32))
+            types.append(np.fromiter(itertools.chain.from_iterable(e.type_ids for e in encodings), np.int32))
+            lengths += [len(each) for each in encodings]
+            cut += sum(len(each) == max_length and bool(each.overflowing) for each in encodings)
+        return Encoded(np.concatenate(ids), np.concatenate(types), np.array(lengths, np.int32), cut)
+
+
+def _config(files: dict[str, bytes]) -> dict[str, Any]:
+    return dict(json.loads(files.get("tokenizer_config.json", b"{}")))
+
+
+def _unwrap(wrapper: Any) -> Any:
+    return tokenizers.Tokenizer.from_str(wrapper.to_str())
+
+
+def _pipeline_of(folder: Path, files: dict[str, bytes]) -> Any:
+    config = _config(files)
+    if "tokenizer.json" in files:
+        return tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+    if "vocab.txt" in files:
+        wordpiece = BertWordPieceTokenizer(
+            str(folder / "vocab.txt"),
+            lowercase=config.get("do_lower_case", True),
+            strip_accents=config.get("strip_accents"),
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        )
+        return _unwrap(wordpiece)
+    if "vocab.json" in files and "merges.txt" in files:
+        space = config.get("add_prefix_space", False)
+        bpe = _unwrap(ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"), space))
+        bpe.add_special_tokens(
+            ["<s>", "<pad>", "</s>", "<unk>", tokenizers.AddedToken("<mask>", lstrip=True)]
+        )
+        closing, opening = ((token, bpe.token_to_id(token)) for token in ("</s>", "<s>"))
+        bpe.post_processor = tokenizers.processors.RobertaProcessing(closing, opening, add_prefix_space=space)
+        return bpe
+    raise FileNotFoundError("expected tokenizer.json, vocab.txt, or vocab.json with merges.txt")

@@ -1,0 +1,74 @@
+"""`rawkernels train` as a Python call."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from .files import PathLike
+from .job import prepare
+from .loop import Interrupted, Loop
+from .messages import counted, log
+from .run_folder import RunFolder, choose_folder
+from .settings import Settings
+from .team import Team, join_team
+
+
+def train(data: PathLike | None = None, **settings: Any) -> dict[str, Any]:
+    """Train a model as `rawkernels train` does. Each flag is a keyword: `--batch-size` is `batch_size`.
+
+    Returns the contents of metrics.json, with the folder that was written under "out".
+    """
+    checked = Settings(data, **settings)
+    team = join_team()
+    with ExitStack() as stack:
+        if team.rank > 0:  # the leader speaks for all
+            stack.callback(setattr, log, "disabled", log.disabled)
+            log.disabled = True
+        try:
+            return _train(checked, team, stack)
+        except Interrupted:
+            raise
+        except BaseException:
+            team.abandon()
+            raise
+
+
+def _train(settings: Settings, team: Team, stack: ExitStack) -> dict[str, Any]:
+    folder = RunFolder(team.share(choose_folder(settings) if team.rank == 0 else Path()))
+    job = prepare(settings, team.open_backend(settings.backend))
+    if team.rank == 0:
+        stack.enter_context(folder.locked())
+        folder.begin(job.identity, settings.resume)
+    metrics = team.share(folder.finished() if team.rank == 0 else None)
+    if metrics:
+        log.info(f"The run in {folder.path} has already finished")
+    else:
+        bert, ranks = job.bert, f", {team.size} ranks" if team.size > 1 else ""
+        log.info(
+            f"{counted(job.steps, 'step')} at learning rate {job.settings.lr:g}: "
+            f"{bert.params.count:,} parameters in {bert.dtype.name} "
+            f"on {bert.backend.name} ({bert.backend.device}){ranks}"
+        )
+        metrics = Loop(job, team, folder).run()
+    for line in _summary(metrics):
+        log.info(line)
+    log.info(f"The model, metrics.json and training.png are in {folder.path}")
+    return metrics | {"out": str(folder.path)}
+
+
+def _summary(metrics: dict[str, Any]) -> list[str]:
+    lines = [
+        f"Trained for {metrics['train_seconds']:.1f} s at {metrics['tokens_per_second']:,.0f} tokens a "
+        f"second, to a loss of {metrics['train_loss']:.3f}"
+    ]
+    if metrics["skipped_steps"]:
+        lines.append(f"Skipped {counted(metrics['skipped_steps'], 'step')} whose gradients were not finite")
+    if "eval_accuracy" in metrics:
+        lines.append(
+            f"Held-out accuracy {metrics['eval_accuracy']:.1%} "
+            f"(majority baseline {metrics['majority_accuracy']:.1%}), "
+            f"macro F1 {metrics['eval_macro_f1']:.3f}, loss {metrics['eval_loss']:.3f}"
+        )
+    elif "eval_loss" in metrics:
+        lines.append(f"Held-out loss {metrics['eval_loss']:.3f}")
+    return lines
