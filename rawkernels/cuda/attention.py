@@ -1,0 +1,129 @@
+"""Launches the attention kernels: attention*.cu."""
+
+from typing import Any
+
+from .._records import Array, Attention, Extent
+from .attention_tile import (
+    FULL_MASK,
+    KEY_BLOCK,
+    KEY_MASK,
+    NO_MASK,
+    Choice,
+    Features,
+    choose,
+    choose_bits,
+    choose_path,
+)
+from .block import Block
+from .dropout import dropout_fields
+from .kernel import ceil_div
+from .tensor_map import tensor_map
+
+_TILE_ROWS = (64, 128)  # what the backward kernels may have
+
+
+def bits_size(extent: Extent) -> int:
+    """Sixteen bytes for a query and a block of keys, and room for the last tile to read past the end."""
+    return 16 * (extent.heads * ceil_div(extent.max_length, KEY_BLOCK) * extent.tokens + max(_TILE_ROWS))
+
+
+def _slots(tokens: int, sequences: int, rows: int) -> int:
+    return tokens // rows + sequences
+
+
+def scratch_size(extent: Extent) -> int:
+    """For the two arrays of `struct Gradients`."""
+    return max(
+        _slots(extent.tokens, extent.sequences, rows) * (8 * extent.heads * rows + 12 * extent.hidden)
+        for rows in _TILE_ROWS
+    )
+
+
+def _features(qkv: Array, spec: Attention) -> Features:
+    mask = NO_MASK if spec.mask is None else FULL_MASK if spec.mask.shape[2] > 1 else KEY_MASK
+    return Features(qkv.dtype, qkv.shape[1] // 3 // spec.heads, spec.causal, mask, spec.dropout is not None)
+
+
+def _tiles(choice: Choice, spec: Attention) -> int:
+    return ceil_div(spec.max_length, choice.tiling.rows)
+
+
+def _fields(
+    choice: Choice, spec: Attention, tokens: int, lse: Array | None, bits: Array | None
+) -> tuple[Any, ...]:
+    """Those of `struct Attention`."""
+    strides = [0, 0, 0]
+    if spec.mask is not None:
+        strides = [
+            stride // 4 * (size > 1)
+            for size, stride in zip(spec.mask.shape, spec.mask.strides[:3], strict=False)
+        ]
+    divisors = (field for n in (spec.heads, _tiles(choice, spec)) for field in (ceil_div(2**63, n), n))
+    sizes = tokens, spec.offsets.size - 1, ceil_div(spec.max_length, KEY_BLOCK)
+    return *divisors, spec.offsets, spec.mask, *strides, *sizes, lse, bits, *dropout_fields(spec.dropout)
+
+
+def _grid(block: Block, choice: Choice, spec: Attention, head: int) -> tuple[int, int]:
+    items = (spec.offsets.size - 1) * spec.heads * _tiles(choice, spec)
+    if choice.tiling.stages:
+        return min(items, block.properties.multiprocessors), 1
+    return items, ceil_div(head, choice.width)
+
+
+def _map(matrix: Array, head: int, choice: Choice, rows: int) -> bytes:
+    tokens, columns = matrix.shape
+    return tensor_map(matrix.data.ptr, (head, columns // head, tokens), (min(choice.width, 64), 1, rows))
+
+
+def _qkv_maps(qkv: Array, head: int, choice: Choice) -> tuple[bytes, bytes]:
+    return _map(qkv, head, choice, choice.tiling.rows), _map(qkv, head, choice, choice.tiling.step)
+
+
+def _product_flops(out: Array, spec: Attention) -> int:
+    """Of one product, for profiles, as if all sequences had the mean length."""
+    return int(2 * out.size * out.shape[0] // (spec.offsets.size - 1) // (1 + spec.causal))
+
+
+def attention(block: Block, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None) -> None:
+    features = _features(qkv, spec)
+    path = choose_path(block.properties.family, features)
+    choice = choose("attention", path, features)
+    inputs = _qkv_maps(qkv, features.head, choice) if path == "wgmma" else (qkv.data.ptr,)
+    arguments = *inputs, out, *_fields(choice, spec, qkv.shape[0], lse, bits)
+    grid = _grid(block, choice, spec, features.head)
+    block.launch(choice.entry, grid, *arguments, flops=2 * _product_flops(out, spec), moved=[qkv])
+
+
+def attention_bits(block: Block, spec: Attention, tokens: int, bits: Array) -> None:
+    choice = choose_bits(spec.causal)
+    block.launch(choice.entry, _grid(block, choice, spec, 1), *_fields(choice, spec, tokens, None, bits))
+
+
+def attention_backward(
+    block: Block,
+    dout: Array,
+    qkv: Array,
+    out: Array,
+    lse: Array,
+    bits: Array | None,
+    spec: Attention,
+    dqkv: Array,
+    dbias: Array,
+    accumulate: bool,
+) -> None:
+    features, tokens = _features(qkv, spec), qkv.shape[0]
+    path, head = choose_path(block.properties.family, features), features.head
+    dq, dkv = choose("attention_dq", path, features), choose("attention_dkv", path, features)
+    rows = dq.tiling.rows
+    slots = _slots(tokens, spec.offsets.size - 1, rows)
+    queries, partial = block.take(8 * spec.heads * slots * rows), block.partial_sums(slots, dbias, accumulate)
+    fields = *_fields(dq, spec, tokens, lse, bits), dqkv.data.ptr, queries, partial, slots
+
+    dq_inputs: tuple[Any, ...] = qkv.data.ptr, out.data.ptr, dout.data.ptr
+    dkv_inputs: tuple[Any, ...] = qkv.data.ptr, dout.data.ptr
+    if path == "wgmma":
+        dq_inputs = *_qkv_maps(qkv, head, dq), _map(out, head, dq, rows), _map(dout, head, dq, rows)
+        dkv_inputs = *_qkv_maps(qkv, head, dkv), _map(dout, head, dkv, dkv.tiling.step)
+    grid, flops, moved = _grid(block, dq, spec, head), _product_flops(out, spec), [6 * out.nbytes]
+    block.launch(dq.entry, grid, *dq_inputs, *fields, flops=3 * flops, moved=moved)
+    block.launch(dkv.entry, grid, *dkv_inputs, *fields, flops=4 * flops, moved=moved)

@@ -1,0 +1,107 @@
+"""Which attention kernels suit a problem, and in what tiles."""
+
+import functools
+from typing import Literal, NamedTuple
+
+from .._dtypes import DType
+from .compiler import variant
+from .device import AMPERE, HOPPER
+from .kernel import ELEMENTS, Entry
+from .tensor_map import HOPPER_SHARED_BYTES
+
+Pass = Literal["attention", "attention_dq", "attention_dkv"]
+Path = Literal["wgmma", "mma", "plain"]
+
+KEY_BLOCK = 128
+NO_MASK, KEY_MASK, FULL_MASK = range(3)
+
+
+class Features(NamedTuple):
+    dtype: DType
+    head: int
+    causal: bool
+    mask: int
+    dropout: bool
+
+
+class Tiling(NamedTuple):
+    """The constants of attention_tile.cuh, and for Hopper those of attention_pipeline.cuh."""
+
+    rows: int
+    step: int
+    stages: int = 0
+    tile_buffers: int = 0
+    in_registers: bool = False
+    fence: bool = True
+    turns: bool = False
+    overlap: bool = False
+
+
+#: By pass and accumulator width. Both backward passes must have the same rows.
+_HOPPER_TILINGS = {
+    ("attention", 32): Tiling(128, 128, 4, 2, True),
+    ("attention", 64): Tiling(128, 128, 4, 2, True),
+    ("attention", 128): Tiling(128, 128, 2, 2, False),
+    ("attention_dq", 32): Tiling(128, 128, 4, 2, True),
+    ("attention_dq", 64): Tiling(128, 128, 4, 1, True),
+    ("attention_dq", 128): Tiling(128, 64, 3, 1, False),
+    ("attention_dkv", 32): Tiling(128, 128, 4, 2, True),
+    ("attention_dkv", 64): Tiling(128, 64, 8, 1, True),
+    ("attention_dkv", 128): Tiling(128, 32, 4, 2, False),
+}
+
+
+class Choice(NamedTuple):
+    entry: Entry
+    tiling: Tiling
+    width: int
+
+
+def choose_path(family: int, features: Features) -> Path:
+    if family < AMPERE or features.dtype.itemsize > 2 or features.head > 128:
+        return "plain"
+    return "wgmma" if family == HOPPER and features.head % 8 == 0 else "mma"
+
+
+def _constants(features: Features, tiling: Tiling, width: int) -> dict[str, object]:
+    return {
+        "ELEMENT": ELEMENTS[features.dtype],
+        "HEAD": features.head,
+        "SCALE": f"{features.head**-0.5:.9e}f",
+        "WIDTH": width,
+        "CAUSAL": features.causal,
+        "MASK": features.mask,
+        "DROPOUT": features.dropout,
+        **{name.upper(): value for name, value in tiling._asdict().items()},
+    }
+
+
+@functools.cache
+def choose(source: Pass, path: Path, features: Features) -> Choice:
+    width = 32 if features.head <= 32 else 64 if features.head <= 64 or path == "plain" else 128
+    if path == "wgmma":
+        tiling = _HOPPER_TILINGS[source, width]
+        constants = _constants(features, tiling, width)
+        kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
+        return Choice(Entry(kernel, 2 * tiling.rows + 128, shared=HOPPER_SHARED_BYTES), tiling, width)
+
+    resident = 1 if source == "attention" else 2
+    if path == "mma":
+        tiling = Tiling(64, 32 if width == 128 and resident == 2 else 64)
+        shared = (resident * tiling.rows + 4 * tiling.step) * (width + 8) * 2
+    else:
+        tiling = Tiling(64, 32)
+        shared = (resident * tiling.rows + tiling.step) * (width + 4) * 4
+    kernel = variant(
+        source, **_constants(features, tiling, width), TENSOR_CORES=path == "mma", SHARED_BYTES=shared
+    )
+    return Choice(Entry(kernel, 2 * tiling.rows, shared=shared), tiling, width)
+
+
+@functools.cache
+def choose_bits(causal: bool) -> Choice:
+    tiling = Tiling(64, KEY_BLOCK)
+    features = Features(next(iter(ELEMENTS)), 32, causal, NO_MASK, True)  # only the last three matter
+    return Choice(
+        Entry(variant("attention_bits", **_constants(features, tiling, 32)), 2 * tiling.rows), tiling, 32
+    )

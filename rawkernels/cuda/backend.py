@@ -1,0 +1,168 @@
+"""Memory, streams and graphs for the CUDA back end. Work goes to CuPy's current stream."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
+from .._host import as_host, detached
+from .._operations import Operations
+from .._records import Array, Extent
+from . import attention
+from .device import AMPERE, Device
+from .operations import CudaOperations, scratch_size
+from .tensor_table import TensorTable
+from .upload import Uploader
+
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+
+class _RawStream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+@functools.lru_cache(maxsize=256)
+def _stream(device: int, handle: int) -> Any:
+    return cupy.cuda.Stream.from_external(_RawStream(handle)) if handle else cupy.cuda.Stream.null
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self, gpu: Device) -> None:
+        self._gpu, self._index = gpu, gpu.properties.number
+        self._uploader = Uploader()
+        self.device, self.spec = gpu.properties.name, f"cuda:{self._index}"
+        has_bfloat16 = gpu.properties.capability >= AMPERE  # cuBLASLt's limit
+        self.dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16)[: 2 + has_bfloat16]
+
+    def __repr__(self) -> str:
+        return f"<{self.spec} back end on {self.device}, with the sm_{self._gpu.properties.family} kernels>"
+
+    def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        with self._gpu:
+            try:
+                return cupy.ndarray(sizes, as_dtype(dtype))
+            except cupy.cuda.memory.OutOfMemoryError:
+                size, (free, total) = math.prod(sizes) * as_dtype(dtype).itemsize, runtime.memGetInfo()
+                raise MemoryError(
+                    f"Could not allocate {size:,} bytes on {self.spec}, where {free:,} of {total:,} are free"
+                ) from None
+
+    def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
+        array = self.empty(shape, dtype)
+        with self.operations() as ops:
+            ops.zero(array)
+        return array
+
+    def asarray(self, array: object, dtype: object = None) -> Array:
+        here = self.borrow(array)
+        if here is None:
+            host = as_host(array)
+            if host is None:
+                where = getattr(array, "device", "another device")
+                raise ValueError(
+                    f"array: got an array on {where}, expected one on {self.spec} or on the host"
+                )
+            host = np.asarray(host, host.dtype.newbyteorder("=") if dtype is None else as_dtype(dtype))
+            if host.dtype.kind not in "biuf" and host.dtype != BFLOAT16:
+                raise TypeError(f"array: got dtype {host.dtype}, expected real numbers")
+            out = self.empty(host.shape, host.dtype)
+            self.upload(host, out)
+            return out
+        wanted = here.dtype if dtype is None else as_dtype(dtype)
+        if wanted == here.dtype and here.flags.c_contiguous:
+            return here
+        out = self.empty(here.shape, wanted)
+        with self.operations() as ops:
+            ops.copy(here, out)
+        return out
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        array = self.asarray(array)
+        host = np.empty(array.shape, array.dtype)
+        with self._gpu:
+            stream = cupy.cuda.get_current_stream()
+            if host.size:
+                runtime.memcpyAsync(
+                    host.ctypes.data, array.data.ptr, host.nbytes, runtime.memcpyDeviceToHost, stream.ptr
+                )
+        stream.synchronize()
+        return host
+
+    def synchronize(self) -> None:
+        with cupy.cuda.Device(self._index):
+            runtime.deviceSynchronize()
+
+    def borrow(self, array: Any) -> Array | None:
+        if isinstance(array, cupy.ndarray):
+            return array if array.data.device_id == self._index or not array.size else None
+        if not hasattr(array, "__dlpack_device__"):
+            return None
+        kind, index = array.__dlpack_device__()
+        if kind not in _DLPACK_CUDA or index != self._index:
+            return None
+        with self._gpu:
+            return cupy.from_dlpack(detached(array))
+
+    def wrap(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> Array:
+        memory = cupy.cuda.UnownedMemory(address, math.prod(shape) * dtype.itemsize, owner, self._index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def view(self, array: Array, offset: int, shape: Sequence[int], dtype: DType) -> Array:
+        return cupy.ndarray(shape, dtype, array.data + offset if offset else array.data)
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(array.strides)
+
+    def upload(self, host: NDArray[Any], out: Array) -> None:
+        if host.size != out.size or host.dtype != out.dtype:
+            raise ValueError(f"host: got {host.size} of {host.dtype}, expected {out.size} of {out.dtype}")
+        with CudaOperations(self._gpu, None) as block:
+            self._uploader.upload(block, host, out.data.ptr)
+
+    def tensor_table(self, rows: NDArray[Any]) -> TensorTable:
+        return TensorTable(self, rows)
+
+    def scratch_size(self, extent: Extent) -> int:
+        return scratch_size(self._gpu.properties, extent)
+
+    def attention_bits_size(self, extent: Extent) -> int:
+        return attention.bits_size(extent)
+
+    def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
+        return CudaOperations(self._gpu, scratch)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = self._gpu.capture(work)
+
+        def replay() -> None:
+            with self._gpu:
+                graph.launch()
+
+        return replay
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        with self._gpu, _stream(self._index, stream):
+            yield
+
+    def reload_kernels(self) -> None:
+        """Read the kernels' source again at their next launch. Recorded steps keep the old code."""
+        with self._gpu:
+            self._gpu.forget_kernels()

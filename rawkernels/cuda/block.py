@@ -1,0 +1,107 @@
+"""What the launchers of one block of operations share: the stream, the scratch and deferred work."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import cupy
+from cupy.cuda import runtime
+
+from .._dtypes import FLOATS
+from .._records import Array
+from .compiler import variant
+from .cublas import WORKSPACE_SIZE
+from .device import Device
+from .kernel import Entry, ceil_div
+
+SCRATCH_ALIGNMENT = 256
+
+_FINISH_SUMS = Entry(variant("finish_sums"), 512)
+_SUMS_PER_LAUNCH = 8
+_NO_SUM = (0, 0, 0, 0, 0, 0)
+
+
+class Block:
+    def __init__(self, device: Device, scratch: Array | None) -> None:
+        self.device, self.properties = device, device.properties
+        self._scratch = scratch
+        self._used = 0
+        self._workspaces: dict[int, int] = {}
+        self._sums: list[tuple[int, Array, int, int, int, bool]] = []
+        self._side: tuple[Any, Any] | None = None
+
+    def __enter__(self) -> Self:
+        self.device.__enter__()
+        self.stream: int = cupy.cuda.get_current_stream().ptr
+        return self
+
+    def __exit__(self, error_type: object, *error: object) -> None:
+        try:
+            if error_type is None:
+                self._finish_sums()
+            if self._side:
+                side, event = self._side
+                runtime.eventRecord(event.ptr, side.ptr)
+                runtime.streamWaitEvent(self.stream, event.ptr)
+        finally:
+            self.device.__exit__()
+
+    def launch(
+        self,
+        entry: Entry,
+        grid: int | tuple[int, int],
+        *arguments: Any,
+        flops: int = 0,
+        moved: Sequence[Any] = (),
+    ) -> None:
+        """`flops` and `moved` are for profiles: the bytes are those of the array arguments and of `moved`."""
+        if self.device.wanted is not None:
+            self.device.wanted.add(entry)
+            return
+        kernel = self.device.kernel(entry)
+        kernel.launch((grid, 1) if isinstance(grid, int) else grid, arguments, self.stream)
+        if self.device.timeline:
+            arrays = (argument for argument in arguments if isinstance(argument, cupy.ndarray))
+            self.device.timeline.add(entry.function, self.stream, flops, (*arrays, *moved))
+
+    def call(
+        self, name: str, queue: Callable[[int], object], *moved: Any, flops: int = 0, beside: bool = False
+    ) -> None:
+        """Queue a library's work, through `queue(stream)`; if `beside`, off the block's critical path."""
+        if self.device.wanted is not None:
+            return
+        queue(self._fork() if beside and not self.device.timeline else self.stream)
+        if self.device.timeline:
+            self.device.timeline.add(name, self.stream, flops, moved)
+
+    def _fork(self) -> int:
+        side, event = self._side = self.device.side_stream(self.stream)
+        runtime.eventRecord(event.ptr, self.stream)
+        runtime.streamWaitEvent(side.ptr, event.ptr)
+        return int(side.ptr)
+
+    def take(self, size: int) -> int:
+        """The address of `size` bytes of scratch, which are the caller's until the block ends."""
+        start, length = (0, 0) if self._scratch is None else (self._scratch.data.ptr, self._scratch.size)
+        offset = self._used + -(start + self._used) % SCRATCH_ALIGNMENT
+        if offset + size > length:
+            raise ValueError(f"scratch: got {length} bytes, expected at least {offset + size}")
+        self._used = offset + size
+        return start + offset
+
+    def product_workspace(self, stream: int) -> int:
+        if stream not in self._workspaces:
+            self._workspaces[stream] = self.take(WORKSPACE_SIZE)
+        return self._workspaces[stream]
+
+    def partial_sums(self, rows: int, out: Array, accumulate: bool) -> int:
+        """The address of float32 [rows, out.size], whose columns are summed into `out` as the block ends."""
+        address = self.take(4 * rows * out.size)
+        self._sums.append((address, out, rows, out.size, FLOATS.index(out.dtype), accumulate))
+        return address
+
+    def _finish_sums(self) -> None:
+        for first in range(0, len(self._sums), _SUMS_PER_LAUNCH):
+            sums = self._sums[first : first + _SUMS_PER_LAUNCH]
+            fields = [field for one in sums for field in one] + [*_NO_SUM] * (_SUMS_PER_LAUNCH - len(sums))
+            blocks = sum(ceil_div(out.size, 32) for _, out, *_ in sums)
+            self.launch(_FINISH_SUMS, blocks, *fields, moved=[4 * one[2] * one[3] for one in sums])

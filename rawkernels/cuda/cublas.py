@@ -1,0 +1,114 @@
+"""Plain products through cuBLASLt. With our own workspace and a chosen algorithm, a graph can hold them."""
+
+import ctypes
+import functools
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+from nvmath.bindings import cublasLt as lt
+
+from .products import Operands, Product
+
+WORKSPACE_SIZE = 16 << 20
+CANDIDATES = 8
+
+_DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType
+_COMPUTE_FLOAT32, _COMPUTE_TF32 = 68, 77  # cublasComputeType_t
+_SCALARS = np.array([0, 1], np.float32)
+_ZERO, _ONE = _SCALARS.ctypes.data, _SCALARS.ctypes.data + 4
+
+
+def _set(setter: Any, handle: int, attribute: int, value: Any) -> None:
+    setter(handle, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+
+
+def _destroy(description: int, layouts: list[int]) -> None:
+    lt.matmul_desc_destroy(description)
+    for layout in layouts:
+        lt.matrix_layout_destroy(layout)
+
+
+class _Plan:
+    """cuBLASLt is column-major, so it is asked for the transposed result: outᵀ = op(b) op(a)."""
+
+    def __init__(self, handle: int, preference: int, product: Product, tf32: bool) -> None:
+        rows, columns, inner = product.rows, product.columns, product.inner
+        compute = _COMPUTE_TF32 if tf32 and product.dtype == "float32" else _COMPUTE_FLOAT32
+        self.description = lt.matmul_desc_create(compute, _DATA_TYPES["float32"])
+        shapes = [
+            (product.dtype, *((inner, columns) if product.kind == "forward" else (columns, inner))),
+            (product.dtype, *((rows, inner) if product.kind == "grad_weight" else (inner, rows))),
+            (product.out_dtype, columns, rows),
+        ]
+        self.layouts = [lt.matrix_layout_create(_DATA_TYPES[t], tall, wide, tall) for t, tall, wide in shapes]
+        weakref.finalize(self, _destroy, self.description, self.layouts).atexit = False
+
+        self.set(lt.MatmulDescAttribute.TRANSA, ctypes.c_int(product.kind == "forward"))
+        self.set(lt.MatmulDescAttribute.TRANSB, ctypes.c_int(product.kind == "grad_weight"))
+        if product.bias:
+            self.set(lt.MatmulDescAttribute.EPILOGUE, ctypes.c_int(lt.Epilogue.BIAS))
+            self.set(
+                lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(16)
+            )  # only its alignment counts yet
+
+        self._results = np.zeros(CANDIDATES, lt.matmul_heuristic_result_dtype)
+        count, start = ctypes.c_int(), self._results.ctypes.data
+        problem = self.description, *self.layouts, self.layouts[2]
+        lt.matmul_algo_get_heuristic(handle, *problem, preference, CANDIDATES, start, ctypes.addressof(count))
+        if not count.value:
+            raise RuntimeError(f"cuBLASLt has no algorithm for the product {product}")
+        self.algorithms = [start + i * self._results.itemsize for i in range(count.value)]
+
+    def set(self, attribute: int, value: Any) -> None:
+        _set(lt.matmul_desc_set_attribute, self.description, attribute, value)
+
+
+class Cublas:
+    def __init__(self) -> None:
+        self.version: int = lt.get_version()
+        self.allow_tf32 = os.environ.get("RAWKERNELS_TF32") == "1"
+        self._handle = lt.create()
+        preference, attribute = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
+        prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
+        prefer(attribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(WORKSPACE_SIZE))
+        # Of the ways to split the inner dimension, only this one sums in float32 and in a fixed order.
+        prefer(attribute.REDUCTION_SCHEME_MASK, ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE))
+        for matrix in "ABCD":
+            prefer(attribute[f"MIN_ALIGNMENT_{matrix}_BYTES"], ctypes.c_uint32(16))
+        self._plan = functools.lru_cache(maxsize=4096)(functools.partial(_Plan, self._handle, preference))
+
+    def algorithms(self, product: Product) -> int:
+        """How many its heuristic offers, best guess first."""
+        return len(self._plan(product, self.allow_tf32).algorithms)
+
+    def multiply(self, product: Product, algorithm: int, x: Operands, workspace: int, stream: int) -> None:
+        """out = product + bias + add. The caller holds the device's lock."""
+        plan = self._plan(product, self.allow_tf32)
+        if x.bias is not None:
+            plan.set(lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(x.bias.data.ptr))
+        b_layout, a_layout, out_layout = plan.layouts
+        out = x.out.data.ptr
+        beta, add = (_ZERO, out) if x.add is None else (_ONE, x.add.data.ptr)
+        operands = (
+            _ONE,
+            x.b.data.ptr,
+            b_layout,
+            x.a.data.ptr,
+            a_layout,
+            beta,
+            add,
+            out_layout,
+            out,
+            out_layout,
+        )
+        lt.matmul(
+            self._handle,
+            plan.description,
+            *operands,
+            plan.algorithms[algorithm],
+            workspace,
+            WORKSPACE_SIZE,
+            stream,
+        )

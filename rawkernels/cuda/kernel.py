@@ -1,0 +1,85 @@
+"""A compiled kernel, loaded on one device."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cupy
+from cuda.bindings import driver
+
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
+from .compiler import Variant, read_sources
+from .signature import Signature, kernel_names
+
+#: What kernel source calls each type.
+ELEMENTS = {FLOAT32: "f32", FLOAT16: "f16", BFLOAT16: "bf16"}
+
+
+class Entry(NamedTuple):
+    """One kernel of a source variant, with the shape of its blocks."""
+
+    variant: Variant
+    threads: int
+    name: str = ""  # that of the source unless given
+    shared: int = 0  # bytes of dynamic shared memory
+
+    @property
+    def function(self) -> str:
+        return self.name or self.variant.source
+
+    def signature(self) -> Signature:
+        return Signature(self.function, "\n".join(read_sources(self.variant.source).values()))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def vector_width(columns: int) -> int:
+    """How many neighbouring values a thread can move at once in every row."""
+    return min(columns & -columns, 8)
+
+
+def check(status: Any, doing: str) -> None:
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"CUDA failed with {status.name} while {doing}")
+
+
+def load_module(variant: Variant, cubin: bytes) -> dict[str, Any]:
+    """Its kernels, by name."""
+    names = kernel_names("\n".join(read_sources(variant.source).values()))
+    with tempfile.TemporaryDirectory() as folder:  # CuPy takes a binary only by its path
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        module = cupy.RawModule(path=str(path))
+        return {name: module.get_function(name) for name in names}
+
+
+class Kernel:
+    """Launches go through the driver, since CuPy's cannot let a kernel start while the last one drains."""
+
+    def __init__(self, entry: Entry, module: dict[str, Any], early_start: bool) -> None:
+        self._name = entry.function
+        self._kernel = module[self._name]
+        if entry.shared:
+            self._kernel.max_dynamic_shared_size_bytes = entry.shared
+        self._function = driver.CUfunction(self._kernel.kernel.ptr)
+        self._signature = entry.signature()
+        config = self._config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = entry.threads, 1, 1, 1
+        config.sharedMemBytes = entry.shared
+        if early_start:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+
+    def launch(self, grid: tuple[int, int], arguments: Sequence[Any], stream: int) -> None:
+        """The caller holds the device's lock."""
+        config = self._config
+        config.gridDimX, config.gridDimY = grid
+        config.hStream = stream
+        (status,) = driver.cuLaunchKernelEx(config, self._function, self._signature.pack(arguments), 0)
+        if status:
+            check(status, f"launching {self._name}")

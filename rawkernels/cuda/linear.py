@@ -1,0 +1,65 @@
+"""The operations that are matrix products. Each names its product, and runs the kernel chosen for it."""
+
+from .._dtypes import DType
+from .._records import Activation, Array
+from .block import Block
+from .kernel import ELEMENTS
+from .product_kernels import candidates, default_kernel, run
+from .products import Kind, Operands, Product
+from .tuner import tune
+
+_NAMES: dict[DType, str] = {dtype: dtype.name for dtype in ELEMENTS}  # NumPy's property is slow
+
+
+def _multiply(block: Block, kind: Kind, x: Operands, activation: Activation | None = None) -> None:
+    rows, columns = x.out.shape
+    inner = x.a.shape[kind != "grad_weight"]
+    dtype, out_dtype = _NAMES[x.a.dtype], _NAMES[x.out.dtype]
+    parts = x.bias is not None, x.add is not None, activation, x.extra is not None
+    product, device = Product(kind, rows, columns, inner, dtype, out_dtype, *parts), block.device
+
+    if device.tuning is not None:
+        tune(device, product)
+    kernel = device.choices.kernels.get(str(product)) if device.choices.kernels else None
+    if kernel is None:
+        kernel = default_kernel(block.properties, product)
+    elif kernel not in (known := candidates(device, product)):
+        raise ValueError(
+            f"{device.choices.path}: got {kernel!r} for {product}, expected one of {', '.join(known)}"
+        )
+    if device.timeline:
+        device.timeline.describe_next(f"{product} [{kernel}]")
+    run(block, product, kernel, x, beside=kind == "grad_weight" and device.overlap)
+
+
+def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    _multiply(block, "forward", Operands(x, weight, out, bias))
+
+
+def linear_activation(
+    block: Block, x: Array, weight: Array, bias: Array, activation: Activation, pre: Array | None, out: Array
+) -> None:
+    _multiply(block, "forward", Operands(x, weight, out, bias, extra=pre), activation)
+
+
+def linear_grad_input(block: Block, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:
+    _multiply(block, "grad_input", Operands(dy, weight, out, add=add))
+
+
+def linear_grad_weight(block: Block, dy: Array, x: Array, dweight: Array, accumulate: bool) -> None:
+    _multiply(block, "grad_weight", Operands(dy, x, dweight, add=dweight if accumulate else None))
+
+
+def linear_grad_activation(
+    block: Block,
+    dy: Array,
+    weight: Array,
+    pre: Array,
+    activation: Activation,
+    out: Array,
+    dbias: Array,
+    accumulate: bool,
+    rebuilt: Array | None = None,
+) -> None:
+    operands = Operands(dy, weight, out, extra=rebuilt, pre=pre, dbias=dbias, accumulate=accumulate)
+    _multiply(block, "grad_input", operands, activation)

@@ -1,0 +1,16 @@
+"""Launches prepare_mask.cu."""
+
+from .._records import Array
+from .block import Block
+from .compiler import variant
+from .copy import type_name
+from .kernel import Entry, ceil_div
+
+
+def prepare_mask(block: Block, mask: Array, causal: bool, out: Array) -> None:
+    sequences, heads, queries, padded = out.shape
+    rows = sequences * heads * queries
+    source = variant("prepare_mask", FROM=type_name(mask.dtype), ADDITIVE=mask.dtype.kind not in "biu")
+    strides = (stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.strides, strict=True))
+    sizes = rows, heads, queries, mask.shape[3], padded
+    block.launch(Entry(source, 128), ceil_div(rows, 4), mask, *strides, out, *sizes, causal)

@@ -1,0 +1,49 @@
+"""The kernels that can compute a product, by name: such as "cublaslt:0" or "hopper:128x192"."""
+
+import functools
+
+from . import linear_hopper
+from .activation import activate, activation_backward
+from .block import Block
+from .device import Device, Properties
+from .products import Operands, Product
+
+_TILES = {f"hopper:{rows}x{columns}": (rows, columns) for rows, columns in linear_hopper.TILES}
+
+
+def _plain(product: Product) -> Product:
+    return product._replace(activation=None, extra=False) if product.activation else product
+
+
+def candidates(device: Device, product: Product) -> list[str]:
+    ours = list(_TILES) if linear_hopper.supports(device.properties, product) else []
+    return ours + [f"cublaslt:{i}" for i in range(device.cublas.algorithms(_plain(product)))]
+
+
+@functools.lru_cache(maxsize=4096)
+def default_kernel(properties: Properties, product: Product) -> str:
+    """Ours where it saves a pass over the result, and otherwise cuBLASLt's first choice."""
+    if product.activation and linear_hopper.supports(properties, product):
+        return "hopper:{}x{}".format(*linear_hopper.default_tile(properties, product))
+    return "cublaslt:0"
+
+
+def run(block: Block, product: Product, kernel: str, x: Operands, beside: bool = False) -> None:
+    if kernel in _TILES:
+        linear_hopper.linear_hopper(block, product, _TILES[kernel], x)
+        return
+
+    forward = product.kind == "forward"
+    plain = x._replace(out=x.extra) if forward and product.extra else x
+    algorithm = int(kernel.removeprefix("cublaslt:"))
+
+    def queue(stream: int) -> None:
+        block.device.cublas.multiply(
+            _plain(product), algorithm, plain, block.product_workspace(stream), stream
+        )
+
+    block.call("cublaslt", queue, x.a, x.b, x.add, x.out, flops=product.flops, beside=beside)
+    if product.activation and forward:
+        activate(block, plain.out, product.activation, x.out)
+    elif product.activation:
+        activation_backward(block, x.out, x.pre, product.activation, x.out, x.dbias, x.accumulate, x.extra)

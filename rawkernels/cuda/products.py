@@ -1,0 +1,77 @@
+"""Matrix products by name, and the stored choice of kernel for each."""
+
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from .._records import Activation, Array
+from .compiler import cache_folder, write_atomically
+
+#: forward: a bᵀ;  grad_input: a b;  grad_weight: aᵀ b
+Kind = Literal["forward", "grad_input", "grad_weight"]
+
+
+class Product(NamedTuple):
+    """All that the choice of kernel may depend on. The result is [rows, columns]."""
+
+    kind: Kind
+    rows: int
+    columns: int
+    inner: int
+    dtype: str
+    out_dtype: str
+    bias: bool = False
+    add: bool = False
+    activation: Activation | None = None
+    extra: bool = False  # whether `Operands.extra` is written
+
+    def __str__(self) -> str:
+        types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}>{self.out_dtype}"
+        parts = "bias" * self.bias, "add" * self.add, self.activation, "extra" * self.extra
+        return " ".join([self.kind, f"{self.rows}x{self.columns}x{self.inner}", types, *filter(None, parts)])
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.rows * self.columns * self.inner
+
+
+class Operands(NamedTuple):
+    a: Array
+    b: Array
+    out: Array
+    bias: Array | None = None
+    add: Array | None = None
+    extra: Array | None = None  # forward: the activation's input; grad_input: its output
+    pre: Array | None = None  # grad_input: the activation's input
+    dbias: Array | None = None
+    accumulate: bool = False  # into `dbias`
+
+
+class Choices:
+    """Kernel names by product, in a JSON file for one kind of GPU and one version of cuBLASLt."""
+
+    def __init__(self, setting: str) -> None:
+        self.path: Path = cache_folder() / "products" / f"{re.sub(r'[^A-Za-z0-9]+', '-', setting)}.json"
+        self.kernels = self._read()
+
+    def _read(self) -> dict[str, str]:
+        try:
+            return {
+                str(product): str(kernel) for product, kernel in json.loads(self.path.read_bytes()).items()
+            }
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return {}
+        except (OSError, ValueError, AttributeError) as error:
+            warnings.warn(f"Ignoring the tuned products in {self.path}: {error}", stacklevel=2)
+            return {}
+
+    def store(self, product: str, kernel: str | None) -> None:
+        """None returns the product to the fixed rule. What other processes stored meanwhile stays."""
+        on_disk = self._read()
+        for kernels in (on_disk, self.kernels):
+            kernels.pop(product, None)
+            if kernel is not None:
+                kernels[product] = kernel
+        write_atomically(self.path, json.dumps(on_disk, indent=2, sort_keys=True).encode())

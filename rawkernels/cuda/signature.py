@@ -1,0 +1,87 @@
+"""Packing a kernel's arguments by the parameter list in its own source.
+
+Launchers pass plain Python values, a struct as its fields in order, and cannot get a width wrong.
+"""
+
+import ctypes
+import re
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+_CODES = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f"}
+_POINTER = "P"
+_QUALIFIERS = re.compile(r"\b(const|__grid_constant__)\b")
+_COMMENT = re.compile(r"//.*")
+_KERNEL = re.compile(r"^KERNEL (?:__\w+\([^)]*\) )*(\w+)\(([^)]*)\)", re.MULTILINE)
+_DECLARATION = re.compile(r"\s*(\w+)\s*(\*?)\s*\w+(?:\[(\d+)\])?\s*")
+
+
+def kernel_names(source: str) -> list[str]:
+    return [match[1] for match in _KERNEL.finditer(_COMMENT.sub("", source))]
+
+
+def _fields(declaration: str, source: str) -> tuple[list[str], int]:
+    """The `struct` codes of one declaration, padding included, and its alignment."""
+    match = _DECLARATION.fullmatch(_QUALIFIERS.sub("", declaration))
+    if not match:
+        raise ValueError(f"Cannot pass {declaration.strip()!r}: expected 'type name' or 'type name[count]'")
+    kind, pointer, count = match[1], match[2], int(match[3] or 1)
+    if kind == "u8" and not pointer:
+        return [f"{count}s"], 1
+    if pointer or kind in _CODES:
+        code = _POINTER if pointer else _CODES[kind]
+        return [code] * count, struct.calcsize(code)
+    body = re.search(rf"struct (?:alignas\((\d+)\) )?{kind} \{{(.*?)(?:DEVICE|\}})", source, re.DOTALL)
+    if not body:
+        raise ValueError(f"Cannot pass {declaration.strip()!r}: {kind} is no known scalar or struct")
+    codes, _, alignment = _layout(body[2].split(";")[:-1], source, int(body[1] or 1))
+    return codes * count, alignment
+
+
+def _layout(declarations: list[str], source: str, alignment: int) -> tuple[list[str], list[int], int]:
+    """The codes, offsets and alignment of a C struct with these members."""
+    codes: list[str] = []
+    offsets = []
+
+    def pad(multiple: int) -> int:
+        size = struct.calcsize("".join(codes))
+        codes.append(f"{-size % multiple}x")
+        return size + -size % multiple
+
+    for declaration in declarations:
+        member, multiple = _fields(declaration, source)
+        offsets.append(pad(multiple))
+        codes += member
+        alignment = max(alignment, multiple)
+    pad(alignment)
+    return codes, offsets, alignment
+
+
+class Signature:
+    """One kernel's arguments. The driver copies them at launch, so a single buffer serves all launches."""
+
+    def __init__(self, name: str, source: str) -> None:
+        source = _COMMENT.sub("", source)
+        parameters = dict(_KERNEL.findall(source))
+        if name not in parameters:
+            raise ValueError(f"The source has no kernel called {name}")
+        codes, self.offsets, _ = _layout(parameters[name].split(","), source, 1)
+        values = [code for code in codes if not code.endswith("x")]
+        self._pointers = [i for i, code in enumerate(values) if code == _POINTER]
+        self._struct = struct.Struct("".join(codes))
+        self.buffer = ctypes.create_string_buffer(self._struct.size)
+        start = ctypes.addressof(self.buffer)
+        self._addresses = (ctypes.c_void_p * len(self.offsets))(*(start + offset for offset in self.offsets))
+
+    def pack(self, arguments: Sequence[Any]) -> int:
+        """The `void**` for a launch. A pointer is given as an array, an address or None."""
+        values = list(arguments)
+        for i in self._pointers:
+            value = values[i]
+            if value is None:
+                values[i] = 0
+            elif type(value) is not int:
+                values[i] = value.data.ptr
+        self._struct.pack_into(self.buffer, 0, *values)
+        return ctypes.addressof(self._addresses)

@@ -1,0 +1,63 @@
+"""Host-to-device copies that return at once and leave the host's array free."""
+
+import ctypes
+from collections import deque
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from .block import Block
+from .compiler import variant
+from .kernel import Entry
+
+_UPLOAD = Entry(variant("upload"), 256)
+_PAYLOAD = 1024
+_RING_SIZE = 8 << 20
+
+
+class Uploader:
+    """Small arrays travel as kernel arguments, and middling ones through a ring of pinned memory."""
+
+    def __init__(self) -> None:
+        self._ring: Any = None
+        self._position = 0  # counts on past the ring's end
+        self._in_flight: deque[tuple[int, Any]] = deque()  # where each copy starts, and its event
+
+    def upload(self, block: Block, host: NDArray[Any], address: int) -> None:
+        data = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
+        # A graph would read the ring again at each replay, long after it was reused.
+        if data.size <= _PAYLOAD or (block.stream and runtime.streamIsCapturing(block.stream)):
+            for start in range(0, data.size, _PAYLOAD):
+                piece = data[start : start + _PAYLOAD].tobytes()
+                block.launch(_UPLOAD, 1, address + start, len(piece), piece)
+            return
+        if data.size > _RING_SIZE // 2:  # the driver stages it, and returns once it has been read
+            runtime.memcpyAsync(
+                address, data.ctypes.data, data.size, runtime.memcpyHostToDevice, block.stream
+            )
+            runtime.streamSynchronize(block.stream)  # unless it was pinned already
+            return
+        start = self._reserve(data.size)
+        staged = self._ring.ptr + start % _RING_SIZE
+        ctypes.memmove(staged, data.ctypes.data, data.size)
+        runtime.memcpyAsync(address, staged, data.size, runtime.memcpyHostToDevice, block.stream)
+        copied = cupy.cuda.Event(disable_timing=True)
+        runtime.eventRecord(copied.ptr, block.stream)
+        self._in_flight.append((start, copied))
+
+    def _reserve(self, size: int) -> int:
+        """Waits only if the host is a whole ring ahead of the device."""
+        if self._ring is None:
+            self._ring = cupy.cuda.PinnedMemory(_RING_SIZE)
+        start = self._position + -self._position % 256
+        if start % _RING_SIZE + size > _RING_SIZE:
+            start += -start % _RING_SIZE
+        self._position = start + size
+        while self._in_flight and self._in_flight[0][0] < self._position - _RING_SIZE:
+            _, copied = self._in_flight.popleft()
+            if not copied.done:
+                copied.synchronize()
+        return start

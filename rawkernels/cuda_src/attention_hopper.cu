@@ -1,0 +1,85 @@
+// attention.cu on wgmma and TMA; attention_pipeline.cuh lists the roles and barriers.
+//
+// A step's softmax runs while the step before it is multiplied by its values, and dropout bits are
+// drawn while the scores are still on their way.
+#include "attention_pipeline.cuh"
+
+struct Memory {
+    TileOperand q[TILE_BUFFERS];
+    StepOperand k[STAGES], v[STAGES];
+    Rings rings;
+};
+
+KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
+    const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps, T* out,
+    const __grid_constant__ Attention a) {
+    Memory& m = shared_memory<Memory>();
+    Cursor<TILE_BUFFERS> buffer;
+    Cursor<STAGES> stage;
+
+    auto produce = [&](const Tile& tile) {
+        if (tile.empty()) return;
+        load_head(m.q[buffer.index], qkv_tiles, m.rings.tiles.acquire(buffer, sizeof(TileOperand)), tile, QUERY, tile.first_row());
+        buffer.advance();
+#pragma unroll 1
+        for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
+            Barrier& done = m.rings.steps.acquire(stage, 2 * sizeof(StepOperand));
+            load_head(m.k[stage.index], qkv_steps, done, tile, KEY, step * STEP);
+            load_head(m.v[stage.index], qkv_steps, done, tile, VALUE, step * STEP);
+        }
+    };
+
+    auto consume = [&](const Tile& tile, const DropoutBits& source) {
+        if (tile.empty()) return;
+        m.rings.tiles.wait(buffer);
+        Resident q(m.q[buffer.index]);
+        RunningSoftmax softmax;
+        QueryBits bits;
+        Accumulator context = {};
+        Scores s;
+        Packed p;
+
+        m.rings.steps.wait(stage);
+        take_turn();
+        q.start_scores(s, m.k[stage.index]);
+        pass_turn();
+        bits.draw(source, tile, 0);
+        await_products<0>(), pin(s);
+        mask_scores(s, tile, 0);
+        softmax.step(s);
+        pack_fragment(s, p);
+        bits.apply(p);
+
+        for (int step = 1; step < tile.key_steps(); step++) {
+            u32 previous = stage.index;
+            stage.advance();
+            m.rings.steps.wait(stage);
+            take_turn();
+            q.start_scores(s, m.k[stage.index]);
+            start_accumulate(context, p, m.v[previous]);
+            pass_turn();
+            bits.draw(source, tile, step * STEP);
+            await_products<1>(), pin(s);
+            mask_scores(s, tile, step * STEP);
+            softmax.step(s);
+            await_products_after(s, m.rings, stage), pin(context);
+            m.rings.steps.release(previous);
+            softmax.rescale(context);
+            pack_fragment(s, p);
+            bits.apply(p);
+        }
+
+        start_accumulate(context, p, m.v[stage.index]);
+        m.rings.tiles.release(buffer.index);
+        await_products<0>(), pin(context);
+        m.rings.steps.release(stage.index);
+        buffer.advance(), stage.advance();
+        softmax.finish(context, tile);
+        tile.store_rows(context, out, tile.hidden());
+    };
+
+    run_roles(m.rings, [&] { for_each_tile(a, produce); }, [&] {
+        DropoutBits source(a.dropout);
+        for_each_tile(a, [&](const Tile& tile) { consume(tile, source); });
+    });
+}

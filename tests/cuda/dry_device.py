@@ -1,0 +1,79 @@
+"""The CUDA back end with no GPU behind it: launchers run, and their launches are listed instead of queued."""
+
+import itertools
+import re
+
+import cupy
+from cupy.cuda import runtime
+
+from rawkernels._dtypes import as_dtype
+from rawkernels.cuda import attention, compiler, linear_hopper
+from rawkernels.cuda.backend import CudaBackend
+from rawkernels.cuda.device import Device, Properties, kernel_family
+
+
+class DryCublas:
+    version = 0
+
+    def algorithms(self, product):
+        return 1
+
+    def multiply(self, *arguments):
+        pass
+
+
+class DryKernel:
+    def __init__(self, entry):
+        self.signature = entry.signature()
+
+    def launch(self, grid, arguments, stream):
+        assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16
+        self.signature.pack(arguments)
+
+
+class DryDevice(Device):
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *error):
+        pass
+
+    def load(self, entries):
+        self._kernels.update({entry: DryKernel(entry) for entry in entries})
+
+    def capture(self, work):
+        work()
+        return type("Graph", (), {"launch": staticmethod(work)})
+
+
+class DryBackend(CudaBackend):
+    def __init__(self, capability, monkeypatch):
+        properties = Properties(0, "no GPU", capability, 132, kernel_family(capability))
+        super().__init__(DryDevice(properties, DryCublas()))
+        self._gpu.overlap = False
+        self._addresses = itertools.count(1 << 40, 1 << 40)
+        monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
+        for name in ("memcpyAsync", "memsetAsync"):
+            monkeypatch.setattr(runtime, name, lambda *arguments: None)
+        for module in (attention, linear_hopper):
+            monkeypatch.setattr(module, "tensor_map", lambda *arguments: bytes(128))
+
+    def empty(self, shape, dtype="float32"):
+        shape = tuple(shape) if hasattr(shape, "__len__") else (shape,)
+        return self.wrap(next(self._addresses), shape, as_dtype(dtype), None)
+
+    def upload(self, host, out):
+        super().upload(host.reshape(-1)[:1], out.reshape(-1)[:1])
+
+    @property
+    def variants(self):
+        return {entry.variant for entry in self._gpu._kernels}
+
+
+def compile_report(variant, target):
+    """The cubin, the bytes spilled by all its kernels, and the compiler's log."""
+    options = [*compiler.options_for(variant, target), "--ptxas-options=-v"]
+    cubin, log = compiler.compile_sources(compiler.read_sources(variant.source), options)
+    spills = re.findall(r"(\d+) bytes spill stores", log)
+    assert spills, log
+    return cubin, sum(map(int, spills)), log
