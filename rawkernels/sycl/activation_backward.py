@@ -1,0 +1,28 @@
+"""An activation's gradient, with the gradient of the bias before it."""
+
+from .._records import Activation, Array
+from .block import Block, Scratch
+from .column_sum import finish, partial_sums
+
+#: An activation's position is its code in kernels.
+ACTIVATIONS = (None, "gelu_tanh", "gelu_erf", "tanh")
+
+
+def activation_backward(
+    block: Block,
+    dy: Array,
+    pre: Array,
+    activation: Activation,
+    out: Array,
+    dbias: Array,
+    accumulate: bool,
+    rebuilt: Array | None = None,
+    scratch: Scratch | None = None,
+) -> None:
+    """`scratch` is given by a caller that has already taken some."""
+    rows, code = block.rows(*out.shape), ACTIVATIONS.index(activation)
+    sums = partial_sums(scratch or block.scratch(), rows, dbias)
+    block.launch(
+        "activation_backward.activation_backward", rows.teams, rows.packed, dy, pre, code, out, rebuilt, sums
+    )
+    finish(block, sums, dbias, accumulate)

@@ -1,0 +1,36 @@
+"""The gradients of LayerNorm, residual, dropout and bias."""
+
+from .._records import Array, Dropout, Extent, Norm
+from .block import Block
+from .column_sum import finish, partial_sums, sums_size
+from .shapes import Shapes
+from .stream import dropout_bytes
+
+
+def scratch_size(shapes: Shapes, extent: Extent) -> int:
+    return 3 * sums_size(shapes, extent.tokens, extent.hidden)
+
+
+def add_norm_backward(
+    block: Block,
+    dout: Array,
+    *,
+    norm: Norm | None = None,
+    total: Array | None = None,
+    stats: Array | None = None,
+    dskip: Array | None = None,
+    dropout: Dropout | None = None,
+    dtotal: Array | None = None,
+    dx: Array | None = None,
+    dgain: Array | None = None,
+    dshift: Array | None = None,
+    dbias: Array | None = None,
+    accumulate: bool = False,
+) -> None:
+    rows, scratch, gradients = block.rows(*dout.shape), block.scratch(), (dgain, dshift, dbias)
+    sums = [partial_sums(scratch, rows, gradient) for gradient in gradients]
+    gain = None if norm is None else norm.gain
+    values = dout, gain, total, stats, dskip, dropout_bytes(dropout), dtotal, dx, *sums
+    block.launch("add_norm_backward.add_norm_backward", rows.teams, rows.packed, *values, keep=dropout)
+    for partial, gradient in zip(sums, gradients, strict=True):
+        finish(block, partial, gradient, accumulate)

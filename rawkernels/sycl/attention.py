@@ -1,0 +1,76 @@
+"""Attention's forward pass, and the tiling that it shares with backward."""
+
+import struct
+from typing import NamedTuple
+
+from .._records import Array, Attention
+from .arrays import address
+from .block import Block, Scratch
+from .prepare_mask import broadcast_strides
+from .shapes import Shapes, divide_up, round_up
+from .stream import LocalMemory, dropout_bytes
+
+PADDING = 16  # as in tiles.hpp
+
+
+class Footprint(NamedTuple):
+    """The tiles that a kernel takes from its `TileMemory`."""
+
+    heads: int  # of tile × head size
+    scores: int  # of tile × tile
+    rows: int  # of 1 × tile, at most
+
+    def floats(self, tile: int, head_size: int) -> int:
+        return tile * (self.heads * round_up(head_size, PADDING) + self.scores * tile + self.rows)
+
+
+class Tiling(NamedTuple):
+    tile: int
+    floats: int  # a team's tile memory
+    spills: bool  # that is too much for local memory, and lies in scratch
+
+
+_FOOTPRINT = Footprint(heads=3, scores=1, rows=32)
+
+
+def choose_tiling(shapes: Shapes, footprint: Footprint, head_size: int) -> Tiling:
+    for tile in shapes.tiles:
+        if 4 * footprint.floats(tile, head_size) <= shapes.local_bytes:
+            return Tiling(tile, footprint.floats(tile, head_size), spills=False)
+    return Tiling(shapes.tiles[-1], footprint.floats(shapes.tiles[-1], head_size), spills=True)
+
+
+def launch_tiled(
+    block: Block, name: str, spec: Attention, tiling: Tiling, tasks: int, scratch: Scratch, *arrays: Array
+) -> None:
+    """`arrays` start with one of [tokens, hidden]."""
+    tokens, hidden = arrays[0].shape
+    mask_strides = [0] * 3 if spec.mask is None else [step // 4 for step in broadcast_strides(spec.mask)[:3]]
+    packed = struct.pack(
+        "11q2Q",
+        *(
+            tokens,
+            spec.offsets.size - 1,
+            spec.max_length,
+            spec.heads,
+            hidden // spec.heads,
+            bool(spec.causal),
+        ),
+        *(tiling.tile, tiling.floats, *mask_strides),
+        *(address(spec.offsets), 0 if spec.mask is None else address(spec.mask)),
+    )
+    teams, spill, local = tasks, None, LocalMemory(4 * tiling.floats)
+    if tiling.spills:
+        teams = min(tasks, block.shapes.resident_teams)
+        spill, local = scratch.take(teams, tiling.floats), LocalMemory(4)
+    block.launch(name, teams, packed, dropout_bytes(spec.dropout), *arrays, spill, local, keep=spec)
+
+
+def attention(block: Block, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None) -> None:
+    tiling = choose_tiling(block.shapes, _FOOTPRINT, out.shape[1] // spec.heads)
+    tasks = (spec.offsets.size - 1) * spec.heads * divide_up(spec.max_length, tiling.tile)
+    launch_tiled(block, "attention.attention", spec, tiling, tasks, block.scratch(), out, qkv, lse)
+
+
+def attention_bits(block: Block, spec: Attention, tokens: int, bits: Array) -> None:
+    """There are none to draw: backward makes its own."""

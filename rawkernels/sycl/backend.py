@@ -1,0 +1,212 @@
+"""Memory and ordering for the SYCL back end."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import dpctl
+import dpctl.memory
+import dpctl.utils
+import dpnp
+import numpy as np
+from numpy.typing import NDArray
+
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
+from .._host import as_host, borrow_host, detached
+from .._operations import Operations
+from .._records import Array, Extent
+from ..numpy.arrays import at_address
+from . import (
+    activation_backward,
+    adam,
+    add_norm,
+    add_norm_backward,
+    arrays,
+    attention,
+    attention_backward,
+    check_gradients,
+    column_sum,
+    copy,
+    cross_entropy,
+    embed,
+    lamb,
+    linear,
+    prepare_mask,
+)
+from .block import Block
+from .shapes import cpu_shapes, gpu_shapes
+from .stream import Stream
+from .table import Table, make_table
+
+_ALIGNMENT = 256
+_DLPACK_ONEAPI = 14
+
+
+class SyclOperations(Block):
+    zero = copy.zero
+    take_rows = copy.take_rows
+    copy = copy.copy
+    linear_activation = linear.linear_activation
+    linear_grad_input = linear.linear_grad_input
+    linear_grad_weight = linear.linear_grad_weight
+    linear_grad_activation = linear.linear_grad_activation
+    linear = linear.linear
+    activation_backward = activation_backward.activation_backward
+    column_sum = column_sum.column_sum
+    prepare_mask = prepare_mask.prepare_mask
+    attention_bits = attention.attention_bits
+    attention = attention.attention
+    attention_backward = attention_backward.attention_backward
+    add_norm = add_norm.add_norm
+    add_norm_backward = add_norm_backward.add_norm_backward
+    embed_grad_table = embed.embed_grad_table
+    embed = embed.embed
+    cross_entropy = cross_entropy.cross_entropy
+    check_gradients = check_gradients.check_gradients
+    adam = adam.adam
+    lamb = lamb.lamb
+
+
+class SyclBackend:
+    name = "sycl"
+    dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16)
+
+    def __init__(self, device: Any, spec: str, as_gpu: bool) -> None:
+        """`as_gpu` chooses the GPU's kernels, shapes and ordering, which a CPU can run too, slowly."""
+        self.device: str = device.name.strip()
+        self.spec = spec
+        self.stream = Stream(device, gpu_shapes(device) if as_gpu else cpu_shapes(device), on_host=not as_gpu)
+        self._queue = self.stream.queue
+
+    def __repr__(self) -> str:
+        return f"<{self.spec} back end on {self.device}>"
+
+    def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence | np.ndarray) else [shape]))
+        kind = _storable(as_dtype(dtype))
+        if any(size < 0 for size in sizes):
+            raise ValueError(f"shape: got {list(sizes)}, expected no negative size")
+        size = math.prod(sizes) * kind.itemsize
+        try:
+            memory = dpctl.memory.MemoryUSMDevice(
+                max(size, kind.itemsize), alignment=_ALIGNMENT, queue=self._queue
+            )
+        except (dpctl.memory.USMAllocationError, OverflowError):
+            raise MemoryError(f"Could not allocate {size:,} bytes on {self.device}") from None
+        return arrays.in_memory(memory, 0, sizes, kind)
+
+    def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
+        array = self.empty(shape, dtype)
+        copy.zero(Block(self.stream, None), array)
+        return array
+
+    def asarray(self, array: object, dtype: object = None) -> Array:
+        source = self.borrow(array)
+        if source is not None and not isinstance(source, np.ndarray):
+            kind = source.dtype if dtype is None else as_dtype(dtype)
+            if kind == source.dtype and arrays.is_contiguous(source):
+                return source
+            out = self.empty(source.shape, kind)
+            copy.copy(Block(self.stream, None), source, out)
+            return out
+        host = as_host(array)
+        if host is None:
+            where = getattr(array, "device", "another device")
+            raise ValueError(f"array: got an array on {where}, expected one on {self.spec} or on the host")
+        kind = host.dtype.newbyteorder("=") if dtype is None else as_dtype(dtype)
+        if source is not None and kind == source.dtype and source.flags.c_contiguous:
+            return source
+        out = self.empty(host.shape, kind)
+        self.upload(host.astype(kind, copy=False), out)
+        return out
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        array = self.asarray(array)
+        self.stream.wait()
+        if isinstance(array, np.ndarray):
+            return array.copy()
+        host = np.empty(array.shape, array.dtype)
+        if host.size:  # dpnp's own `asnumpy` would fetch all of the allocation that holds a view
+            self._queue.memcpy(_bytes_of(host), self._memory(array), host.nbytes)
+        return host
+
+    def synchronize(self) -> None:
+        self.stream.wait()
+
+    def borrow(self, array: object) -> Array | None:
+        if isinstance(array, arrays.Bfloat16Array):
+            bits = self.borrow(array.bits)
+            return None if bits is None else array if bits is array.bits else arrays.Bfloat16Array(bits)
+        if isinstance(array, dpnp.ndarray):
+            return self._on_queue(array)
+        if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_ONEAPI:
+            return self._on_queue(dpnp.from_dlpack(detached(array)))
+        host = borrow_host(array) if self.stream.on_host else None
+        return host if host is not None and host.dtype in arrays.TYPES else None
+
+    def _on_queue(self, array: Array) -> Array | None:
+        queue = array.sycl_queue
+        if queue == self._queue:
+            return array
+        if (queue.sycl_device, queue.sycl_context) != (self._queue.sycl_device, self._queue.sycl_context):
+            return None
+        queue.wait()
+        return dpnp.asarray(array, sycl_queue=self._queue, copy=False)
+
+    def wrap(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> Array:
+        size = math.prod(shape)
+        if self.stream.on_host:
+            return at_address(address, size, dtype, owner).reshape(shape)
+        if not size:
+            return self.empty(shape, dtype)
+        return arrays.in_memory(
+            arrays.memory_at(self._queue, address, size * dtype.itemsize, owner), 0, shape, dtype
+        )
+
+    view = staticmethod(arrays.view)
+    address = staticmethod(arrays.address)
+    strides = staticmethod(arrays.strides)
+
+    def _memory(self, array: Array) -> Any:
+        return arrays.memory_at(self._queue, arrays.address(array), array.size * array.dtype.itemsize, array)
+
+    def upload(self, host: NDArray[Any], out: Array) -> None:
+        if not host.size:
+            return
+        if self.stream.on_host:
+            self.stream.wait()
+            np.copyto(self.wrap(arrays.address(out), host.shape, out.dtype, out), host, casting="equiv")
+            return
+        staged, memory = _bytes_of(np.array(host, order="C")), self._memory(out)
+        self.stream.submit(lambda events: self._queue.memcpy_async(memory, staged, staged.size, events))
+
+    def tensor_table(self, rows: NDArray[Any]) -> Table:
+        return make_table(self, rows, self.stream.shapes.span)
+
+    def scratch_size(self, extent: Extent) -> int:
+        users = linear, attention_backward, add_norm_backward, cross_entropy
+        return max(int(user.scratch_size(self.stream.shapes, extent)) for user in users)
+
+    def attention_bits_size(self, extent: Extent) -> int:
+        return 0
+
+    def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
+        return nullcontext(SyclOperations(self.stream, scratch))
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        return self.stream.record(work)
+
+    def on_stream(self, stream: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+
+def _storable(dtype: DType) -> DType:
+    if dtype not in arrays.TYPES:
+        raise TypeError(f"dtype: got {dtype}, expected a type of real numbers")
+    return dtype
+
+
+def _bytes_of(host: NDArray[Any]) -> NDArray[np.uint8]:
+    return host.reshape(-1).view(np.uint8)

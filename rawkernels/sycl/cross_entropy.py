@@ -1,0 +1,25 @@
+"""The softmax loss and its gradient."""
+
+from .._records import Array, Extent
+from .block import Block, scratch_bytes
+from .shapes import Shapes
+
+
+def scratch_size(shapes: Shapes, extent: Extent) -> int:
+    return scratch_bytes(extent.tokens)
+
+
+def cross_entropy(
+    block: Block,
+    logits: Array,
+    labels: Array,
+    classes: int,
+    weight: Array,
+    loss: Array,
+    dlogits: Array | None = None,
+    loss_scale: Array | None = None,
+) -> None:
+    rows, losses = block.rows(*logits.shape), block.scratch().take(logits.shape[0])
+    values = logits, labels, int(classes), weight, loss_scale, losses, dlogits
+    block.launch("cross_entropy.cross_entropy", rows.teams, rows.packed, *values)
+    block.launch("cross_entropy.finish_cross_entropy", 1, losses, losses.size, weight, loss)

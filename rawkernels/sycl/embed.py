@@ -1,0 +1,25 @@
+"""Embeddings and their tables' gradients."""
+
+from .._records import Array, Dropout, Norm
+from .block import Block
+from .stream import dropout_bytes
+
+
+def embed(
+    block: Block,
+    ids: Array,
+    tables: tuple[Array, Array, Array],
+    norm: Norm,
+    dropout: Dropout | None,
+    total: Array | None,
+    out: Array,
+    stats: Array | None,
+) -> None:
+    rows = block.rows(*out.shape)
+    values = ids, *tables, norm.gain, norm.shift, float(norm.eps), dropout_bytes(dropout), total, out, stats
+    block.launch("embed.embed", rows.teams, rows.packed, *values, keep=dropout)
+
+
+def embed_grad_table(block: Block, dtotal: Array, ids: Array, order: Array, dtable: Array) -> None:
+    rows = block.rows(*dtotal.shape)
+    block.launch("embed.embed_grad_table", rows.teams, rows.packed, dtotal, ids, order, dtable)

@@ -1,0 +1,98 @@
+"""Matrix products: oneMKL in float32, and then one pass for the bias, activation and rounding.
+
+dpnp has no product for bfloat16, so 16-bit operands are first widened into scratch, which is exact.
+"""
+
+from .._dtypes import FLOAT32
+from .._records import Activation, Array, Extent
+from .activation_backward import ACTIVATIONS, activation_backward
+from .block import Block, Scratch, scratch_bytes
+from .column_sum import sums_size
+from .copy import copy
+from .onemkl import multiply
+from .shapes import Shapes
+
+
+def scratch_size(shapes: Shapes, extent: Extent) -> int:
+    tokens, hidden, widest = extent.tokens, extent.hidden, max(3 * extent.hidden, extent.inner)
+    sums = sums_size(shapes, tokens, widest)
+    if extent.dtype == FLOAT32:
+        return max(sums, scratch_bytes(hidden * widest))  # a weight gradient that is to be added
+    return sums + scratch_bytes(tokens * hidden, tokens * widest, hidden * widest)
+
+
+def _product(
+    block: Block,
+    scratch: Scratch,
+    a: Array,
+    b: Array,
+    out: Array,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    keep_out: bool = False,
+) -> Array:
+    """The float32 product: in `out` if that has the type and may be overwritten, or else in scratch."""
+
+    def widened(matrix: Array) -> Array:
+        if matrix.dtype == FLOAT32:
+            return matrix
+        wide = scratch.take(*matrix.shape)
+        copy(block, matrix, wide)
+        return wide
+
+    product = out if out.dtype == FLOAT32 and not keep_out else scratch.take(*out.shape)
+    multiply(block.stream, widened(a), widened(b), product, transpose_a, transpose_b)
+    return product
+
+
+def _finish(
+    block: Block,
+    product: Array,
+    out: Array,
+    *,
+    bias: Array | None = None,
+    add: Array | None = None,
+    activation: Activation | None = None,
+    pre: Array | None = None,
+) -> None:
+    if product is out and bias is None and add is None:
+        return
+    rows, code = block.rows(*out.shape), ACTIVATIONS.index(activation)
+    block.launch("linear.finish_linear", rows.teams, rows.packed, product, bias, add, code, pre, out)
+
+
+def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    _finish(block, _product(block, block.scratch(), x, weight, out, transpose_b=True), out, bias=bias)
+
+
+def linear_activation(
+    block: Block, x: Array, weight: Array, bias: Array, activation: Activation, pre: Array | None, out: Array
+) -> None:
+    product = _product(block, block.scratch(), x, weight, out if pre is None else pre, transpose_b=True)
+    _finish(block, product, out, bias=bias, activation=activation, pre=pre)
+
+
+def linear_grad_input(block: Block, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:
+    _finish(block, _product(block, block.scratch(), dy, weight, out), out, add=add)
+
+
+def linear_grad_weight(block: Block, dy: Array, x: Array, dweight: Array, accumulate: bool) -> None:
+    product = _product(block, block.scratch(), dy, x, dweight, transpose_a=True, keep_out=accumulate)
+    _finish(block, product, dweight, add=dweight if accumulate else None)
+
+
+def linear_grad_activation(
+    block: Block,
+    dy: Array,
+    weight: Array,
+    pre: Array,
+    activation: Activation,
+    out: Array,
+    dbias: Array,
+    accumulate: bool,
+    rebuilt: Array | None = None,
+) -> None:
+    scratch = block.scratch()
+    product = _product(block, scratch, dy, weight, out)
+    activation_backward(block, product, pre, activation, out, dbias, accumulate, rebuilt, scratch)
