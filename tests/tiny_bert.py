@@ -52,11 +52,11 @@ def flat(arrays):
     return np.concatenate([array.ravel() for array in arrays.values()])
 
 
-def checkpoint(name):
+def checkpoint(name, weights=True):
     """A hub model's folder. Offline, RAWKERNELS_TEST_MODELS may name a folder of copies, by last name."""
     copies = os.environ.get("RAWKERNELS_TEST_MODELS")
     try:
-        return model_folder(Path(copies, name.partition("/")[2]) if copies else name)
+        return model_folder(Path(copies, name.partition("/")[2]) if copies else name, weights)
     except OSError as error:
         if os.environ.get("CI"):
             raise

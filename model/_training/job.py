@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,7 @@ class _Data:
 
 def prepare(settings: Settings, backend: Backend) -> Job:
     """Read and check everything. Nothing but the cache is written."""
+    started = time.perf_counter()
     settings = _with_sources(settings)
     dtype = as_compute_dtype(backend, settings.dtype or _default_dtype(backend))
     name = settings.model
@@ -77,6 +79,7 @@ def prepare(settings: Settings, backend: Backend) -> Job:
     settings = _with_defaults(settings, max_length=length, lr=_default_lr(settings, config))
 
     data = (_masked if settings.task == "mlm" else _labelled)(settings, config, tokenizer)
+    data.facts["prepare_seconds"] = time.perf_counter() - started
     if name:
         settings = dataclasses.replace(settings, model=model_folder(name))
     bert = _model(settings, config, data, backend, dtype)

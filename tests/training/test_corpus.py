@@ -1,0 +1,153 @@
+"""From a corpus to masked batches."""
+
+import gzip
+import json
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+from tiny_bert import checkpoint
+from training_runs import labelled_rows
+
+from rawkernels.model._training import token_cache
+from rawkernels.model._training.batches import UNSCORED, Batches, LabelledTexts, MaskedText
+from rawkernels.model._training.columns import Columns
+from rawkernels.model._training.corpus import Corpus
+from rawkernels.model._training.messages import InputError
+from rawkernels.model._training.tables import Example
+from rawkernels.model._training.token_cache import cached_tokens
+from rawkernels.model._training.tokenizer import Tokenizer
+
+TEXTS = [text for text, _ in labelled_rows(400)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.train(lambda: TEXTS, 200)
+
+
+def documents(path):
+    pieces = Corpus(path, Columns()).pieces()
+    return "".join(piece.text + "\0" * piece.ends_document for piece in pieces).split("\0")[:-1]
+
+
+def tokens_of(path, tokenizer, cache):
+    return cached_tokens(Corpus(path, Columns()), tokenizer, cache)
+
+
+def test_a_folder_gives_its_documents_in_order(tmp_path, caplog):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "a.txt").write_bytes("\r\none\r\ntwo\r\n \r\n\r\nthree\r\n".encode("utf-16"))
+    (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"four\nfive\n\n"))
+    (tmp_path / "more" / "c.jsonl").write_text(json.dumps({"id": 1, "content": "six\n\nseven"}))
+    (tmp_path / "picture.png").write_bytes(b"\x89PNG")
+    (tmp_path / ".hidden").write_text("no")
+    assert documents(tmp_path) == ["one\ntwo", "three", "four", "five", "six\n\nseven"]
+    assert "passed over 1 file" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+def test_a_long_line_is_tokenized_as_if_whole(tmp_path, tokenizer, suffix):
+    text, path = " ".join(TEXTS * 5), tmp_path / f"long{suffix}"
+    path.write_text(text if suffix == ".txt" else json.dumps({"text": text}))
+    assert len(list(Corpus(path, Columns()).pieces())) > 3
+    expected = [*tokenizer.plain_ids([text])[0], tokenizer.brackets()[1]]
+    assert tokens_of(path, tokenizer, tmp_path / "cache").tolist() == expected
+
+
+def test_the_cache_is_reused_until_the_input_or_tokenizer_changes(tmp_path, tokenizer, monkeypatch):
+    path, cache = tmp_path / "a.txt", tmp_path / "cache"
+    path.write_text("apple pear")
+    first, times = tokens_of(path, tokenizer, cache).tolist(), os.stat(path)
+    with monkeypatch.context() as patch:
+        patch.delattr(Tokenizer, "plain_ids")
+        assert tokens_of(path, tokenizer, cache).tolist() == first
+
+    path.write_text("pear apple")  # of the same size and, below, the same age
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert tokens_of(path, tokenizer, cache).tolist() == [first[1], first[0], first[2]]
+    assert len(list(cache.glob("*.tokens"))) == 1
+    assert len(tokens_of(path, Tokenizer.train(lambda: TEXTS, 50), cache)) > 3
+
+
+def test_an_empty_corpus_is_refused(tmp_path, tokenizer):
+    (tmp_path / "a.txt").write_text("\n \n")
+    with pytest.raises(InputError, match="holds no text"):
+        tokens_of(tmp_path / "a.txt", tokenizer, tmp_path / "cache")
+
+
+def test_tokenizing_ten_times_the_text_takes_no_more_memory(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(token_cache, "_CHARACTERS_AT_ONCE", 20_000)
+    peaks = []
+    for copies in 40, 400:
+        path = tmp_path / f"{copies}.txt"
+        path.write_text((" ".join(TEXTS) + "\n") * copies)
+        tracemalloc.start()
+        tokens_of(path, tokenizer, tmp_path / "cache")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_training_a_tokenizer_repeats():
+    random = np.random.default_rng(0)
+    texts = ["".join(random.choice(list("abcdefghÉ  "), 80)) for _ in range(100)]  # full of ties
+    trained = [Tokenizer.train(lambda: texts, 300) for _ in range(4)]
+    assert len({each.digest for each in trained}) == 1
+    assert (trained[0].size, trained[0].special_ids) == (300, [0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+def test_a_folder_without_tokenizer_json_gives_the_same_tokens(tmp_path, name):
+    folder = checkpoint(name, weights=False)
+    for file in folder.iterdir():
+        if file.name in ("vocab.txt", "vocab.json", "merges.txt", "tokenizer_config.json"):
+            (tmp_path / file.name).write_bytes(file.read_bytes())
+    examples = [Example(1, "Héllo, Wörld! 東京"), Example(2, "Is it  so?", "It's unbelievable.")]
+    expected, found = Tokenizer.load(folder), Tokenizer.load(tmp_path)
+    assert found.encode(examples, 64).ids.tolist() == expected.encode(examples, 64).ids.tolist()
+    assert (found.mask_id(), found.brackets()) == (expected.mask_id(), expected.brackets())
+
+
+@pytest.fixture(scope="module")
+def stream(tokenizer):
+    return np.array([i for ids in tokenizer.plain_ids(TEXTS * 20) for i in (*ids, 3)], np.uint16)
+
+
+def test_packing_keeps_every_token_and_masks_as_bert_does(tokenizer, stream):
+    data = MaskedText(stream, tokenizer, 102, 0.15)
+    batch = data.batch(np.arange(len(data)), [0])
+    scored = batch.labels != UNSCORED
+    sequences = np.split(np.where(scored, batch.labels, batch.ids), np.cumsum(batch.lengths)[:-1])
+    assert {(each[0], each[-1]) for each in sequences} == {tokenizer.brackets()}
+    assert np.concatenate([each[1:-1] for each in sequences]).tolist() == stream[:-1].tolist()
+    assert set(scored[: 102 * (len(data) - 1)].reshape(-1, 102).sum(axis=1)) == {15}
+    assert not np.isin(batch.labels, tokenizer.special_ids).any()
+    shown = batch.ids[scored]
+    assert np.mean(shown == tokenizer.mask_id()) == pytest.approx(0.8, abs=0.015)
+    assert np.mean(shown == batch.labels[scored]) == pytest.approx(0.1, abs=0.015)
+    assert not np.isin(shown[shown != tokenizer.mask_id()], tokenizer.special_ids).any()
+
+
+def test_masks_are_fresh_each_epoch_and_depend_on_the_step_alone(tokenizer, stream):
+    data = MaskedText(stream[:101], tokenizer, 102, 0.15)
+    batches = Batches(data, 4, seed=0)
+    first, second = batches.at(0), batches.at(1)
+    assert (first.labels != second.labels).any()
+    assert Batches(data, 4, seed=0).at(1).ids.tolist() == second.ids.tolist()
+
+
+def test_an_epoch_has_each_example_once_with_its_own_tokens(tokenizer):
+    examples = [Example(i, text, TEXTS[-i]) for i, text in enumerate(TEXTS[:23])]
+    batches = Batches(LabelledTexts(tokenizer.encode(examples, 64), np.arange(23), True), 5, seed=0)
+    orders = [[], []]
+    for step in range(10):
+        for part in (batches.at(step).part(i, 4) for i in range(4)):
+            orders[step // 5] += part.labels.tolist()
+            if len(part.labels):
+                expected = tokenizer.encode([examples[i] for i in part.labels], 64)
+                for found, wanted in zip(part[:3], expected[:3], strict=True):
+                    assert found.tolist() == wanted.tolist()
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(23))
+    assert orders[0] != orders[1]

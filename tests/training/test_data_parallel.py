@@ -1,0 +1,127 @@
+"""Several ranks under mpiexec, and NCCL with one."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from training_runs import assert_same_run, finish, losses, small_run, start, steps_logged, wait_for, weights
+
+from rawkernels.model import train
+from rawkernels.model._training.run_folder import CHECKPOINT, RunFolder
+from rawkernels.model._training.team import Team, nccl_sum
+
+
+def ranks(count):
+    pytest.importorskip("mpi4py")
+    launcher = shutil.which("mpiexec", path=Path(sys.executable).parent)
+    if not launcher:
+        pytest.skip("This environment has no mpiexec of its own: pip install mpich")
+    return launcher, "-n", str(count)
+
+
+def workers(process):
+    return [child for child in psutil.Process(process.pid).children(recursive=True) if not child.children()]
+
+
+def assert_matches(out, expected):
+    np.testing.assert_allclose(losses(out), losses(expected), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(weights(out), weights(expected), rtol=0, atol=1e-5)
+    found, wanted = (json.loads((folder / "metrics.json").read_text()) for folder in (out, expected))
+    for name in {"tokens", "eval_loss", "eval_accuracy", "eval_macro_f1"} & wanted.keys():
+        assert found[name] == pytest.approx(wanted[name], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("task", "count", "accumulate"), [("classify", 2, 1), ("classify", 3, 1), ("mlm", 3, 2)]
+)
+def test_ranks_match_one(backend, tmp_path, task, count, accumulate):
+    if backend.name == "cuda":
+        pytest.skip("NCCL needs a GPU for each rank")
+    # 45 texts in batches of 11: the shares are uneven, and the last batch leaves ranks with nothing.
+    settings = small_run(tmp_path, task, backend=backend.spec, dropout=0, batch_size=11, lr=5e-4)
+    finish(start(settings | {"accumulate": accumulate}, ranks(count)))
+    train(**settings | {"out": tmp_path / "one"})
+    assert json.loads((settings["out"] / "metrics.json").read_text())["ranks"] == count
+    assert_matches(settings["out"], tmp_path / "one")
+
+
+def test_a_dead_rank_ends_the_job_which_resumes_on_other_ranks(tmp_path):
+    settings = small_run(tmp_path, dropout=0, max_steps=60, lr=1e-4, save_every=2, resume=True)
+    process, out = start(settings, ranks(3), stdout=subprocess.PIPE), settings["out"]
+    wait_for((out / CHECKPOINT).exists, process)
+    started = workers(process)
+    assert len(started) == 3
+    started[1].kill()
+    process.communicate(timeout=60)
+    assert process.returncode and not (out / "metrics.json").exists()
+    assert all(each.status() == "zombie" for each in psutil.wait_procs(started, timeout=3)[1])
+
+    finish(start(settings | {"save_every": None}, ranks(2)))
+    train(**settings | {"out": tmp_path / "one", "save_every": None})
+    assert_matches(out, tmp_path / "one")
+
+
+def test_a_signal_to_one_rank_saves_and_stops_them_all(tmp_path):
+    settings = small_run(tmp_path, max_steps=100_000)
+    process, out = start(settings, ranks(2)), settings["out"]
+    wait_for(lambda: steps_logged(out), process)
+    workers(process)[1].send_signal(signal.SIGTERM)
+    assert "Stopped after step" in finish(process, 128 + signal.SIGTERM)
+    assert RunFolder(out).load_checkpoint()[1]["step"] == steps_logged(out)
+
+
+def test_an_error_on_the_leader_ends_the_job(tmp_path):
+    process = start(small_run(tmp_path, out=tmp_path), ranks(2))
+    assert "is not empty" in process.communicate(timeout=120)[1]
+    assert process.returncode
+
+
+@pytest.mark.gpu
+def test_nccl_with_one_rank_changes_no_bit(backend, tmp_path, monkeypatch):
+    if not pytest.importorskip("cupy.cuda.nccl").available:
+        pytest.skip("NCCL is not installed")
+    from rawkernels.cuda.collective import NcclSum
+
+    settings = small_run(tmp_path, "mlm", backend=backend, accumulate=2)
+    train(**settings | {"out": tmp_path / "alone"})
+    sizes, reduce = [], NcclSum.reduce
+    monkeypatch.setattr(NcclSum, "reduce", lambda self, x: sizes.append(x.size) or reduce(self, x))
+    monkeypatch.setattr(Team, "gradient_sum", nccl_sum)
+    train(**settings)
+    assert_same_run(settings["out"], tmp_path / "alone")
+    assert len(sizes) > 2 * 8 and sum(sizes) >= 8 * weights(settings["out"]).size
+
+
+@pytest.mark.gpu
+def test_nccl_waits_for_the_gradients_and_the_update_for_nccl(backend):
+    if not pytest.importorskip("cupy.cuda.nccl").available:
+        pytest.skip("NCCL is not installed")
+    import cupy
+
+    delay = cupy.RawKernel(
+        'extern "C" __global__ void delay() { for (long long t = clock64(); clock64() - t < 100000000;); }',
+        "delay",
+    )
+    summing, values = nccl_sum(Team(), backend), cupy.zeros(1024, "float32")
+
+    def queue():
+        delay((1,), (1,), ())
+        values.fill(1)
+        summing.reduce(values)
+        with summing._stream:  # one rank's sum changes nothing, so do what a second rank would
+            cupy.multiply(values, 2, out=values)
+            delay((1,), (1,), ())
+            cupy.add(values, 1, out=values)
+        summing.wait()
+        return values.copy()
+
+    for _ in range(2):  # the first time, compiling hides a missing order
+        values.fill(0)
+        assert (queue().get() == 3).all()
+        cupy.cuda.Device().synchronize()
