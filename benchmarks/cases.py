@@ -1,0 +1,258 @@
+"""Every benchmark: its sides, its rows and their targets."""
+
+from typing import Any
+
+from .inputs import Shape
+from .plan import Case, Row, Side
+
+BASE = Shape(32, 512)
+LONG = Shape(2, 8192)
+MEMORY_FLAGS = dict.fromkeys(("normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint"), True)
+
+UNMASKED = ("cudnn", "flash")
+MASKED = ("cudnn", "efficient")  # PyTorch's Flash attention takes no mask
+
+
+def _ours(function: str, **arguments: Any) -> Side:
+    return Side(f"{__package__}.ours.{function}", arguments)
+
+
+def _peer(function: str, cores: int = 1, **arguments: Any) -> Side:
+    return Side(f"{__package__}.peers.{function}", arguments, peer=True, cores=cores)
+
+
+def _pytorch(function: str, kernels: tuple[str, ...], cores: int = 1, **arguments: Any) -> dict[str, Side]:
+    return {kernel: _peer(f"pytorch:{function}", cores, kernel=kernel, **arguments) for kernel in kernels}
+
+
+def _faster(work: str, target: float, *sides: str, name: str = "best PyTorch", **options: Any) -> Row:
+    return Row(work, against=sides, against_name=name, form="speed-up", at_least=target, **options)
+
+
+def _ratio(work: str, side: str, other: str, name: str, **options: Any) -> Row:
+    return Row(work, side=side, against=(other,), against_name=name, form="ratio", **options)
+
+
+def _layer(name: str, shape: Shape, target: float, uneven: bool = False) -> Case:
+    kernels = MASKED if uneven else UNMASKED
+    sides = {"ours": _ours("layers:layer", shape=shape, uneven=uneven)}
+    sides |= _pytorch("layer", kernels, shape=shape, uneven=uneven)
+    size = f"{shape.batch} sequences of {shape.length // 8} to {shape.length}" if uneven else shape
+    row = _faster(f"Layer, {size}, hidden {shape.hidden}", target, *kernels)
+    return Case(f"layer-{name}", "layer", sides, (row,), 4 + shape.tokens // 4096, prepare_seconds=40)
+
+
+def _attention(name: str, shape: Shape) -> Case:
+    sides = {"ours": _ours("layers:attention", shape=shape), **_pytorch("attention", UNMASKED, shape=shape)}
+    row = _faster(f"Attention with dropout, {shape}", 1.3, *UNMASKED, name="cuDNN or Flash")
+    return Case(f"attention-{name}", "attention", sides, (row,), 5)
+
+
+def _inference(name: str, shape: Shape, target: float) -> Case:
+    sides = {"ours": _ours("layers:inference", shape=shape), **_pytorch("inference", UNMASKED, shape=shape)}
+    row = _faster(f"12 layers, inference, {shape}", target, *UNMASKED)
+    return Case(f"inference-{name}", "inference", sides, (row,), 4 + shape.tokens // 8192, prepare_seconds=45)
+
+
+_LAYER_VARIANTS = Case(
+    "layer-variants",
+    "variants",
+    {
+        "ours": _ours("layers:layer_with_memory", shape=BASE),
+        "fp16": _ours("layers:layer", shape=BASE, dtype="float16"),
+        "post-ln": _ours("layers:layer", shape=BASE, pre_layer_norm=False, gelu="erf"),
+        "flags": _ours("layers:layer_with_memory", shape=BASE, **MEMORY_FLAGS),
+    },
+    (
+        _ratio("Layer in fp16", "fp16", "ours", "ours in bf16", at_most=1.05),
+        _ratio("Layer, post-LN with erf", "post-ln", "ours", "ours pre-LN, tanh", at_most=1.05),
+        Row("Layer, kept for backward", "kept_mb", at_most=430),
+        _ratio("Three memory flags, kept", "flags", "ours", "our default", fact="kept_mb", at_most=0.5),
+        _ratio("Three memory flags, time", "flags", "ours", "our default", at_most=1.15),
+    ),
+    gigabytes=20,
+)
+
+_STEP_BASE = Case(
+    "step-base",
+    "step",
+    {
+        "ours": _ours("steps:masked_lm_step", shape=BASE),
+        **_pytorch("masked_lm_step", UNMASKED, 3, shape=BASE),
+    },
+    (
+        _faster(f"BERT-base step, {BASE}", 1.4, *UNMASKED),
+        _faster("BERT-base step, over 20 s", 1.4, *UNMASKED, fact="sustained_ms"),
+        Row("BERT-base step, peak memory", "peak_gb", "ours", UNMASKED, "best PyTorch", "ratio", at_most=0.9),
+        Row("Warm step, allocations", "allocations", at_most=0),
+        Row("Warm step, waits for the device", "waits", at_most=0),
+    ),
+    gigabytes=31,
+    prepare_seconds=100,
+    sustain_seconds=20,
+)
+
+_STEP_LARGE = Case(
+    "step-large",
+    "step",
+    {"ours": _ours("steps:masked_lm_step", shape=Shape(48, 512, 1024, 16, 24), fp32_twin=False)},
+    (Row("BERT-large step, 48 × 512", at_most=99),),
+    gigabytes=27,
+    prepare_seconds=30,
+)
+
+_START = Case(
+    "start",
+    "step",
+    {"ours": _ours("start:first_step")},
+    (
+        Row("Start to first step, empty cache", "cold_seconds", at_most=15),
+        Row("Start to first step, warm cache", "warm_seconds", at_most=2),
+    ),
+    gigabytes=8,
+)
+
+
+_ADAM_BERT = Case(
+    "adam-bert",
+    "adam",
+    {"ours": _ours("adam:adam", tensors="bert"), "copy": _ours("adam:copy")},
+    (_ratio("AdamW, BERT-base", "ours", "copy", "a copy", fact="tb_per_second", at_least=0.93),),
+    gigabytes=6,
+)
+
+_ADAM_SMALL = Case(
+    "adam-small",
+    "adam",
+    {"ours": _ours("adam:adam", tensors="small"), "fused": _peer("pytorch:adam", tensors="small")},
+    (_faster("AdamW, 2,000 small tensors", 20, "fused", name="PyTorch fused"),),
+    gigabytes=2,
+)
+
+_TORCH_LAYER = Case(
+    "torch-layer",
+    "adapters",
+    {
+        "ours": _ours("torch_adapter:layer", shape=BASE),
+        "standalone": _ours("layers:layer", shape=BASE, dtype="float16", graph=False),
+        "deepspeed": _peer("deepspeed:layer", 8, shape=BASE),
+    },
+    (
+        _faster("Drop-in layer, eager, fp16", 2.2, "deepspeed", name="DeepSpeed"),
+        _ratio("Drop-in layer, overhead", "ours", "standalone", "ours standalone", at_most=1.08),
+    ),
+    gigabytes=13,
+    prepare_seconds=60,
+)
+
+_JAX_LAYER = Case(
+    "jax-layer",
+    "adapters",
+    {
+        "ours": _ours("jax_adapter:layer", shape=BASE),
+        "standalone": _ours("layers:layer", shape=BASE, graph=False),
+    },
+    (_ratio("JAX layer, overhead", "ours", "standalone", "ours standalone", at_most=1.1),),
+    gigabytes=14,
+)
+
+
+def _torch_adam(tensors: str, name: str, target: float) -> Case:
+    sides = {
+        "ours": _ours("torch_adapter:adam", tensors=tensors),
+        "fused": _peer("pytorch:adam", tensors=tensors),
+    }
+    row = _faster(f"FusedAdam, {name}", target, "fused", name="PyTorch fused")
+    return Case(f"torch-adam-{tensors}", "adapters", sides, (row,), 6 if tensors == "bert" else 2)
+
+
+_TORCH_STEP = Case(
+    "torch-step",
+    "adapters",
+    {
+        "ours": _ours("torch_adapter:masked_lm_step", shape=BASE),
+        "transformers": _peer("transformers:masked_lm_step", shape=BASE),
+    },
+    (_faster(f"Patched BERT-base step, {BASE}", 1.7, "transformers", name="Transformers"),),
+    gigabytes=32,
+    prepare_seconds=25,
+)
+
+_BANKING77 = Case(
+    "banking77",
+    "training",
+    {
+        "ours": _ours("command:banking77"),
+        "patched": _ours("torch_adapter:banking77"),
+        "transformers": _peer("transformers:banking77"),
+    },
+    (
+        _faster("Banking77, the command", 10, "transformers", name="Transformers", fact="seconds"),
+        Row("Banking77, the command's accuracy", "accuracy_percent", at_least=92),
+        _faster("Banking77, patched", 2, "transformers", name="Transformers", fact="seconds", side="patched"),
+        # Seeds alone move this accuracy by about 0.3 points, so "the same" allows for half a point.
+        Row(
+            "Banking77, patched accuracy",
+            "accuracy_percent",
+            "patched",
+            ("transformers",),
+            "Transformers",
+            "difference",
+            at_least=-0.5,
+        ),
+    ),
+    gigabytes=6,
+    prepare_seconds=25,
+)
+
+_WIKITEXT2 = Case(
+    "wikitext2",
+    "training",
+    {
+        "ours": _ours("command:wikitext2"),
+        "bare": _ours("steps:masked_lm_step", shape=BASE, fp32_twin=False),
+        "pytorch": _peer("pretraining:wikitext2"),
+    },
+    (
+        _ratio(
+            "WikiText-2, the command", "ours", "bare", "our bare step", fact="tokens_per_second", at_least=0.9
+        ),
+        _ratio(
+            "WikiText-2, held-out loss",
+            "ours",
+            "pytorch",
+            "PyTorch",
+            fact="eval_loss",
+            at_least=0.98,
+            at_most=1.02,
+        ),
+    ),
+    gigabytes=31,
+    prepare_seconds=25,
+)
+
+CASES = (
+    _layer("base", BASE, 1.33),
+    _layer("large", Shape(16, 512, 1024, 16), 1.3),
+    _layer("short", Shape(64, 128), 1.3),
+    _layer("long", LONG, 1.3),
+    _layer("small", Shape(8, 128), 1.2),
+    _layer("uneven", BASE, 2, uneven=True),
+    _LAYER_VARIANTS,
+    _attention("base", BASE),
+    _attention("long", LONG),
+    _STEP_BASE,
+    _STEP_LARGE,
+    _START,
+    _inference("batch", Shape(64, 512), 1.15),
+    _inference("single", Shape(1, 128), 1.0),
+    _ADAM_BERT,
+    _ADAM_SMALL,
+    _TORCH_LAYER,
+    _JAX_LAYER,
+    _torch_adam("bert", "BERT-base", 1.1),
+    _torch_adam("small", "2,000 small tensors", 3),
+    _TORCH_STEP,
+    _BANKING77,
+    _WIKITEXT2,
+)

@@ -1,0 +1,80 @@
+"""A whole masked-LM training step, through `TrainStep`."""
+
+import rawkernels
+from rawkernels.model import Adam, Bert, BertConfig, TrainStep
+
+from .. import inputs
+from ..inputs import DROPOUT, Arrays, Shape
+from ..worker import Bench, Loop
+from . import device
+
+#: Rounding adds up over the layers, so a whole model's worst gradient is further off than one layer's.
+GRADIENT_TOLERANCE = 6e-2
+LOSS_TOLERANCE = 2e-3
+
+
+def new_bert(backend: rawkernels.Backend, shape: Shape, dtype: str, dropout: float = DROPOUT) -> Bert:
+    return Bert(BertConfig(**shape.bert_config(dropout)), head="mlm", backend=backend, dtype=dtype, seed=0)
+
+
+def train_step(bert: Bert) -> TrainStep:
+    options = {"weight_decay": inputs.WEIGHT_DECAY, "max_grad_norm": inputs.MAX_GRAD_NORM}
+    return TrainStep(bert, Adam(bert.params, lr=inputs.LEARNING_RATE, **options))
+
+
+def expect_same_step(bench: Bench, name: str, got: Arrays, expected: Arrays) -> None:
+    """Both hold "loss" and the gradients."""
+    bench.expect_close(f"loss error from {name}", got, {"loss": expected["loss"]}, LOSS_TOLERANCE)
+    bench.expect_close(f"gradient error from {name}", got, expected, GRADIENT_TOLERANCE)
+
+
+def masked_lm_step(bench: Bench, shape: Shape, fp32_twin: bool = True) -> Loop:
+    """Without `fp32_twin`, for a model that is too large in fp32, only PyTorch checks the gradients."""
+    shape, backend = shape.scaled(bench.smoke), device.open_backend(bench)
+    ids, labels = inputs.masked_batch(shape)
+    twin: Arrays = {}
+
+    def gradients(bert: Bert) -> Arrays:
+        loss = bert.forward(ids, None, labels=labels)
+        bert.backward()
+        return device.fetch(backend, {"loss": loss, **bert.grads})
+
+    def check_against_pytorch() -> None:
+        from ..peers import reference
+
+        bert = new_bert(backend, shape, "bfloat16", dropout=0)
+        weights, got = bert.state_dict(), gradients(bert)
+        del bert
+        device.release_memory(bench)
+        expect_same_step(
+            bench, "PyTorch's fp32", got, reference.masked_lm(bench, weights, ids, labels, shape)
+        )
+
+    # The references go first and are freed, so that the card holds one model at a time.
+    if not bench.settings.ours_only:
+        bench.check(check_against_pytorch)
+    if fp32_twin:
+        bench.check(lambda: twin.update(gradients(new_bert(backend, shape, "float32"))))
+    device.release_memory(bench)
+    bert = new_bert(backend, shape, "bfloat16")
+    trainer = train_step(bert)
+    device.release_memory(bench)
+
+    def step() -> object:
+        return trainer(ids, None, labels)
+
+    first = device.fetch(backend, {"loss": step(), **(bert.grads if twin else {})})
+    if twin:
+        expect_same_step(bench, "our fp32, with dropout", first, twin)
+    first_loss = float(first["loss"])
+    twin.clear()
+
+    def finish() -> None:
+        if not bench.smoke:
+            bench.facts["peak_gb"] = device.held_gigabytes()
+            bench.facts["allocations"] = device.count_allocations(lambda: [step() for _ in range(10)]) / 10
+            backend.synchronize()
+            bench.facts["waits"] = int(device.waits_for_device(lambda: [step() for _ in range(3)]))
+        bench.expect("last loss / first loss", float(backend.to_numpy(step())) / first_loss, 0.999)
+
+    return Loop(step, backend.synchronize, {"tokens_per_second": shape.tokens}, finish)

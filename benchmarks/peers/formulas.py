@@ -1,0 +1,92 @@
+"""The layer and a lean masked-LM BERT in PyTorch. Compiled, they are the peer; in fp32, the reference."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..inputs import NORM_EPS, Shape
+
+Weights = Mapping[str, Tensor]
+
+
+def _norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    return F.layer_norm(x, gain.shape, gain, shift, NORM_EPS)
+
+
+def attention(qkv: Tensor, heads: int, dropout: float, keys: Tensor | None = None) -> Tensor:
+    """`qkv` is [batch, length, 3 · hidden], and `keys` [batch, length] marks the real tokens."""
+    q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(2, (3, heads, -1)).unbind(2))
+    mask = None if keys is None else keys[:, None, None, :]
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2).flatten(2)
+
+
+def layer(
+    w: Weights,
+    x: Tensor,
+    heads: int,
+    dropout: float,
+    keys: Tensor | None = None,
+    pre_layer_norm: bool = True,
+    gelu: str = "tanh",
+) -> Tensor:
+    def attend(u: Tensor) -> Tensor:
+        context = attention(F.linear(u, w["attn_qkvw"], w["attn_qkvb"]), heads, dropout, keys)
+        return F.dropout(F.linear(context, w["attn_ow"], w["attn_ob"]), dropout, training=dropout > 0)
+
+    def feed_forward(u: Tensor) -> Tensor:
+        inner = F.gelu(
+            F.linear(u, w["inter_w"], w["inter_b"]), approximate="tanh" if gelu == "tanh" else "none"
+        )
+        return F.dropout(F.linear(inner, w["output_w"], w["output_b"]), dropout, training=dropout > 0)
+
+    if pre_layer_norm:
+        x = x + attend(_norm(x, w["norm_w"], w["norm_b"]))
+        return x + feed_forward(_norm(x, w["attn_nw"], w["attn_nb"]))
+    x = _norm(x + attend(x), w["attn_nw"], w["attn_nb"])
+    return _norm(x + feed_forward(x), w["norm_w"], w["norm_b"])
+
+
+def split_layers(weights: Weights, count: int) -> list[Weights]:
+    """Each layer's tensors under their plain names."""
+    prefixes = [f"layers.{depth}." for depth in range(count)]
+    return [{k.removeprefix(p): v for k, v in weights.items() if k.startswith(p)} for p in prefixes]
+
+
+def encoder(layers: list[Weights], x: Tensor, heads: int) -> Tensor:
+    for w in layers:
+        x = layer(w, x, heads, 0.0)
+    return x
+
+
+def masked_lm(
+    w: Weights,
+    layers: list[Weights],
+    ids: Tensor,
+    rows: Tensor,
+    labels: Tensor,
+    heads: int,
+    dropout: float,
+    keys: Tensor | None = None,
+) -> Tensor:
+    """The mean loss. Only `rows`, which index the flattened tokens, go through the head."""
+    words = w["embeddings.words"]
+    x = F.embedding(ids, words) + w["embeddings.positions"][: ids.shape[1]] + w["embeddings.types"][0]
+    x = F.dropout(_norm(x, w["embeddings.norm_w"], w["embeddings.norm_b"]), dropout, training=dropout > 0)
+    for weights in layers:
+        x = layer(weights, x, heads, dropout, keys, pre_layer_norm=False, gelu="erf")
+    x = F.gelu(F.linear(x.flatten(0, 1).index_select(0, rows), w["head.dense_w"], w["head.dense_b"]))
+    logits = F.linear(_norm(x, w["head.norm_w"], w["head.norm_b"]), words, w["head.out_b"])
+    return F.cross_entropy(logits, labels)
+
+
+def masked_lm_ends(shape: Shape) -> dict[str, Tensor]:
+    """Fresh embeddings and a fresh head, for `masked_lm`."""
+    hidden = shape.hidden
+    matrices = {"embeddings.words": shape.vocabulary, "embeddings.positions": shape.length}
+    matrices |= {"embeddings.types": 2, "head.dense_w": hidden}
+    weights = {name: 0.02 * torch.randn(rows, hidden) for name, rows in matrices.items()}
+    weights |= {name: torch.ones(hidden) for name in ("embeddings.norm_w", "head.norm_w")}
+    weights |= {name: torch.zeros(hidden) for name in ("embeddings.norm_b", "head.norm_b", "head.dense_b")}
+    return weights | {"head.out_b": torch.zeros(shape.vocabulary)}

@@ -1,0 +1,135 @@
+"""The best PyTorch: `torch.compile` inside a CUDA graph, once for each of its attention kernels."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .. import inputs
+from ..inputs import DROPOUT, Shape
+from ..worker import Bench, Loop
+from . import formulas
+from .tensors import device_of, expect_finite, loop, put, put_all, put_scored, with_gradients
+from .training import autocast, update
+
+KERNELS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+def _compiled(bench: Bench, function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(
+        function, fullgraph=True, dynamic=False, backend="aot_eager" if bench.smoke else "inductor"
+    )
+
+
+def _graphed(bench: Bench, kernel: str, step: Callable[[], Mapping[str, Tensor]]) -> Loop:
+    """Replays of `step`, whose results must be finite after the last of them."""
+    with contextlib.nullcontext() if bench.smoke else sdpa_kernel(KERNELS[kernel]):
+        replay, outputs = (step, step()) if bench.smoke else _capture(bench, step)
+    return loop(bench, replay, lambda: expect_finite(bench, outputs))
+
+
+def _capture(
+    bench: Bench, step: Callable[[], Mapping[str, Tensor]]
+) -> tuple[Callable[[], object], Mapping[str, Tensor]]:
+    # Compiling, tuning and the optimizer's first step cannot be captured. They run on the stream that
+    # will be, because autograd ties each leaf to the stream on which it first saw it.
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.reset_peak_memory_stats()  # the tuner's buffers are not the step's
+    with torch.cuda.graph(graph, stream=stream):
+        outputs = step()
+    bench.facts["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
+
+    def replay(step: object = step) -> None:  # the graph reads tensors that only `step` keeps alive
+        graph.replay()
+
+    return replay, outputs
+
+
+def layer(bench: Bench, shape: Shape, kernel: str, uneven: bool = False) -> Loop:
+    shape = shape.scaled(bench.smoke)
+    weights = put_all(bench, inputs.layer_weights(shape, "bfloat16"), "bfloat16")
+    x = put(bench, inputs.activations(shape, "bfloat16", 0), "bfloat16", grad=True)
+    dy = put(bench, inputs.activations(shape, "bfloat16", 1), "bfloat16")
+    keys = put(bench, inputs.uneven_mask(shape)) if uneven else None
+    forward, leaves = _compiled(bench, formulas.layer), weights | {"x": x}
+    return _graphed(
+        bench, kernel, lambda: with_gradients(forward(weights, x, shape.heads, DROPOUT, keys), dy, leaves)
+    )
+
+
+def attention(bench: Bench, shape: Shape, kernel: str) -> Loop:
+    """Q, K and V are separate tensors, so that nothing is timed but the attention kernels."""
+    shape = shape.scaled(bench.smoke)
+
+    def heads(seed: int) -> Tensor:
+        values = put(bench, inputs.activations(shape, "bfloat16", seed), "bfloat16")
+        return values.view(shape.batch, shape.length, shape.heads, -1).transpose(1, 2)
+
+    q, k, v, dy = map(heads, range(4))
+    leaves = {"q": q.requires_grad_(), "k": k.requires_grad_(), "v": v.requires_grad_()}
+    return _graphed(
+        bench,
+        kernel,
+        lambda: with_gradients(F.scaled_dot_product_attention(q, k, v, None, DROPOUT), dy, leaves),
+    )
+
+
+def inference(bench: Bench, shape: Shape, kernel: str) -> Loop:
+    shape = shape.scaled(bench.smoke)
+    weights = put_all(bench, inputs.stack_weights(shape, "bfloat16"), "bfloat16", grad=False)
+    layers = formulas.split_layers(weights, shape.layers)
+    x = put(bench, inputs.activations(shape, "bfloat16", 0), "bfloat16")
+    forward = _compiled(bench, formulas.encoder)
+    with torch.no_grad():
+        return _graphed(bench, kernel, lambda: {"y": forward(layers, x, shape.heads)})
+
+
+def fused_adamw(parameters: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
+    defaults: dict[str, Any] = {"lr": inputs.LEARNING_RATE, "weight_decay": inputs.WEIGHT_DECAY}
+    return torch.optim.AdamW(parameters, fused=True, **defaults | options)
+
+
+def masked_lm_step(bench: Bench, shape: Shape, kernel: str) -> Loop:
+    """Forward under autocast, backward, clipping and fused AdamW on fp32 weights, all in one graph."""
+    shape = shape.scaled(bench.smoke)
+    ends = put_all(bench, formulas.masked_lm_ends(shape), "float32")
+    stack = put_all(bench, inputs.stack_weights(shape, "float32"), "float32")
+    layers, parameters = formulas.split_layers(stack, shape.layers), [*ends.values(), *stack.values()]
+    host_ids, host_labels = inputs.masked_batch(shape)
+    ids, (rows, labels) = put(bench, host_ids), put_scored(bench, host_labels)
+    optimizer = fused_adamw(parameters, capturable=not bench.smoke)
+    forward = _compiled(bench, formulas.masked_lm)
+
+    def step() -> dict[str, Tensor]:
+        with autocast(bench):
+            loss = forward(ends, layers, ids, rows, labels, shape.heads, DROPOUT)
+        update(loss, parameters, optimizer, inputs.MAX_GRAD_NORM)
+        return {"loss": loss.detach()}
+
+    return _graphed(bench, kernel, step)
+
+
+def adam_parameters(bench: Bench, tensors: str) -> list[Tensor]:
+    """Each with its own allocation, and a gradient."""
+    torch.manual_seed(0)
+    sizes = inputs.adam_sizes(tensors, bench.smoke)
+    parameters = [torch.randn(size, device=device_of(bench), requires_grad=True) for size in sizes]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    return parameters
+
+
+def adam(bench: Bench, tensors: str) -> Loop:
+    return loop(bench, fused_adamw(adam_parameters(bench, tensors)).step)

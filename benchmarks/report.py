@@ -1,0 +1,83 @@
+"""Add results to the recorded ones, then redraw the table and the chart in the docs."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import results
+from .cases import CASES
+
+ROOT = Path(__file__).parent.parent
+START, END = "<!-- gpu-results:start -->", "<!-- gpu-results:end -->"
+CHART = "performance.svg"
+
+
+def table(recorded: results.Results) -> str:
+    lines = [results.HEADINGS, ("---",) * len(results.HEADINGS)]
+    lines += [figure.cells() for figure in results.figures(CASES, recorded)]
+    cases = recorded.values()
+    devices, dates = (", ".join(sorted({case[key] for case in cases})) for key in ("device", "date"))
+    versions = ", ".join(
+        sorted({f"{name} {number}" for case in cases for name, number in case["versions"].items()})
+    )
+    rows = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return f"{rows}\n\nMeasured on {devices}, {dates}, with {versions}."
+
+
+def draw(recorded: results.Results, path: Path) -> None:
+    """A bar for each speed-up, and a mark at its target."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    found = [
+        (f.row, f.value) for f in results.figures(CASES, recorded) if f.row.form == "speed-up" and f.value
+    ]
+    places, values = range(len(found)), [value for _, value in found]
+    targets = [row.at_least or 1 for row, _ in found]
+    figure = Figure(figsize=(9, 1.2 + 0.3 * len(found)), layout="constrained")
+    axes = figure.subplots()
+    # Bars grow from 1, where both sides are equally fast.
+    axes.barh(places, [value - 1 for value in values], 0.65, left=1, color="#2a78b5")
+    axes.plot(targets, places, "|", color="#222222", markersize=14, markeredgewidth=1.5, label="target")
+    for place, value, target in zip(places, values, targets, strict=True):
+        axes.annotate(
+            f"{value:.3g}×", (max(value, target), place), (6, 0), textcoords="offset points", va="center"
+        )
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50, 100], [f"{tick:g}×" for tick in ticks])
+    axes.set_xlim(0.9 * min([1, *values]), 1.5 * max([1, *values, *targets]))
+    axes.minorticks_off()
+    axes.axvline(1, color="#222222", linewidth=0.8)
+    axes.set_yticks(places, [f"{row.work} (vs {row.against_name})" for row, _ in found], fontsize=9)
+    axes.set_xlabel("Speed-up over the peer, timed in the same run")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper right", frameon=False)
+    with rc_context({"svg.hashsalt": "rawkernels"}):  # equal results give an equal file
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="results.json files, oldest first")
+    parser.add_argument("--recorded", type=Path, default=ROOT / "benchmarks/results.json")
+    parser.add_argument("--page", type=Path, default=ROOT / "docs/performance.md")
+    options = parser.parse_args(arguments)
+    for path in (options.page, *(options.files or [options.recorded])):
+        if not path.is_file():
+            parser.error(f"{path} does not exist")
+    page = options.page.read_text(encoding="utf-8")
+    section = re.search(f"{START}.*{END}", page, re.DOTALL)
+    if section is None:
+        parser.error(f"{options.page} lacks the lines {START} and {END}, between which the table goes")
+
+    added = {name: case for path in options.files for name, case in results.load(path).items()}
+    recorded = results.merge(options.recorded, added)
+    draw(recorded, options.page.with_name(CHART))
+    text = f"{START}\n\n![Speed-up over each peer]({CHART})\n\n{table(recorded)}\n\n{END}"
+    options.page.write_text(page[: section.start()] + text + page[section.end() :], encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
