@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
 import os
@@ -54,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("names", nargs="*", help="cases or groups (default: all)")
     add("--ours-only", action="store_true", help="run no peer, and check only against our own fp32 kernels")
     add("--no-check", action="store_true", help="with --ours-only: do not check results")
+    add("--no-sustained", action="store_true", help="leave out the 20 s runs")
     add("--smoke", action="store_true", help="toy sizes on the CPU, to try the benchmarks themselves")
     add(
         "--out", type=Path, default=Path("build/benchmarks"), help="folder for results (default: %(default)s)"
@@ -113,6 +115,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.no_check and not options.ours_only:
         parser.error("--no-check needs --ours-only: a comparison counts only with a checked result")
     cases = [case for case in CASES if not options.names or {case.name, case.group} & set(options.names)]
+    if options.no_sustained:
+        cases = [dataclasses.replace(case, sustain_seconds=0) for case in cases]
     settings = Settings(
         options.smoke, options.ours_only, not options.no_check, options.data, options.models, options.timeout
     )

@@ -88,13 +88,13 @@ def layer_with_memory(bench: Bench, shape: Shape, **options: Any) -> Loop:
     """Also notes what a layer keeps for backward, output included: the cost of one more in a stack."""
     scaled, backend = shape.scaled(bench.smoke), open_backend(bench)
     config = layer_config(scaled, **options)
-    two, three = (
+    three, four = (
         Encoder(config, num_layers=count, backend=backend, dtype="bfloat16").workspace_size(
             scaled.batch, scaled.length
         )
-        for count in (2, 3)
+        for count in (3, 4)  # up to three, the buffers that layers share still grow
     )
-    bench.facts["kept_mb"] = (three - two) / 1e6
+    bench.facts["kept_mb"] = (four - three) / 1e6
     return layer(bench, shape, **options)
 
 
