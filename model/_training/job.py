@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 
 from rawkernels._backend import Backend
+from rawkernels._cache import cache_root
 from rawkernels._checks import as_compute_dtype
 from rawkernels._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
@@ -106,7 +106,7 @@ def _with_defaults(settings: Settings, **defaults: Any) -> Settings:
 
 def _with_sources(settings: Settings) -> Settings:
     """Decide where the data and the model come from."""
-    settings = _with_defaults(settings, cache_dir=platformdirs.user_cache_path("rawkernels") / "data")
+    settings = _with_defaults(settings, cache_dir=cache_root() / "data")
     if settings.data is None:
         log.info("No data was named, so this run learns from the docstrings of Python's standard library")
         settings = _with_defaults(settings, data=docstring_file(Path(settings.cache_dir or "")))
