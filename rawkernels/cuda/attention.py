@@ -41,7 +41,10 @@ def scratch_size(extent: Extent) -> int:
 
 def _features(qkv: Array, spec: Attention) -> Features:
     mask = NO_MASK if spec.mask is None else FULL_MASK if spec.mask.shape[2] > 1 else KEY_MASK
-    return Features(qkv.dtype, qkv.shape[1] // 3 // spec.heads, spec.causal, mask, spec.dropout is not None)
+    length = 64 if spec.max_length <= 64 else 128 if spec.max_length <= 128 else 256
+    return Features(
+        qkv.dtype, qkv.shape[1] // 3 // spec.heads, spec.causal, length, mask, spec.dropout is not None
+    )
 
 
 def _tiles(choice: Choice, spec: Attention) -> int:

@@ -3,7 +3,7 @@
 import functools
 from typing import Literal, NamedTuple
 
-from .._dtypes import DType
+from .._dtypes import FLOAT32, DType
 from .compiler import variant
 from .device import AMPERE, HOPPER
 from .kernel import ELEMENTS, Entry
@@ -20,6 +20,7 @@ class Features(NamedTuple):
     dtype: DType
     head: int
     causal: bool
+    max_length: int  # rounded up to 64, 128 or 256, which stands for any more
     mask: int
     dropout: bool
 
@@ -31,23 +32,19 @@ class Tiling(NamedTuple):
     step: int
     stages: int = 0
     tile_buffers: int = 0
-    in_registers: bool = False
-    fence: bool = True
-    turns: bool = False
-    overlap: bool = False
 
 
 #: By pass and accumulator width. Both backward passes must have the same rows.
 _HOPPER_TILINGS = {
-    ("attention", 32): Tiling(128, 128, 4, 2, True),
-    ("attention", 64): Tiling(128, 128, 4, 2, True),
-    ("attention", 128): Tiling(128, 128, 2, 2, False),
-    ("attention_dq", 32): Tiling(128, 128, 4, 2, True),
-    ("attention_dq", 64): Tiling(128, 128, 4, 1, True),
-    ("attention_dq", 128): Tiling(128, 64, 3, 1, False),
-    ("attention_dkv", 32): Tiling(128, 128, 4, 2, True),
-    ("attention_dkv", 64): Tiling(128, 64, 8, 1, True),
-    ("attention_dkv", 128): Tiling(128, 32, 4, 2, False),
+    ("attention", 32): Tiling(192, 128, 4, 2),
+    ("attention", 64): Tiling(192, 128, 4, 2),
+    ("attention", 128): Tiling(128, 128, 2, 2),
+    ("attention_dq", 32): Tiling(128, 128, 6, 2),
+    ("attention_dq", 64): Tiling(128, 128, 3, 2),
+    ("attention_dq", 128): Tiling(128, 64, 3, 1),
+    ("attention_dkv", 32): Tiling(128, 128, 6, 2),
+    ("attention_dkv", 64): Tiling(128, 64, 8, 2),
+    ("attention_dkv", 128): Tiling(128, 64, 2, 2),
 }
 
 
@@ -60,7 +57,8 @@ class Choice(NamedTuple):
 def choose_path(family: int, features: Features) -> Path:
     if family < AMPERE or features.dtype.itemsize > 2 or features.head > 128:
         return "plain"
-    return "wgmma" if family == HOPPER and features.head % 8 == 0 else "mma"
+    # Hopper's tiles would be mostly empty on short sequences, and its copy engine needs 16-byte rows.
+    return "wgmma" if family == HOPPER and features.max_length > 64 and features.head % 8 == 0 else "mma"
 
 
 def _constants(features: Features, tiling: Tiling, width: int) -> dict[str, object]:
@@ -81,6 +79,7 @@ def choose(source: Pass, path: Path, features: Features) -> Choice:
     width = 32 if features.head <= 32 else 64 if features.head <= 64 or path == "plain" else 128
     if path == "wgmma":
         tiling = _HOPPER_TILINGS[source, width]
+        tiling = tiling._replace(rows=128) if features.max_length <= 128 else tiling
         constants = _constants(features, tiling, width)
         kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
         return Choice(Entry(kernel, 2 * tiling.rows + 128, shared=HOPPER_SHARED_BYTES), tiling, width)
@@ -101,7 +100,7 @@ def choose(source: Pass, path: Path, features: Features) -> Choice:
 @functools.cache
 def choose_bits(causal: bool) -> Choice:
     tiling = Tiling(64, KEY_BLOCK)
-    features = Features(next(iter(ELEMENTS)), 32, causal, NO_MASK, True)  # only the last three matter
+    features = Features(FLOAT32, 32, causal, 256, NO_MASK, True)
     return Choice(
         Entry(variant("attention_bits", **_constants(features, tiling, 32)), 2 * tiling.rows), tiling, 32
     )

@@ -12,14 +12,18 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from .._checks import as_choice
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
 from .._host import as_host, detached
 from .._operations import Operations
 from .._records import Array, Extent
-from . import attention
+from . import attention, profile
 from .device import AMPERE, Device
 from .operations import CudaOperations, scratch_size
+from .product_kernels import candidates
+from .products import Product
 from .tensor_table import TensorTable
+from .timeline import Launch
 from .upload import Uploader
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
@@ -35,6 +39,25 @@ class _RawStream(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _stream(device: int, handle: int) -> Any:
     return cupy.cuda.Stream.from_external(_RawStream(handle)) if handle else cupy.cuda.Stream.null
+
+
+class _Recording:
+    """A graph, captured at its first replay and again if the kernels have changed."""
+
+    def __init__(self, gpu: Device, work: Callable[[], None]) -> None:
+        self._gpu, self._work = gpu, work
+        self._graph: Any = None
+        self._generation = -1
+
+    def __call__(self) -> None:
+        gpu = self._gpu
+        with gpu:
+            if gpu.timeline or gpu.tuning is not None:  # both must see each launch
+                self._work()
+                return
+            if self._generation != gpu.generation:
+                self._graph, self._generation = gpu.capture(self._work), gpu.generation
+            self._graph.launch()
 
 
 class CudaBackend:
@@ -149,20 +172,50 @@ class CudaBackend:
         return CudaOperations(self._gpu, scratch)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = self._gpu.capture(work)
-
-        def replay() -> None:
-            with self._gpu:
-                graph.launch()
-
-        return replay
+        return _Recording(self._gpu, work)
 
     @contextmanager
     def on_stream(self, stream: int) -> Iterator[None]:
         with self._gpu, _stream(self._index, stream):
             yield
 
+    # What follows is public, and only this back end has it.
+
     def reload_kernels(self) -> None:
-        """Read the kernels' source again at their next launch. Recorded steps keep the old code."""
+        """Read the kernels' source again at their next launch."""
         with self._gpu:
             self._gpu.forget_kernels()
+
+    def time_kernels(self, work: Callable[[], object]) -> list[Launch]:
+        """Call `work` three times, and list the last call's kernels with their times."""
+        return profile.time_kernels(self._gpu, work)
+
+    def limits(self) -> profile.Limits:
+        """The rates of a large product and a large copy on this card, measured now."""
+        return profile.measure_limits(self)
+
+    def tune(self, work: Callable[[], object]) -> dict[str, dict[str, float]]:
+        """Call `work`, and store the fastest kernel for each of its products.
+
+        Returns the microseconds of every candidate, by product and kernel.
+        """
+        times: dict[str, dict[str, float]] = {}
+        with self._gpu:
+            self._gpu.tuning = times
+            try:
+                work()
+            finally:
+                self._gpu.tuning = None
+        return times
+
+    def product_kernels(self) -> dict[str, str]:
+        """The stored kernel of each product that was tuned or pinned."""
+        return dict(self._gpu.choices.kernels)
+
+    def pin_product(self, product: str, kernel: str | None) -> None:
+        """Store a product's kernel, both named as `tune` names them. None returns it to the fixed rule."""
+        parsed = Product.parse(product)
+        with self._gpu:
+            if kernel is not None:
+                as_choice("kernel", kernel, candidates(self._gpu, parsed))
+            self._gpu.choose(str(parsed), kernel)

@@ -16,7 +16,7 @@ from .kernel import Entry, ceil_div
 SCRATCH_ALIGNMENT = 256
 
 _FINISH_SUMS = Entry(variant("finish_sums"), 512)
-_SUMS_PER_LAUNCH = 8
+_SUMS_PER_LAUNCH, _COLUMNS_PER_BLOCK = 8, 16
 _NO_SUM = (0, 0, 0, 0, 0, 0)
 
 
@@ -103,5 +103,5 @@ class Block:
         for first in range(0, len(self._sums), _SUMS_PER_LAUNCH):
             sums = self._sums[first : first + _SUMS_PER_LAUNCH]
             fields = [field for one in sums for field in one] + [*_NO_SUM] * (_SUMS_PER_LAUNCH - len(sums))
-            blocks = sum(ceil_div(out.size, 32) for _, out, *_ in sums)
+            blocks = sum(ceil_div(out.size, _COLUMNS_PER_BLOCK) for _, out, *_ in sums)
             self.launch(_FINISH_SUMS, blocks, *fields, moved=[4 * one[2] * one[3] for one in sums])

@@ -8,8 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
 from cuda.bindings import nvrtc
+
+from .._cache import cache_root
 
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -43,7 +44,7 @@ def source_folder() -> Path:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("RAWKERNELS_CACHE_DIR") or platformdirs.user_cache_path("rawkernels")) / "cuda"
+    return cache_root() / "cuda"
 
 
 def read_sources(source: str) -> dict[str, str]:

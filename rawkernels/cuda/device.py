@@ -67,7 +67,7 @@ class Device:
         self.timeline: Timeline | None = None  # while a profile is taken
         self.wanted: set[Entry] | None = None  # while launches are only collected
         self.tuning: dict[str, dict[str, float]] | None = None  # while tuning: times by product and kernel
-        self.overlap = True
+        self.generation = 0  # rises when kernels or choices change, so that graphs are recorded again
         self._modules: dict[compiler.Variant, Any] = {}
         self._kernels: dict[Entry, Kernel] = {}
         self._retired: list[Any] = []
@@ -125,9 +125,14 @@ class Device:
                     graph = stream.end_capture()
         return graph
 
+    def choose(self, product: str, kernel: str | None) -> None:
+        self.choices.store(product, kernel)
+        self.generation += 1
+
     def forget_kernels(self) -> None:
-        self._retired.append((self._modules, self._kernels))  # recorded graphs still run their code
+        self._retired.append((self._modules, self._kernels))  # queued work may still run their code
         self._modules, self._kernels = {}, {}
+        self.generation += 1
 
     def side_stream(self, stream: int) -> tuple[Any, Any]:
         """A stream's partner and an event to order the two. A shared one would be drawn into captures."""

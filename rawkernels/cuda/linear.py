@@ -8,6 +8,7 @@ from .product_kernels import candidates, default_kernel, run
 from .products import Kind, Operands, Product
 from .tuner import tune
 
+_FILLS_THE_CARD = 4e9  # flops; smaller weight gradients leave room to run beside the rest of backward
 _NAMES: dict[DType, str] = {dtype: dtype.name for dtype in ELEMENTS}  # NumPy's property is slow
 
 
@@ -29,7 +30,7 @@ def _multiply(block: Block, kind: Kind, x: Operands, activation: Activation | No
         )
     if device.timeline:
         device.timeline.describe_next(f"{product} [{kernel}]")
-    run(block, product, kernel, x, beside=kind == "grad_weight" and device.overlap)
+    run(block, product, kernel, x, beside=kind == "grad_weight" and product.flops < _FILLS_THE_CARD)
 
 
 def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:

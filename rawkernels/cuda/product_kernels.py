@@ -1,4 +1,4 @@
-"""The kernels that can compute a product, by name: such as "cublaslt:0" or "hopper:128x192"."""
+"""The kernels that can compute a product, by name: such as "cublaslt:0" or "hopper:128x192x2"."""
 
 import functools
 
@@ -8,7 +8,7 @@ from .block import Block
 from .device import Device, Properties
 from .products import Operands, Product
 
-_TILES = {f"hopper:{rows}x{columns}": (rows, columns) for rows, columns in linear_hopper.TILES}
+_TILES = {str(tile): tile for tile in linear_hopper.TILES}
 
 
 def _plain(product: Product) -> Product:
@@ -24,7 +24,7 @@ def candidates(device: Device, product: Product) -> list[str]:
 def default_kernel(properties: Properties, product: Product) -> str:
     """Ours where it saves a pass over the result, and otherwise cuBLASLt's first choice."""
     if product.activation and linear_hopper.supports(properties, product):
-        return "hopper:{}x{}".format(*linear_hopper.default_tile(properties, product))
+        return str(linear_hopper.default_tile(properties, product))
     return "cublaslt:0"
 
 

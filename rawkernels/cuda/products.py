@@ -4,13 +4,19 @@ import json
 import re
 import warnings
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._records import Activation, Array
 from .compiler import cache_folder, write_atomically
 
 #: forward: a bᵀ;  grad_input: a b;  grad_weight: aᵀ b
 Kind = Literal["forward", "grad_input", "grad_weight"]
+
+_SIZE, _TYPE = r"([1-9]\d*)", "(float32|float16|bfloat16)"
+_NAME = re.compile(
+    rf"(forward|grad_input|grad_weight) {_SIZE}x{_SIZE}x{_SIZE} {_TYPE}(?:>{_TYPE})?"
+    "( bias)?( add)?(?: (gelu_tanh|gelu_erf|tanh))?( extra)?"
+)
 
 
 class Product(NamedTuple):
@@ -31,6 +37,18 @@ class Product(NamedTuple):
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}>{self.out_dtype}"
         parts = "bias" * self.bias, "add" * self.add, self.activation, "extra" * self.extra
         return " ".join([self.kind, f"{self.rows}x{self.columns}x{self.inner}", types, *filter(None, parts)])
+
+    @classmethod
+    def parse(cls, name: str) -> "Product":
+        """The inverse of `str`."""
+        match: Any = _NAME.fullmatch(" ".join(name.split()))
+        if not match:
+            raise ValueError(
+                f"product: got {name!r}, expected such as 'forward 16384x2304x768 bfloat16 bias'"
+            )
+        kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, extra = match.groups()
+        parts = bool(bias), bool(add), activation, bool(extra)
+        return cls(kind, int(rows), int(columns), int(inner), dtype, out_dtype or dtype, *parts)
 
     @property
     def flops(self) -> int:

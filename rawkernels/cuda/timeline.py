@@ -4,9 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import cupy
-from cuda.bindings import driver
-
-from .kernel import check
+from cupy.cuda import runtime
 
 
 class Launch(NamedTuple):
@@ -17,7 +15,7 @@ class Launch(NamedTuple):
 
 
 class Timeline:
-    """Events between the kernels of a graph that is being captured. Each replay times them afresh."""
+    """An event after each kernel. Kernels then neither overlap nor start early."""
 
     def __init__(self) -> None:
         self._events: list[Any] = []
@@ -26,9 +24,7 @@ class Timeline:
 
     def mark(self, stream: int) -> None:
         self._events.append(cupy.cuda.Event())
-        flag = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL  # a node of the graph, not an edge
-        (status,) = driver.cuEventRecordWithFlags(self._events[-1].ptr, stream, flag)
-        check(status, "timing a kernel")
+        runtime.eventRecord(self._events[-1].ptr, stream)
 
     def describe_next(self, description: str) -> None:
         self._description = description

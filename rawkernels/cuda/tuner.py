@@ -77,7 +77,7 @@ def _time(graphs: dict[str, Any]) -> dict[str, float]:
 
 def tune(device: Device, product: Product) -> None:
     """Works on arrays of its own, and records the times in `device.tuning`."""
-    if device.tuning is None or device.wanted is not None or str(product) in device.tuning:
+    if device.tuning is None or str(product) in device.tuning:
         return
     extent = Extent(product.rows, 1, 1, 1, 1, product.columns, FLOAT32)
     size = WORKSPACE_SIZE + linear_hopper.scratch_size(extent) + activation.scratch_size(extent) + 1024
@@ -107,4 +107,4 @@ def tune(device: Device, product: Product) -> None:
             if not np.abs(got - wanted).max() <= _TOLERANCES[product.dtype] * np.abs(wanted).max():
                 raise RuntimeError(f"{winner} gave a wrong result for {product}; the choice was not stored")
         stream.synchronize()
-    device.choices.store(str(product), winner)
+    device.choose(str(product), winner)

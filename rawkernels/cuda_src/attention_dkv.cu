@@ -20,7 +20,7 @@ KERNEL __launch_bounds__(32 * WARPS, 1) attention_dkv(
             auto halves = reinterpret_cast<const u16*>(tile.bits(step * STEP + fragment_column(), tile.first_row())) + fragment_row();
             UNROLL for (int n = 0; n < STEP / 8; n++) bits[n] = halves[64 * n] | u32(halves[64 * n + 8]) << 16;
         }
-        const float2* queries = tile.queries(g, step * STEP);
+        const Queries* queries = tile.queries(g, step * STEP);
         Scores s, dp;
         products.begin(step);
         products.scores(s, 0);

@@ -8,7 +8,7 @@ struct Memory {
     TileOperand k[TILE_BUFFERS], v[TILE_BUFFERS];
     StepOperand q[STAGES], dout[STAGES];
     uint4 bits[STAGES][STEP];
-    float2 queries[STAGES][STEP];
+    Queries queries[STAGES][STEP / 16];
     float sums[2][WARPS][WIDTH];
     Rings rings;
 };
@@ -20,6 +20,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dkv_hopper(
     Memory& m = shared_memory<Memory>();
     Cursor<TILE_BUFFERS> buffer;
     Cursor<STAGES> stage;
+    int first_row = warp_id() / 4 * 64;
     int turn = 0;
 
     auto produce = [&](const Tile& tile) {
@@ -43,8 +44,6 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dkv_hopper(
         if (tile.empty()) return;
         KeyGradient key(tile);
         m.rings.tiles.wait(buffer);
-        Resident k(m.k[buffer.index]), v(m.v[buffer.index]);
-        if (IN_REGISTERS) m.rings.tiles.release(buffer.index);
 
         int previous = -1;
         Accumulator dk = {}, dv = {};
@@ -55,14 +54,12 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dkv_hopper(
             Packed p, ds;
             u32 bits[STEP / 8];
             m.rings.steps.wait(stage);
-            take_turn();
-            k.start_scores(s, m.q[stage.index]);
-            v.start_scores(dp, m.dout[stage.index]);
-            pass_turn();
+            start_scores(s, m.k[buffer.index], first_row, m.q[stage.index]);
+            start_scores(dp, m.v[buffer.index], first_row, m.dout[stage.index]);
             await_products<1>(), pin(s);
-            if (OVERLAP && previous >= 0) m.rings.steps.release(previous);
+            if (previous >= 0) m.rings.steps.release(previous);
             key.weights(s, m.queries[stage.index], step * STEP);
-            await_products_after(s, m.rings, stage), pin(dp);
+            await_products<0>(), pin(dp);
             if (DROPOUT) UNROLL for (int n = 0; n < STEP / 8; n += 4)
                 load_matrices_transposed(bits + n, shared_address(&m.bits[stage.index][8 * n + lane_id()]));
             key.gradient(s, dp, m.queries[stage.index], bits);
@@ -70,10 +67,9 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dkv_hopper(
             start_accumulate(dv, p, m.dout[stage.index]);
             start_accumulate(dk, ds, m.q[stage.index]);
             previous = stage.index;
-            if (!OVERLAP) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(stage.index);
         }
-        if (OVERLAP) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
-        if (!IN_REGISTERS) m.rings.tiles.release(buffer.index);
+        await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
+        m.rings.tiles.release(buffer.index);
         buffer.advance();
 
         tile.store_gradient(dk, SCALE * dropout_scale(a), g, KEY);

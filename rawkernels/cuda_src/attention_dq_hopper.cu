@@ -1,5 +1,5 @@
 // attention_dq.cu on wgmma and TMA; attention_pipeline.cuh lists the roles and barriers.
-// The exponentials run while dp is multiplied.
+// The exponentials run while dp is multiplied, and a step's scores are queued behind the last one's dq.
 #include "attention_pipeline.cuh"
 
 struct Memory {
@@ -12,11 +12,14 @@ struct Memory {
 
 // A thread's share of the dot products of its two rows.
 DEVICE void row_dots(float (&dots)[2], const TileOperand& left, const TileOperand& right) {
-    u32 x[DEPTH][4], y[DEPTH][4];
-    load_fragments(x, left), load_fragments(y, right);
-    UNROLL for (int i = 0; i < 4 * DEPTH; i++) {
-        float2 a = unpack<T>(x[i / 4][i % 4]), b = unpack<T>(y[i / 4][i % 4]);
-        dots[i % 2] = fmaf(a.x, b.x, fmaf(a.y, b.y, dots[i % 2]));
+    UNROLL for (int k = 0; k < DEPTH; k++) {
+        u32 x[4], y[4];
+        load_matrices(x, left.fragment_address(threadIdx.x / 32 * 16, 16 * k));
+        load_matrices(y, right.fragment_address(threadIdx.x / 32 * 16, 16 * k));
+        UNROLL for (int i = 0; i < 4; i++) {
+            float2 a = unpack<T>(x[i]), b = unpack<T>(y[i]);
+            dots[i % 2] = fmaf(a.x, b.x, fmaf(a.y, b.y, dots[i % 2]));
+        }
     }
 }
 
@@ -27,6 +30,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dq_hopper(
     Memory& m = shared_memory<Memory>();
     Cursor<TILE_BUFFERS> buffer;
     Cursor<STAGES> stage;
+    int first_row = warp_id() / 4 * 64;
     int turn = 0;
 
     auto produce = [&](const Tile& tile) {
@@ -52,8 +56,6 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dq_hopper(
         m.rings.tiles.wait(buffer);
         float dots[2] = {};
         row_dots(dots, m.out[buffer.index], m.dout[buffer.index]);
-        Resident q(m.q[buffer.index]), dout(m.dout[buffer.index]);
-        if (IN_REGISTERS) m.rings.tiles.release(buffer.index);
         query.set_delta(dots, tile, g);
 
         int previous = -1;
@@ -65,24 +67,21 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dq_hopper(
             Packed ds;
             QueryBits bits;
             m.rings.steps.wait(stage);
-            take_turn();
-            q.start_scores(s, m.k[stage.index]);
-            dout.start_scores(dp, m.v[stage.index]);
-            pass_turn();
+            start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
+            start_scores(dp, m.dout[buffer.index], first_row, m.v[stage.index]);
             bits.read(&m.bits[stage.index][0].x, step * STEP);
             await_products<1>(), pin(s);
-            if (OVERLAP && previous >= 0) m.rings.steps.release(previous);
+            if (previous >= 0) m.rings.steps.release(previous);
             mask_scores(s, tile, step * STEP);
             query.weights(s);
-            await_products_after(s, m.rings, stage), pin(dp);
+            pin(s), m.rings.landmark.pass(), await_products<0>(), pin(dp);
             query.gradient(s, dp, bits);
             pack_fragment(dp, ds);
             start_accumulate(dq, ds, m.k[stage.index]);
             previous = stage.index;
-            if (!OVERLAP) await_products<0>(), pin(dq), m.rings.steps.release(stage.index);
         }
-        if (OVERLAP) await_products<0>(), pin(dq), m.rings.steps.release(previous);
-        if (!IN_REGISTERS) m.rings.tiles.release(buffer.index);
+        await_products<0>(), pin(dq), m.rings.steps.release(previous);
+        m.rings.tiles.release(buffer.index);
         buffer.advance();
 
         tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY);

@@ -1,7 +1,8 @@
 // attention.cu on wgmma and TMA; attention_pipeline.cuh lists the roles and barriers.
 //
-// A step's softmax runs while the step before it is multiplied by its values, and dropout bits are
-// drawn while the scores are still on their way.
+// A step's scores are queued together with the previous step's values, and its dropout bits are drawn
+// while they multiply. Warpgroups queue in turn, on named barriers from 2 on, so that one's softmax
+// meets another's products.
 #include "attention_pipeline.cuh"
 
 struct Memory {
@@ -10,12 +11,18 @@ struct Memory {
     Rings rings;
 };
 
+constexpr int WARPGROUPS = WARPS / 4;
+
+DEVICE void take_turn() { sync_named(2 + warp_id() / 4, 256); }
+DEVICE void pass_turn() { arrive_named(2 + (warp_id() / 4 + 1) % WARPGROUPS, 256); }
+
 KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
     const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps, T* out,
     const __grid_constant__ Attention a) {
     Memory& m = shared_memory<Memory>();
     Cursor<TILE_BUFFERS> buffer;
     Cursor<STAGES> stage;
+    int first_row = warp_id() / 4 * 64;
 
     auto produce = [&](const Tile& tile) {
         if (tile.empty()) return;
@@ -32,7 +39,6 @@ KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
     auto consume = [&](const Tile& tile, const DropoutBits& source) {
         if (tile.empty()) return;
         m.rings.tiles.wait(buffer);
-        Resident q(m.q[buffer.index]);
         RunningSoftmax softmax;
         QueryBits bits;
         Accumulator context = {};
@@ -41,7 +47,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
 
         m.rings.steps.wait(stage);
         take_turn();
-        q.start_scores(s, m.k[stage.index]);
+        start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
         pass_turn();
         bits.draw(source, tile, 0);
         await_products<0>(), pin(s);
@@ -55,14 +61,14 @@ KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
             stage.advance();
             m.rings.steps.wait(stage);
             take_turn();
-            q.start_scores(s, m.k[stage.index]);
+            start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
             start_accumulate(context, p, m.v[previous]);
             pass_turn();
             bits.draw(source, tile, step * STEP);
             await_products<1>(), pin(s);
             mask_scores(s, tile, step * STEP);
             softmax.step(s);
-            await_products_after(s, m.rings, stage), pin(context);
+            await_products<0>(), pin(context);
             m.rings.steps.release(previous);
             softmax.rescale(context);
             pack_fragment(s, p);
@@ -80,6 +86,8 @@ KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
 
     run_roles(m.rings, [&] { for_each_tile(a, produce); }, [&] {
         DropoutBits source(a.dropout);
+        if (warp_id() / 4 == WARPGROUPS - 1) pass_turn();
         for_each_tile(a, [&](const Tile& tile) { consume(tile, source); });
+        if (warp_id() / 4 == 0) take_turn();  // leaves no arrival unanswered
     });
 }

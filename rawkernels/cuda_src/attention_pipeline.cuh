@@ -23,6 +23,7 @@ using Packed = u32[SCORES / 2];
 struct Rings {
     Ring<TILE_BUFFERS> tiles;
     Ring<STAGES> steps;
+    Landmark landmark;
 };
 
 // A map sees its matrix as [token][head][HEAD], so columns past HEAD load as zeros. Rows past the
@@ -37,51 +38,33 @@ template <class Visit> DEVICE void for_each_tile(const Attention& a, Visit visit
     for (u32 item = blockIdx.x; item < items; item += gridDim.x) visit(Tile(a, item));
 }
 
-DEVICE void take_turn() { if (TURNS) sync_named(2 + warp_id() / 4, 256); }
-DEVICE void pass_turn() { if (TURNS) arrive_named(2 + (warp_id() / 4 + 1) % (WARPS / 4), 256); }
-
 template <class Produce, class Consume> DEVICE void run_roles(Rings& rings, Produce produce, Consume consume) {
     if (threadIdx.x == 0) {
         rings.tiles.init(WARPS);
         rings.steps.init(WARPS);
+        rings.landmark.init();
         publish_barriers();
     }
     __syncthreads();
     await_previous_kernel();
     if (warp_id() >= WARPS) {
-        shrink_registers<WARPS == 8 ? 40 : 32>();
+        shrink_registers<WARPS == 8 ? 24 : 32>();
         if (warp_id() == WARPS && elect_one()) produce();
     } else {
-        grow_registers<WARPS == 8 ? 232 : 160>();
-        if (warp_id() / 4 == WARPS / 4 - 1) pass_turn();
+        grow_registers<WARPS == 8 ? 240 : 160>();
         consume();
     }
 }
 
-DEVICE void load_fragments(u32 (&x)[DEPTH][4], const TileOperand& from) {
-    UNROLL for (int k = 0; k < DEPTH; k++) load_matrices(x[k], from.fragment_address(threadIdx.x / 32 * 16, 16 * k));
+// Starts s = rows otherᵀ as a group of its own, for this warpgroup's rows of a tile operand.
+// They are read from shared memory each time: ptxas 13.0 can give a left operand's registers to other
+// values once a product has finished, although the next turn of the loop still needs them.
+DEVICE void start_scores(Scores& s, const TileOperand& rows, int first_row, const StepOperand& other) {
+    begin_products();
+    UNROLL for (int k = 0; k < DEPTH; k++)
+        wgmma<K_CONTIGUOUS>(s, rows.descriptor(first_row, 16 * k), other.descriptor(0, 16 * k), k);
+    commit_products();
 }
-
-// A warpgroup's rows of a tile operand. IN_REGISTERS spares shared memory's bandwidth, where they fit.
-struct Resident {
-    const TileOperand& tile;
-    int first_row = warp_id() / 4 * 64;
-    u32 fragments[DEPTH][4];
-
-    DEVICE Resident(const TileOperand& tile) : tile(tile) {
-        if (IN_REGISTERS) load_fragments(fragments, tile);
-    }
-
-    // Starts s = rows otherᵀ as a group of its own.
-    DEVICE void start_scores(Scores& s, const StepOperand& other) const {
-        begin_products();
-        UNROLL for (int k = 0; k < DEPTH; k++) {
-            if (IN_REGISTERS) wgmma<K_CONTIGUOUS>(s, fragments[k], other.descriptor(0, 16 * k), k);
-            else wgmma<K_CONTIGUOUS>(s, tile.descriptor(first_row, 16 * k), other.descriptor(0, 16 * k), k);
-        }
-        commit_products();
-    }
-};
 
 // Starts out += p other as a group of its own.
 DEVICE void start_accumulate(Accumulator& out, Packed& p, const StepOperand& other) {
@@ -89,14 +72,6 @@ DEVICE void start_accumulate(Accumulator& out, Packed& p, const StepOperand& oth
     begin_products();
     UNROLL for (int k = 0; k < STEP / 16; k++) wgmma<N_CONTIGUOUS>(out, p + 4 * k, other.descriptor(16 * k, 0), true);
     commit_products();
-}
-
-// Waits for all products, but only after `s` is computed. The assembler would move a bare wait above
-// that arithmetic; it does not move it across the branch of a barrier, here one that has long passed.
-DEVICE void await_products_after(Scores& s, Rings& rings, Cursor<STAGES> stage) {
-    pin(s);
-    if (FENCE) rings.steps.wait(stage);
-    await_products<0>();
 }
 
 DEVICE void sync_consumers() { sync_named(1, CONSUMERS); }

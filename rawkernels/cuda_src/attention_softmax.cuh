@@ -121,7 +121,9 @@ struct QueryGradient {
         UNROLL for (int r = 0; r < 2; r++) {
             float sum = warp_sum<4>(products[r]);
             delta[r] = tile.row(r) < tile.length ? sum * fast_reciprocal(dropout_scale(tile.a)) : 0;
-            if (lane_id() % 4 == 0) *tile.queries(g, tile.row(r)) = {lse[r], delta[r]};
+            Queries& to = *tile.queries(g, tile.row(0));
+            int t = fragment_row() / 2, at = 2 * r + fragment_row() % 2;
+            if (lane_id() % 4 == 0) to.lse[t][at] = lse[r], to.delta[t][at] = delta[r];
         }
     }
 
@@ -145,12 +147,12 @@ struct KeyGradient {
         if (MASK == KEY_MASK) UNROLL for (int r = 0; r < 2; r++) key_mask[r] = tile.mask_row(0)[tile.row(r)] * LOG2_E;
     }
 
-    DEVICE void weights(Scores& s, const float2* queries, int first_query) const {
+    DEVICE void weights(Scores& s, const Queries* queries, int first_query) const {
         int query = first_query + fragment_column();
         if (CAUSAL && first_query < tile.first_row() + ROWS)
             UNROLL for (int i = 0; i < SCORES; i++) if (query + column_offset(i) < tile.row(row_half(i))) s[i] = -INFINITE;
         UNROLL for (int i = 0; i < SCORES; i++) {
-            float offset = -of_query(queries, i).x;
+            float offset = -of_column(queries[i / 8].lse, i);
             if (MASK == KEY_MASK) offset += key_mask[row_half(i)];
             if (MASK == FULL_MASK) offset += tile.mask_row(query + column_offset(i))[tile.row(row_half(i))] * LOG2_E;
             s[i] = fast_exp2(fmaf(s[i], SCALE_LOG2, offset));
@@ -159,10 +161,10 @@ struct KeyGradient {
 
     // p becomes dropout(p), and dp becomes ds. The halves of bits[n] belong to columns 8n and 8n + 1:
     // of each query's eight half words, the one numbered fragment_row().
-    DEVICE void gradient(Scores& p, Scores& dp, const float2* queries, const u32 (&bits)[STEP / 8]) const {
+    DEVICE void gradient(Scores& p, Scores& dp, const Queries* queries, const u32 (&bits)[STEP / 8]) const {
         u32 first_bit = 1u << tile.row(0) % KEY_BLOCK / 8;
         UNROLL for (int i = 0; i < SCORES; i++) {
-            float delta = of_query(queries, i).y;
+            float delta = of_column(queries[i / 8].delta, i);
             if (DROPOUT) {
                 float kept = bits[i / 4] & first_bit << (row_half(i) + i % 2 * 16) ? p[i] : 0;
                 dp[i] = fmaf(kept, dp[i], -p[i] * delta);
@@ -174,8 +176,7 @@ struct KeyGradient {
     }
 
 private:
-    static DEVICE float2 of_query(const float2* queries, int i) {
-        float4 both = *reinterpret_cast<const float4*>(queries + i / 4 * 8 + fragment_column());
-        return i % 2 ? float2{both.z, both.w} : float2{both.x, both.y};
+    static DEVICE float of_column(const float (&values)[4][4], int i) {
+        return load<4>(values[lane_id() % 4])[i / 4 % 2 * 2 + i % 2];
     }
 };

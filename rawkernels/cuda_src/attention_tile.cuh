@@ -40,11 +40,17 @@ struct Attention {
     Dropout dropout;
 };
 
+// What dq hands to dkv for 16 queries; padding is (+inf, 0). Query 8n + 2t + e is at [t][2n + e], so
+// that a thread of dkv gets its four in one load.
+struct alignas(16) Queries {
+    float lse[4][4], delta[4][4];
+};
+
 // What the two backward kernels share. Both arrays have a slot for each tile, see `Tile::slot`.
 struct Gradients {
     T* dqkv;
-    float2* queries;  // [head][slot][ROWS]: lse and delta, from dq to dkv. Padding is (+inf, 0).
-    float* partial;   // [slot][3 * hidden]: column sums of dqkv
+    Queries* queries;  // [head][slot][WARPS]
+    float* partial;    // [slot][3 * hidden]: column sums of dqkv
     int slots;
 };
 
@@ -93,8 +99,8 @@ struct Tile {
         return a.bits + 4 * ((i64(head) * a.key_blocks + key / KEY_BLOCK) * a.tokens + start + query);
     }
 
-    DEVICE float2* queries(const Gradients& g, int query) const {
-        return g.queries + (i64(head) * g.slots + slot(0)) * ROWS + query;
+    DEVICE Queries* queries(const Gradients& g, u32 query) const {
+        return g.queries + (i64(head) * g.slots + slot(0)) * WARPS + query / 16;
     }
 
     DEVICE const float* mask_row(int query) const {

@@ -15,26 +15,33 @@ struct Sums {
     Sum sums[8];
 };
 
-// A block takes 32 columns, of the first sum that has any left.
-KERNEL __launch_bounds__(512) finish_sums(const __grid_constant__ Sums all) {
-    await_previous_kernel();
-    int which = 0, block = blockIdx.x, warp = threadIdx.x / 32;
-    while (block >= ceil_div(all.sums[which].columns, 32)) block -= ceil_div(all.sums[which++].columns, 32);
-    const Sum& job = all.sums[which];
-    int column = block * 32 + lane_id();
+constexpr int COLUMNS = 16, THREADS = 512, ROWS = THREADS / COLUMNS;
 
-    __shared__ float warps[16][32];
+// A block takes COLUMNS of the first sum that has any left. Its time is that of its chain of loads, so
+// blocks are narrow and keep many rows in flight.
+KERNEL __launch_bounds__(THREADS) finish_sums(const __grid_constant__ Sums all) {
+    int which = 0, block = blockIdx.x;
+    while (block >= ceil_div(all.sums[which].columns, COLUMNS)) block -= ceil_div(all.sums[which++].columns, COLUMNS);
+    const Sum& job = all.sums[which];
+    int column = block * COLUMNS + threadIdx.x % COLUMNS;
+    await_previous_kernel();
+
     float sum = 0;
-    if (column < job.columns) {
-#pragma unroll 8
-        for (int row = warp; row < job.rows; row += 16) sum += job.partial[i64(row) * job.columns + column];
+    for (int first = threadIdx.x / COLUMNS; first < job.rows && column < job.columns; first += 16 * ROWS) {
+        float parts[16];
+        UNROLL for (int i = 0; i < 16; i++) {
+            int row = first + i * ROWS;
+            parts[i] = row < job.rows ? job.partial[i64(row) * job.columns + column] : 0;
+        }
+        UNROLL for (int i = 0; i < 16; i++) sum += parts[i];
     }
-    warps[warp][lane_id()] = sum;
+    __shared__ float sums[THREADS];
+    sums[threadIdx.x] = sum;
     __syncthreads();
-    if (warp || column >= job.columns) return;
+    if (threadIdx.x >= COLUMNS || column >= job.columns) return;
 
     float total[1] = {0};
     if (job.accumulate) load_any(job.out, job.type, column, total);
-    UNROLL for (int w = 0; w < 16; w++) total[0] += warps[w][lane_id()];
+    UNROLL for (int i = 0; i < ROWS; i++) total[0] += sums[i * COLUMNS + threadIdx.x];
     store_any(job.out, job.type, column, total);
 }

@@ -63,6 +63,15 @@ struct Barrier {
     }
 };
 
+// The assembler moves a wait above arithmetic that was meant to run in its shadow, but never across
+// a loop. Passing a landmark is such a loop, on a barrier that is always open.
+struct Landmark {
+    Barrier barrier;
+
+    DEVICE void init() { barrier.init(1); }
+    DEVICE void pass() { barrier.wait(1); }
+};
+
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // A position in a ring of N buffers.

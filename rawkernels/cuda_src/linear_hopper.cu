@@ -3,33 +3,44 @@
 //     forward     pre = x weightᵀ + bias;  out = value(pre)                     `extra` is pre
 //     BACKWARD    out = (x weight) * slope(pre), and its column sums            `extra` is value(pre)
 //
-// The inner dimension is short, so the epilogue is a large share of a tile. Two consumers therefore
-// take whole tiles in turn: one multiplies while the other activates and stores.
+// The inner dimension is short, so the epilogue is a large share of a tile. Consumers therefore take
+// whole tiles in turn: one multiplies while the others activate and store.
 //
 // Roles, in a resident block of a cluster of two. The blocks take tiles one above the other, and each
 // loads half of the weights for both, since L2 could not feed them separately.
-//     consumers    warpgroups 0 and 1, TILE_M x TILE_N each; in the epilogue each warp works alone
-//     producer     one thread of warpgroup 2, which loads x and the weights
+//     consumers    CONSUMERS warpgroups, TILE_M x TILE_N each; in the epilogue each warp works alone
+//     producer     one thread of the last warpgroup, which loads x and the weights
 // Barriers
 //     ring         STAGES of 64 inner columns; a stage is empty once both blocks have read it
-//     named 1, 2   consumer 0's and consumer 1's turn at the tensor cores
+//     named 1 + c  consumer c's turn at the tensor cores
 //     arrived      for each warp, its two incoming patches of pre
 #include "activation.cuh"
 #include "wgmma.cuh"
 
 constexpr int TILE_K = 64, HALVES = TILE_M / 64, PANELS = TILE_N / 64;
 constexpr int PATCHES = HALVES * PANELS;  // of 16 x 64 values, in a warp's share of a tile
+constexpr int WARPS = 4 * CONSUMERS;
+constexpr int PIECE = (CONSUMERS == 2 ? 240 : 160) - HALVES * TILE_N / 2 >= 64 ? 64 : 32;  // columns in the works at once
 constexpr bool READS_PRE = BACKWARD && ACTIVATION != identity;
 
 using Patch = SharedTile<16, 64>;
 using Accumulators = float[HALVES][TILE_N / 2];
 
+struct Patches {
+    Patch all[1 + EXTRA + 2 * READS_PRE];
+
+    DEVICE Patch& out() { return all[0]; }
+    DEVICE Patch& extra() { return all[EXTRA]; }
+    DEVICE Patch& pre(u32 number) { return all[1 + EXTRA + number % 2]; }
+};
+
 struct Memory {
     SharedTile<TILE_M, TILE_K> x[STAGES];
     SharedTile<BACKWARD ? TILE_K : TILE_N, BACKWARD ? TILE_N : TILE_K> weight[STAGES];
-    Patch patches[8][4];  // forward: two pairs going out; backward: one pair going out, two coming in
+    Patches patches[WARPS];
     Ring<STAGES> ring;
-    Barrier arrived[8][2];
+    Barrier arrived[WARPS][2];
+    Landmark landmark;
 };
 
 struct Product {
@@ -120,11 +131,12 @@ DEVICE int opaque(int x) {
     return x;
 }
 
-// One warp's way from accumulators to global memory, a patch at a time. Lane 0 issues the copies.
+// One warp's way from accumulators to global memory, a patch at a time. One lane issues the copies.
 struct Epilogue {
     const Product& p;
-    Patch (&patches)[4];
+    Patches& patches;
     Barrier (&arrived)[2];
+    Landmark& landmark;
     int row, column;
     u32 count = 0;  // patches so far, over all tiles
 
@@ -134,7 +146,7 @@ struct Epilogue {
     // Before the tile's product, so that pre has come from memory by its end.
     DEVICE void prepare(int tile_row, int tile_column) {
         row = tile_row + warp_id() % 4 * 16, column = tile_column;
-        if (READS_PRE && lane_id() == 0) UNROLL for (int i = 0; i < PATCHES; i++) {
+        if (READS_PRE && elect_one()) UNROLL for (int i = 0; i < PATCHES; i++) {
             if (i < 2) fetch(i, count + i);
             else prefetch_box(p.pre, patch_column(i), patch_row(i));
         }
@@ -146,23 +158,23 @@ struct Epilogue {
         float column_sums[2] = {};
 #pragma unroll 1
         for (int i = 0; i < PATCHES; i++, count++) {
-            Patch* outgoing = patches + (READS_PRE ? 0 : count % 2 * 2);
             if (READS_PRE) arrived[count % 2].wait(count / 2 % 2);
-            if (lane_id() == 0) await_stores<READS_PRE ? 0 : 1>();
-            __syncwarp();
-
-            UNROLL for (int group = 0; group < 2; group++) {
-                float columns[8];
-                UNROLL for (int n = 0; n < 2; n++)
-                    finish_fragment(sums[0] + 16 * group + 8 * n, outgoing, 32 * group + 16 * n, columns + 4 * n);
-                if (READS_PRE) column_sums[group] += sum_over_rows(columns);
+            UNROLL for (int first = 0; first < 64; first += PIECE) {
+                u32 out[PIECE / 4], extra[PIECE / 4];
+                if (READS_PRE) UNROLL for (int n = 0; n < PIECE; n += 16)
+                    load_matrices(extra + n / 4, patches.pre(count).fragment_address(0, first + n));
+                finish_piece(sums[0] + first / 2, out, extra, column_sums + first / 32);
+                if (first == 0) pin(out), landmark.pass(), await_stores<0>(), __syncwarp();
+                UNROLL for (int n = 0; n < PIECE; n += 16) {
+                    store_matrices(patches.out().fragment_address(0, first + n), out + n / 4);
+                    if (EXTRA) store_matrices(patches.extra().fragment_address(0, first + n), extra + n / 4);
+                }
             }
-
             fence_async();
             __syncwarp();
-            if (lane_id() == 0) {
-                store_box(p.out, &outgoing[0], patch_column(i), patch_row(i));
-                if (EXTRA) store_box(p.extra, &outgoing[1], patch_column(i), patch_row(i));
+            if (elect_one()) {
+                store_box(p.out, &patches.out(), patch_column(i), patch_row(i));
+                if (EXTRA) store_box(p.extra, &patches.extra(), patch_column(i), patch_row(i));
                 commit_stores();
                 if (READS_PRE && i + 2 < PATCHES) fetch(i + 2, count + 2);
             }
@@ -176,11 +188,10 @@ struct Epilogue {
     }
 
 private:
-    // 16 x 16 values, from `column` of the patch on. `sums` gets the thread's four column sums.
-    DEVICE void finish_fragment(const float* x, Patch* outgoing, int column, float* sums) const {
-        u32 out[4], extra[4];
-        if (READS_PRE) load_matrices(extra, patches[2 + count % 2].fragment_address(0, column));
-        UNROLL for (int j = 0; j < 4; j++) {
+    // Backward, `extra` comes in as pre.
+    static DEVICE void finish_piece(const float* x, u32* out, u32* extra, float* column_sums) {
+        float columns[8];
+        UNROLL for (int j = 0; j < PIECE / 4; j++) {
             float2 d = {x[2 * j], x[2 * j + 1]};
             if (!READS_PRE) extra[j] = pack<T>(d.x, d.y);
             float2 pre = unpack<T>(extra[j]);  // as stored, so that backward sees the same values
@@ -189,17 +200,16 @@ private:
             if (READS_PRE) {
                 d.x *= a.slope, d.y *= b.slope;
                 extra[j] = out[j], out[j] = pack<T>(d.x, d.y);
-                float* sum = sums + j / 2 * 2;
+                float* sum = columns + j % 8 / 2 * 2;
                 sum[0] = j % 2 ? sum[0] + d.x : d.x, sum[1] = j % 2 ? sum[1] + d.y : d.y;
+                if (j % 8 == 7) column_sums[j / 8] += sum_over_rows(columns);
             }
         }
-        store_matrices(outgoing[0].fragment_address(0, column), out);
-        if (EXTRA) store_matrices(outgoing[1].fragment_address(0, column), extra);
     }
 
     DEVICE void fetch(int i, u32 number) {
         arrived[number % 2].expect(sizeof(Patch));
-        load_box(&patches[2 + number % 2], p.pre, arrived[number % 2], patch_column(i), patch_row(i));
+        load_box(&patches.pre(number), p.pre, arrived[number % 2], patch_column(i), patch_row(i));
     }
 
     DEVICE void flush_column_sums(float (&sums)[2], int first) const {
@@ -214,36 +224,39 @@ private:
 DEVICE void consume(Memory& m, const Product& p) {
     int warp = warp_id(), consumer = warp / 4;
     Schedule tiles(p);
-    Epilogue epilogue{p, m.patches[warp], m.arrived[warp]};
+    Epilogue epilogue{p, m.patches[warp], m.arrived[warp], m.landmark};
     Cursor<STAGES> stage;
     stage.skip(consumer * tiles.steps);
-    for (int i = consumer; tiles.has(i); i += 2, stage.skip(tiles.steps)) {
+    for (int i = consumer; tiles.has(i); i += CONSUMERS, stage.skip((CONSUMERS - 1) * tiles.steps)) {
         Accumulators sums;
         if (!BACKWARD) start_from_bias(sums, p, tiles.column(i));
         epilogue.prepare(tiles.row(i), tiles.column(i));
         if (i) sync_named(1 + consumer, 256);
-        multiply(sums, m, stage, tiles.steps, [&] { if (tiles.has(i + 1)) arrive_named(2 - consumer, 256); });
+        multiply(sums, m, stage, tiles.steps, [&] { if (tiles.has(i + 1)) arrive_named(1 + (consumer + 1) % CONSUMERS, 256); });
         epilogue.run(sums);
     }
-    if (lane_id() == 0) await_stores<0>();
+    await_stores<0>();
 }
 
-KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) linear_hopper(const __grid_constant__ Product p) {
+KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(32 * WARPS + 128, 1) linear_hopper(const __grid_constant__ Product p) {
     Memory& m = shared_memory<Memory>();
     if (threadIdx.x == 0) {
         prefetch_map(p.x), prefetch_map(p.weight), prefetch_map(p.out);
+        if (EXTRA) prefetch_map(p.extra);
+        if (READS_PRE) prefetch_map(p.pre);
         m.ring.init(2 * 4);
         for (auto& pair : m.arrived) pair[0].init(1), pair[1].init(1);
+        m.landmark.init();
         publish_barriers();
     }
     sync_cluster();
     await_previous_kernel();
-    if (warp_id() >= 8) {
-        shrink_registers<24>();
-        if (warp_id() == 8 && elect_one()) produce(m, p);
+    if (warp_id() >= WARPS) {
+        shrink_registers<CONSUMERS == 2 ? 24 : 32>();
+        if (warp_id() == WARPS && elect_one()) produce(m, p);
         sync_cluster();  // a block must outlive its partner's last signal to it
     } else {
-        grow_registers<240>();
+        grow_registers<CONSUMERS == 2 ? 240 : 160>();
         consume(m, p);
         sync_cluster();
     }

@@ -19,8 +19,8 @@ template <int HEIGHT, int COLUMNS> struct alignas(1024) SharedTile {
 
     // This lane's address for loading or storing the 16 x 16 fragment whose top left corner is here.
     DEVICE u32 fragment_address(int row, int column) const {
-        u32 at = offset(row + lane_id() % 16, column + lane_id() / 16 * 8);
-        return shared_address(this) + (at ^ (at >> 3 & (ROW_BYTES - 16)));
+        u32 at = offset(lane_id() % 16, lane_id() / 16 * 8), swizzled = at ^ (at >> 3 & (ROW_BYTES - 16));
+        return shared_address(this) + offset(row, column / PANEL * PANEL) + (swizzled ^ column % PANEL * 2);
     }
 
 private:

@@ -9,6 +9,7 @@ from cupy.cuda import runtime
 from rawkernels._dtypes import as_dtype
 from rawkernels.cuda import attention, compiler, linear_hopper
 from rawkernels.cuda.backend import CudaBackend
+from rawkernels.cuda.block import Block
 from rawkernels.cuda.device import Device, Properties, kernel_family
 
 
@@ -50,9 +51,9 @@ class DryBackend(CudaBackend):
     def __init__(self, capability, monkeypatch):
         properties = Properties(0, "no GPU", capability, 132, kernel_family(capability))
         super().__init__(DryDevice(properties, DryCublas()))
-        self._gpu.overlap = False
         self._addresses = itertools.count(1 << 40, 1 << 40)
         monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
+        monkeypatch.setattr(Block, "_fork", lambda block: 1)
         for name in ("memcpyAsync", "memsetAsync"):
             monkeypatch.setattr(runtime, name, lambda *arguments: None)
         for module in (attention, linear_hopper):
