@@ -23,7 +23,6 @@ BURSTS = 9
 BURST_SECONDS = 0.02
 BURST_STEPS = 4  # at least
 REST_SECONDS = 0.02  # between bursts, so that the card stays under its power limit
-HOST_GIGABYTES = 2.5  # for one process that has loaded a framework and its compiler
 
 Facts = dict[str, Any]
 
@@ -171,7 +170,6 @@ def run(
     waiting = sorted(cases, key=lambda case: -case.prepare_seconds)
     running: list[tuple[Case, list[Worker]]] = []
     cores = psutil.cpu_count() or 1
-    most_workers = psutil.virtual_memory().total / 1e9 / HOST_GIGABYTES
 
     def sides_of(case: Case) -> dict[str, Side]:
         return {name: side for name, side in case.sides.items() if not (side.peer and settings.ours_only)}
@@ -182,7 +180,6 @@ def run(
     def fits(case: Case) -> bool:
         return not running or (
             sum(worker.busy for worker in everyone()) < cores
-            and len(everyone()) + len(sides_of(case)) <= most_workers
             and case.gigabytes + sum(other.gigabytes for other, _ in running) <= device_gigabytes
         )
 

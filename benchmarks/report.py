@@ -40,16 +40,16 @@ def draw(recorded: results.Results, path: Path) -> None:
     # Bars grow from 1, where both sides are equally fast.
     axes.barh(places, [value - 1 for value in values], 0.65, left=1, color="#2a78b5")
     axes.plot(targets, places, "|", color="#222222", markersize=14, markeredgewidth=1.5, label="target")
-    for place, value, target in zip(places, values, targets, strict=True):
-        axes.annotate(
-            f"{value:.3g}×", (max(value, target), place), (6, 0), textcoords="offset points", va="center"
-        )
     axes.set_xscale("log")
     axes.set_xticks(ticks := [0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50, 100], [f"{tick:g}×" for tick in ticks])
-    axes.set_xlim(0.9 * min([1, *values]), 1.5 * max([1, *values, *targets]))
+    axes.set_xlim(0.9 * min([1, *values]), 1.1 * max([1, *values, *targets]))
     axes.minorticks_off()
     axes.axvline(1, color="#222222", linewidth=0.8)
     axes.set_yticks(places, [f"{row.work} (vs {row.against_name})" for row, _ in found], fontsize=9)
+    figures = axes.secondary_yaxis("right")
+    figures.set_yticks(places, [f"{value:.3g}×" for value in values], fontweight="bold")
+    figures.tick_params(length=0)
+    figures.spines["right"].set_visible(False)
     axes.set_xlabel("Speed-up over the peer, timed in the same run")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
