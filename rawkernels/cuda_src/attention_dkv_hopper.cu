@@ -4,6 +4,9 @@
 
 static_assert(ROWS == KEY_BLOCK);
 
+// Whether the registers can hold a step's scores while the last step's products still run.
+constexpr bool QUEUE_AHEAD = WIDTH + STEP + STEP / 2 <= 192;
+
 struct Memory {
     TileOperand k[TILE_BUFFERS], v[TILE_BUFFERS];
     StepOperand q[STAGES], dout[STAGES];
@@ -57,7 +60,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dkv_hopper(
             start_scores(s, m.k[buffer.index], first_row, m.q[stage.index]);
             start_scores(dp, m.v[buffer.index], first_row, m.dout[stage.index]);
             await_products<1>(), pin(s);
-            if (previous >= 0) m.rings.steps.release(previous);
+            if (QUEUE_AHEAD && previous >= 0) m.rings.steps.release(previous);
             key.weights(s, m.queries[stage.index], step * STEP);
             await_products<0>(), pin(dp);
             if (DROPOUT) UNROLL for (int n = 0; n < STEP / 8; n += 4)
@@ -67,8 +70,9 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dkv_hopper(
             start_accumulate(dv, p, m.dout[stage.index]);
             start_accumulate(dk, ds, m.q[stage.index]);
             previous = stage.index;
+            if (!QUEUE_AHEAD) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
         }
-        await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
+        if (QUEUE_AHEAD) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
         m.rings.tiles.release(buffer.index);
         buffer.advance();
 

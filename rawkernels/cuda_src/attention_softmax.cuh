@@ -38,8 +38,7 @@ struct QueryBits {
 
     // Call for each step in turn. New words are kept for backward, if there is a place for them.
     DEVICE void draw(const DropoutBits& source, const Tile& tile, int first_key) {
-        if (!DROPOUT) return;
-        UNROLL for (int r = 0; r < 2; r++) {
+        if (DROPOUT) UNROLL for (int r = 0; r < 2; r++) {
             if (STEP < KEY_BLOCK && first_key % KEY_BLOCK) {
                 words[r] >>= STEP / 8;
                 continue;
@@ -51,8 +50,7 @@ struct QueryBits {
 
     // `kept` points at the four words of the tile's first query.
     DEVICE void read(const u32* kept, int first_key) {
-        if (!DROPOUT) return;
-        UNROLL for (int r = 0; r < 2; r++)
+        if (DROPOUT) UNROLL for (int r = 0; r < 2; r++)
             words[r] = kept[threadIdx.x / 32 * 64 + 32 * r + lane_id()] >> first_key % KEY_BLOCK / 8;
     }
 
@@ -60,8 +58,7 @@ struct QueryBits {
 
     // Drops two packed values at a time: prmt spreads the top bit of a byte over a half word.
     DEVICE void apply(u32 (&p)[SCORES / 2]) const {
-        if (!DROPOUT) return;
-        UNROLL for (int i = 0; i < SCORES / 2; i++) {
+        if (DROPOUT) UNROLL for (int i = 0; i < SCORES / 2; i++) {
             int n = i / 2;
             u32 mask;
             asm("prmt.b32 %0, %1, 0, %2;" : "=r"(mask) : "r"(words[i % 2] << (7 - n % 8)), "r"(n < 8 ? 0xaa88 : 0xbb99));

@@ -1,13 +1,12 @@
 """The CUDA back end with no GPU behind it: launchers run, and their launches are listed instead of queued."""
 
 import itertools
-import re
 
 import cupy
 from cupy.cuda import runtime
 
 from rawkernels._dtypes import as_dtype
-from rawkernels.cuda import attention, compiler, linear_hopper
+from rawkernels.cuda import attention, linear_hopper
 from rawkernels.cuda.backend import CudaBackend
 from rawkernels.cuda.block import Block
 from rawkernels.cuda.device import Device, Properties, kernel_family
@@ -69,12 +68,3 @@ class DryBackend(CudaBackend):
     @property
     def variants(self):
         return {entry.variant for entry in self._gpu._kernels}
-
-
-def compile_report(variant, target):
-    """The cubin, the bytes spilled by all its kernels, and the compiler's log."""
-    options = [*compiler.options_for(variant, target), "--ptxas-options=-v"]
-    cubin, log = compiler.compile_sources(compiler.read_sources(variant.source), options)
-    spills = re.findall(r"(\d+) bytes spill stores", log)
-    assert spills, log
-    return cubin, sum(map(int, spills)), log

@@ -1,0 +1,100 @@
+"""Every kernel compiles for every target, as the launchers ask for it, and the tuned ones stay in registers."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from dry_device import DryBackend
+
+from rawkernels.cuda import compiler, linear_hopper
+from rawkernels.cuda.block import Block
+from rawkernels.cuda.products import Product
+from rawkernels.cuda.profile import _DELAY
+from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TrainStep, TransformerLayer
+
+
+def train_layer(backend, dtype, head=64, length=512, mask=None, **options):
+    layer = TransformerLayer(LayerConfig(12 * head, 12, **options), backend, dtype, initializer_range=0)
+    x = backend.empty((32, length, 12 * head), dtype)
+    layer.forward(x, mask)
+    layer.backward(x)
+
+
+def train_bert(backend, dtype):
+    config = BertConfig(vocab_size=1000, num_hidden_layers=1, attn_dropout_checkpoint=True)
+    bert = Bert(config, head="mlm", backend=backend, dtype=dtype)
+    ids = np.ones((32, 512), np.int32)
+    TrainStep(bert, Adam(bert.params, max_grad_norm=1.0))(ids, None, ids)
+    Lamb(bert.params).step()
+    with backend.operations() as ops:
+        ops.prepare_mask(backend.empty((2, 1, 1, 5), bool), False, backend.empty((2, 1, 1, 128)))
+    with Block(backend._gpu, None) as block:
+        block.launch(_DELAY, 1, 0)
+
+
+def faults(variant, target, tuned=True):
+    options = [*compiler.options_for(variant, target), "--ptxas-options=-v"]
+    _, log = compiler.compile_sources(compiler.read_sources(variant.source), options)
+    assert "bytes spill stores" in log
+    # A stack frame holds spills and arrays with run-time indices. The rest is about wgmma and setmaxnreg.
+    slow = r"[1-9]\d* bytes (?:stack frame|spill stores)|Potential Performance Loss.*|"
+    return [f"{variant}: {fault}" for fault in re.findall(slow * tuned + "warning.*", log)]
+
+
+def assert_clean(variants, target, tuned=True):
+    assert variants
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = [fault for some in pool.map(lambda v: faults(v, target, tuned), variants) for fault in some]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (80, "bfloat16"), (90, "bfloat16")])
+def test_every_source(capability, dtype, monkeypatch):
+    backend = DryBackend(capability, monkeypatch)
+    train_bert(backend, dtype)
+    train_layer(backend, dtype)
+    if capability == 90:
+        train_layer(backend, dtype, length=64)  # short sequences take the older attention
+    sources = {path.stem for path in compiler.source_folder().glob("*.cu")}
+    expected = {name for name in sources if capability == 90 or not name.endswith("_hopper")}
+    assert {variant.source for variant in backend.variants} == expected
+    assert_clean(backend.variants, backend._gpu.properties.target, tuned=capability >= 80)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("dtype", "head", "options"),
+    [
+        ("bfloat16", 32, {}),
+        ("bfloat16", 128, {}),
+        ("float16", 64, {"mask": np.ones((32, 512), bool)}),
+        ("float16", 64, {"causal": True, "attn_dropout": 0}),
+    ],
+)
+def test_attention_variants(capability, dtype, head, options, monkeypatch):
+    backend = DryBackend(capability, monkeypatch)
+    train_layer(backend, dtype, head, **options)
+    variants = [variant for variant in backend.variants if variant.source.startswith("attention")]
+    assert_clean(variants, backend._gpu.properties.target)
+
+
+@pytest.mark.parametrize("tile", linear_hopper.TILES, ids=str)
+def test_product_tiles(tile):
+    names = "forward 1x8x8 float16 bias gelu_erf extra", "grad_input 1x8x8 float16 gelu_erf extra"
+    assert_clean([linear_hopper._entry(Product.parse(name), tile).variant for name in names], "sm_90a")
+
+
+@pytest.mark.parametrize("capability", [89, 120])
+def test_float32_on_other_cards(capability, monkeypatch):
+    backend = DryBackend(capability, monkeypatch)
+    train_layer(backend, "float32", head=20, mask=np.zeros((32, 1, 512, 512), np.float32))
+    assert_clean(backend.variants, backend._gpu.properties.target, tuned=False)
+
+
+def test_a_spill_is_noticed(monkeypatch):
+    texts = compiler.read_sources("embed_grad_table")
+    texts["embed_grad_table.cu"] = texts["embed_grad_table.cu"].replace("bounds__(64)", "bounds__(1024, 2)")
+    monkeypatch.setattr(compiler, "read_sources", lambda source: texts)
+    assert faults(compiler.variant("embed_grad_table", ELEMENT="f32", VECTOR=4), "sm_80")

@@ -1,0 +1,117 @@
+"""Kernel families, streams, uploads and edited source."""
+
+import shutil
+import threading
+
+import cupy
+import numpy as np
+import pytest
+from closeness import assert_close, assert_same_bits
+from layer_reference import TOLERANCES, random_weights, reference
+
+import rawkernels as rk
+from rawkernels._dtypes import FLOAT16
+from rawkernels._records import dropout_key
+from rawkernels.cuda import compiler
+from rawkernels.cuda.backend import CudaBackend
+from rawkernels.cuda.device import kernel_family, open_device
+from rawkernels.model import LayerConfig, TransformerLayer
+
+
+@pytest.mark.parametrize(
+    ("capability", "forced", "family"),
+    [(75, "", 75), (86, "", 80), (90, "", 90), (120, "", 80), (90, "80", 80), (90, "sm_75", 75)],
+)
+def test_kernel_family(capability, forced, family):
+    assert kernel_family(capability, forced) == family
+
+
+@pytest.mark.parametrize(("capability", "forced"), [(80, "90"), (100, "90"), (90, "70")])
+def test_a_family_that_cannot_run_is_refused(capability, forced):
+    with pytest.raises(ValueError, match="RAWKERNELS_CUDA_ARCH"):
+        kernel_family(capability, forced)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [75, 80])
+@pytest.mark.parametrize("head", [32, 64, 128])
+def test_older_kernels(cuda, family, head, monkeypatch):
+    if cuda._gpu.properties.capability < family:
+        pytest.skip("This GPU is older than those kernels")
+    monkeypatch.setenv("RAWKERNELS_CUDA_ARCH", str(family))
+    backend, random = CudaBackend(open_device(cuda._index)), np.random.default_rng(0)
+    config, lengths = LayerConfig(2 * head, 2), [300, 1, 0, 129]
+    weights = random_weights(config, FLOAT16, random, [""])
+    x, dy = random.standard_normal((2, sum(lengths), 2 * head)).astype(FLOAT16)
+    layer = TransformerLayer(config, backend, FLOAT16, seed=5)
+    layer.load_state_dict(weights)
+    actual = {"y": layer.forward(x, lengths=lengths), "dx": layer.backward(dy), **layer.grads}
+    for name, expected in reference(config, weights, x, dy, None, lengths, dropout_key(5, 0), [""]).items():
+        assert_close(name, backend.to_numpy(actual[name]), expected, TOLERANCES[FLOAT16])
+    used = {entry.variant for entry in backend._gpu._kernels}
+    assert not any(variant.source.endswith("_hopper") for variant in used)
+    assert {dict(v.constants)["TENSOR_CORES"] for v in used if v.source == "attention"} == {family == 80}
+
+
+@pytest.mark.gpu
+def test_a_missing_device_is_named(cuda):
+    with pytest.raises(rk.BackendUnavailableError, match="cuda:99"):
+        rk.get_backend("cuda:99")
+
+
+@pytest.mark.gpu
+def test_uploads_leave_the_host_array_free(cuda):
+    """The sizes take each of the three ways, and go around the pinned ring several times."""
+    sizes = [3, 256, 257, 300_001, 1_000_000, 1_100_000] * 6
+    host, outs = np.empty(max(sizes), np.int32), [cuda.empty(size, np.int32) for size in sizes]
+    for i, out in enumerate(outs):
+        host[:] = np.arange(host.size) + i
+        cuda.upload(host[: out.size], out)
+    for i, out in enumerate(outs):
+        np.testing.assert_array_equal(cuda.to_numpy(out), np.arange(out.size) + i)
+
+
+@pytest.mark.gpu
+def test_two_threads_on_their_own_streams(cuda):
+    x = np.random.default_rng(0).standard_normal((4, 200, 128)).astype(FLOAT16)
+    results = {}
+
+    def train(name):
+        with cupy.cuda.Stream(non_blocking=True):
+            layer = TransformerLayer(LayerConfig(128, 2), cuda, FLOAT16)
+            for _ in range(20):
+                layer.backward(layer.forward(x))
+            results[name] = cuda.to_numpy(layer.grads["attn_qkvw"])
+
+    train("alone")
+    threads = [threading.Thread(target=train, args=(name,)) for name in "ab"]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for name in "ab":
+        assert_same_bits(name, results[name], results["alone"])
+
+
+@pytest.mark.gpu
+def test_edited_source_reaches_recorded_work(cuda, tmp_path, monkeypatch):
+    backend = CudaBackend(open_device(cuda._index))
+    x, index, out = (
+        backend.asarray([[1.0], [2.0]]),
+        backend.asarray([1, 0], np.int32),
+        backend.empty((2, 1), float),
+    )
+
+    def work():
+        with backend.operations() as ops:
+            ops.take_rows(x, index, out)
+
+    replay = backend.record(work)
+    replay()
+    assert backend.to_numpy(out).tolist() == [[2], [1]]
+    source = shutil.copytree(compiler.source_folder(), tmp_path / "source") / "take_rows.cu"
+    source.write_text(source.read_text().replace("index[row]", "row"))
+    monkeypatch.setenv("RAWKERNELS_CUDA_SOURCE", str(source.parent))
+    backend.reload_kernels()
+    replay()
+    assert backend.to_numpy(out).tolist() == [[1], [2]]

@@ -1,0 +1,125 @@
+"""Each kernel that can compute a product, the choice among them, and the tuner."""
+
+import json
+
+import numpy as np
+import pytest
+from closeness import assert_close
+from conformance import conform
+
+from rawkernels.cuda import linear, linear_hopper, tuner
+from rawkernels.cuda.device import HOPPER
+from rawkernels.cuda.products import Choices, Product
+from rawkernels.model import LayerConfig, TransformerLayer
+
+FUSED = "forward 200x256x64 float16 bias gelu_tanh extra"
+
+
+@pytest.mark.parametrize(
+    "name", [FUSED, "grad_weight 8x16x3 bfloat16>float32 add", "grad_input 1x2x3 float32"]
+)
+def test_names(name):
+    assert str(Product.parse(name)) == name
+
+
+@pytest.mark.parametrize("name", ["", "forward 0x1x1 float16", "sideways 1x1x1 float16", FUSED + " more"])
+def test_bad_names(name):
+    with pytest.raises(ValueError, match="product: got"):
+        Product.parse(name)
+
+
+def test_choices_are_stored_by_card_and_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(tmp_path))
+    first, second = Choices("card 1"), Choices("card 1")
+    first.store("a", "cublaslt:1")
+    second.store("b", "cublaslt:2")
+    assert Choices("card 1").kernels == {"a": "cublaslt:1", "b": "cublaslt:2"}
+    first.store("a", None)
+    assert Choices("card 1").kernels == {"b": "cublaslt:2"}
+    assert Choices("card 2").kernels == {}
+    first.path.write_text("[1")
+    with pytest.warns(UserWarning, match="Ignoring"):
+        assert Choices("card 1").kernels == {}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", linear_hopper.TILES, ids=str)
+@pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 456), (5001, 136, 3080)], ids=str)
+def test_every_tile(cuda, tile, size, monkeypatch):
+    if cuda._gpu.properties.family != HOPPER:
+        pytest.skip("These kernels run only on Hopper")
+    monkeypatch.setattr(linear, "default_kernel", lambda *_: str(tile))
+    rows, inner, columns = size
+
+    def case(rig):
+        x, bias, pre = rig.normal(rows, inner), rig.normal(columns), rig.normal(rows, columns)
+        weight, transposed = (rig.normal(*s, scale=inner**-0.5) for s in ((columns, inner), (inner, columns)))
+        out = {
+            name: rig.output(name, rows, columns) for name in ("y", "pre", "gelu", "dx", "dpre", "rebuilt")
+        }
+        dbias = rig.gradient("dbias", columns, accumulate=False, size=rows**0.5)
+        with rig.row_operations(rows, inner, columns) as ops:
+            ops.linear(x, weight, bias, out["y"])
+            ops.linear_activation(x, weight, bias, "gelu_erf", out["pre"], out["gelu"])
+            ops.linear_grad_input(x, transposed, out["dx"])
+            ops.linear_grad_activation(
+                x, transposed, pre, "gelu_erf", out["dpre"], dbias, False, out["rebuilt"]
+            )
+
+    conform(cuda, np.dtype(np.float16), case)
+
+
+def layer_step(backend):
+    layer = TransformerLayer(LayerConfig(64, 2, attn_dropout=0, hidden_dropout=0), backend, "float16")
+    x = backend.asarray(np.random.default_rng(0).standard_normal((2, 100, 64)), "float16")
+    return lambda: (layer.forward(x), backend.to_numpy(layer.backward(x)))[1]
+
+
+@pytest.mark.gpu
+def test_tuned_choices_are_stored_and_used(cuda):
+    step = layer_step(cuda)
+    before, times = step(), cuda.tune(step)
+    chosen = cuda.product_kernels()
+    assert len(times) == 12 and chosen.keys() == times.keys()
+    assert all(times[p][kernel] <= min(times[p].values()) / 0.97 for p, kernel in chosen.items())
+    assert json.loads(cuda._gpu.choices.path.read_text()) == chosen
+    assert {f"{p} [{kernel}]" for p, kernel in chosen.items()} <= {k.kernel for k in cuda.time_kernels(step)}
+    assert_close("dx", step(), before.astype(np.float64), 2e-3)
+
+
+@pytest.mark.gpu
+def test_pinning(cuda):
+    step = layer_step(cuda)
+    cuda.pin_product(FUSED, "cublaslt:0")
+    assert {f"{FUSED} [cublaslt:0]", "activation"} <= {k.kernel for k in cuda.time_kernels(step)}
+    with pytest.raises(ValueError, match="kernel: got 'fastest'"):
+        cuda.pin_product(FUSED, "fastest")
+    assert cuda.product_kernels() == {FUSED: "cublaslt:0"}
+    cuda.pin_product(FUSED, None)
+    assert cuda.product_kernels() == {}
+
+
+@pytest.mark.gpu
+def test_a_wrong_winner_is_not_stored(cuda, monkeypatch):
+    real = tuner.run
+
+    def swapped(block, product, kernel, x):
+        real(block, product, kernel, x if product.dtype == "float32" else x._replace(bias=x.a))
+
+    monkeypatch.setattr(tuner, "run", swapped)
+    with pytest.raises(RuntimeError, match="wrong result"):
+        cuda.tune(layer_step(cuda))
+    assert cuda.product_kernels() == {}
+
+
+@pytest.mark.gpu
+def test_tf32_is_opt_in(cuda, monkeypatch):
+    x = np.random.default_rng(0).standard_normal((512, 512), np.float32)
+    a, out, scratch = cuda.asarray(x), cuda.empty(x.shape), cuda.empty(40 << 20, np.uint8)
+    errors = []
+    for allowed in (False, True):
+        monkeypatch.setattr(cuda._gpu.cublas, "allow_tf32", allowed)
+        with cuda.operations(scratch) as ops:
+            ops.linear(a, a, None, out)
+        errors.append(np.abs(cuda.to_numpy(out) - x.astype(float) @ x.T).max())
+    assert errors[0] < 2e-3 < errors[1] < 1

@@ -1,0 +1,59 @@
+"""Arguments are packed where the compiler expects them."""
+
+import re
+import struct
+
+import pytest
+
+from rawkernels.cuda import compiler, signature
+from rawkernels.cuda.signature import Signature
+
+SOURCE = """
+struct alignas(64) Blob { u8 bytes[64]; };
+struct Inner { i64 wide; int narrow; DEVICE int twice() const { return 2 * narrow; } };
+struct Outer {
+    float x;  // a comment; with a semicolon
+    Inner inner[2];
+};
+KERNEL __launch_bounds__(32 * 4, 1) example(int a, const T* b, const __grid_constant__ Outer c, Blob d) {}
+"""
+
+
+def test_layout():
+    packed = Signature("example", SOURCE)
+    packed.pack([-1, None, 0.5, 2**40, 3, 4, 5, b"hello"])
+    assert packed.offsets == [0, 8, 16, 64]
+    assert struct.unpack_from("iPfqiqi", packed.buffer) == (-1, 0, 0.5, 2**40, 3, 4, 5)
+    assert packed.buffer[64:70] == b"hello\0"
+
+
+@pytest.mark.parametrize(
+    "arguments", [[1, 0], [2**31, 0, 0.5, 1, 1, 1, 1, b""], [0.5, 0, 0.5, 1, 1, 1, 1, b""]]
+)
+def test_wrong_arguments_raise(arguments):
+    with pytest.raises(struct.error):
+        Signature("example", SOURCE).pack(arguments)
+
+
+def test_an_unknown_type_is_named():
+    with pytest.raises(ValueError, match="double"):
+        Signature("f", "KERNEL f(double x) {}")
+
+
+def test_the_compiler_agrees_on_every_argument_struct():
+    names = "Dropout", "Divisor", "Attention", "Gradients", "Table", "Update", "Sums", "Axes", "Product"
+    text = "\n".join(path.read_text() for path in sorted(compiler.source_folder().iterdir()))
+    text = re.sub("//.*", "", text)
+    lines = ['#include "common.cuh"', "struct TensorRow; struct Queries;"]
+    for name in ("TensorMap", "Sum", *names):
+        start, fields = re.search(
+            rf"(struct (?:alignas\(\d+\) )?{name} \{{)(.*?)(?:DEVICE|\}})", text, re.S
+        ).groups()
+        codes, alignment = signature._fields(f"{name} x", text)
+        size = struct.calcsize("".join(codes))
+        lines += [
+            f"{start}{fields}}};",
+            f"static_assert(sizeof({name}) == {size} && alignof({name}) == {alignment});",
+        ]
+    texts = compiler.read_sources("upload") | {"upload.cu": "\n".join([*lines, "KERNEL f() {}"])}
+    assert compiler.compile_sources(texts, ["-arch=sm_80", "-DELEMENT=f16"])[0]
