@@ -7,6 +7,7 @@ next batch while the device works. Between them it reads the losses, and the ran
 import dataclasses
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -76,9 +77,15 @@ class Loop:
     def run(self) -> dict[str, Any]:
         """Train to the last step, evaluate, and write the model. Returns the metrics."""
         job = self.job
-        hidden = job.settings.quiet or self.team.rank > 0
+        bar = tqdm(
+            total=job.steps,
+            initial=self.position.step,
+            unit="step",
+            disable=job.settings.quiet or self.team.rank > 0,
+            mininterval=0.1 if sys.stderr.isatty() else 10,  # a log file keeps every redrawing
+        )
         with self._catching_signals():
-            with tqdm(total=job.steps, initial=self.position.step, unit="step", disable=hidden) as bar:
+            with bar:
                 self._train(bar)
             return self.team.share(self._finish())
 

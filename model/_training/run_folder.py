@@ -48,6 +48,11 @@ def choose_folder(settings: Settings) -> Path:
         and path.resolve().is_relative_to(Path(settings.data).resolve())
     ):
         raise InputError(f"--out: {path} is inside the corpus; choose another folder")
+    check_free(path, settings)
+    return path
+
+
+def check_free(path: Path, settings: Settings) -> None:
     occupied = path.is_dir() and any(entry.name not in (_LOCK, _STAGING) for entry in path.iterdir())
     if occupied and not settings.overwrite:
         if not (path / RECORD).exists():
@@ -56,7 +61,6 @@ def choose_folder(settings: Settings) -> Path:
             )
         if not settings.resume:
             raise InputError(f"--out: {path} holds a run; pass --resume or --overwrite, or choose another")
-    return path
 
 
 class RunFolder:

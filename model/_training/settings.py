@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009 (`_option` makes fields)
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -32,7 +33,7 @@ def _option(default: Any, kind: Any, text: str, *, free: bool = False, **limits:
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "DATA" if name == "data" else "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,11 @@ class Settings:
                 check: Any = {int: as_integer, float: as_number, bool: as_flag}[kind]
                 value = check(name, value, **field.metadata["limits"])
             object.__setattr__(self, field.name, value)
+        for name in "data", "eval", "config", "out", "cache_dir":
+            if (path := getattr(self, name)) is not None:
+                if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+                    raise TypeError(f"{flag(name)}: got {path!r:.80}, expected a path")
+                object.__setattr__(self, name, os.path.expanduser(path))
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"{flag(first)} and {flag(second)}: got both, expected at most one")

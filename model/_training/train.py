@@ -8,7 +8,7 @@ from .files import PathLike
 from .job import prepare
 from .loop import Interrupted, Loop
 from .messages import counted, log
-from .run_folder import RunFolder, choose_folder
+from .run_folder import RunFolder, check_free, choose_folder
 from .settings import Settings
 from .team import Team, join_team
 
@@ -38,6 +38,7 @@ def _train(settings: Settings, team: Team, stack: ExitStack) -> dict[str, Any]:
     job = prepare(settings, team.open_backend(settings.backend))
     if team.rank == 0:
         stack.enter_context(folder.locked())
+        check_free(folder.path, settings)  # another run may have come and gone while this one prepared
         folder.begin(job.identity, settings.resume)
     metrics = team.share(folder.finished() if team.rank == 0 else None)
     if metrics:

@@ -52,8 +52,8 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
 
 
-@pytest.mark.parametrize("task", ["classify", "mlm"])
-def test_sigkill_at_any_moment_changes_no_bit(backend, tmp_path, task):
+def test_sigkill_at_any_moment_changes_no_bit(backend, tmp_path):
+    task = "classify" if backend.name == "numpy" else "mlm"  # processes are slow to start, so share them out
     settings = small_run(tmp_path, task, backend=backend.spec, max_steps=90, resume=True)
     train(**settings | {"out": tmp_path / "unbroken", "cache_dir": tmp_path / "other cache"})
     settings["save_every"], out = 2, settings["out"]

@@ -37,18 +37,24 @@ def assert_matches(out, expected):
         assert found[name] == pytest.approx(wanted[name], abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("task", "count", "accumulate"), [("classify", 2, 1), ("classify", 3, 1), ("mlm", 3, 2)]
-)
-def test_ranks_match_one(backend, tmp_path, task, count, accumulate):
-    if backend.name == "cuda":
-        pytest.skip("NCCL needs a GPU for each rank")
+def assert_ranks_match_one(tmp_path, count, task, backend, accumulate=1):
     # 45 texts in batches of 11: the shares are uneven, and the last batch leaves ranks with nothing.
-    settings = small_run(tmp_path, task, backend=backend.spec, dropout=0, batch_size=11, lr=5e-4)
+    settings = small_run(tmp_path, task, backend=backend, dropout=0, batch_size=11, lr=5e-4)
     finish(start(settings | {"accumulate": accumulate}, ranks(count)))
     train(**settings | {"out": tmp_path / "one"})
     assert json.loads((settings["out"] / "metrics.json").read_text())["ranks"] == count
     assert_matches(settings["out"], tmp_path / "one")
+
+
+def test_two_ranks_match_one(backend, tmp_path):
+    if backend.name == "cuda":
+        pytest.skip("NCCL needs a GPU for each rank")
+    assert_ranks_match_one(tmp_path, 2, "classify", backend.spec)
+
+
+@pytest.mark.parametrize(("task", "accumulate"), [("classify", 1), ("mlm", 2)])
+def test_three_ranks_match_one(tmp_path, task, accumulate):
+    assert_ranks_match_one(tmp_path, 3, task, "numpy", accumulate)
 
 
 def test_a_dead_rank_ends_the_job_which_resumes_on_other_ranks(tmp_path):

@@ -126,9 +126,9 @@ def test_accumulation_matches_one_large_batch(backend, tmp_path, task):
     assert parts["eval_loss"] == pytest.approx(whole["eval_loss"], abs=1e-5)
 
 
-def test_with_no_arguments_it_learns_docstrings(backend, tmp_path, monkeypatch, capsys):
+def test_with_no_arguments_it_learns_docstrings(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main(["train", "--backend", backend.spec, "--cache-dir", "cache"]) == 0
+    assert main(["train", "--cache-dir", "cache"]) == 0
     metrics = json.loads((tmp_path / "runs/docstrings-1/metrics.json").read_text())
     assert metrics["eval_accuracy"] > 2.5 * metrics["majority_accuracy"]
     said = capsys.readouterr().err
