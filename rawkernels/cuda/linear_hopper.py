@@ -42,24 +42,31 @@ _PATCH_BYTES, _BARRIER_BYTES = 2048, 1024
 
 def supports(properties: Properties, product: Product) -> bool:
     """The copy engine needs rows that are multiples of 16 bytes."""
-    plain = product.kind != "grad_weight" and not product.add and product.dtype != "float32"
-    return properties.family == HOPPER and plain and product.columns % 8 == product.inner % 8 == 0
+    known = product.kind != "grad_weight" and product.dtype != "float32"
+    return properties.family == HOPPER and known and product.columns % 8 == product.inner % 8 == 0
 
 
 def _pairs(product: Product, tile: Tile) -> int:
     return ceil_div(product.rows, 2 * tile.rows) * ceil_div(product.columns, tile.columns)
 
 
-def default_tile(properties: Properties, product: Product) -> Tile:
-    """The one with the fewest estimated cycles: all of a block's products, and then its last epilogue."""
+def _cycles(properties: Properties, product: Product, tile: Tile) -> float:
+    """An estimate for the products alone. Small tiles wait for their loads."""
+    rounds = ceil_div(_pairs(product, tile), properties.multiprocessors // 2)
+    return rounds * product.inner * max(tile.rows * tile.columns / 2048, (tile.rows + tile.columns / 2) / 21)
 
-    def cycles(tile: Tile) -> float:
-        rows, columns, _ = tile
-        rounds = ceil_div(_pairs(product, tile), properties.multiprocessors // 2)
-        multiply, load = rows * columns / 2048, (rows + columns / 2) / 18  # for each inner column
-        return rounds * product.inner * max(multiply, load) + rows * columns / 6
 
-    return min(TILES, key=cycles)
+def default_tile(properties: Properties, product: Product) -> Tile | None:
+    """The tile with the fewest estimated cycles; None where cuBLASLt should be as fast or faster."""
+    # The last epilogue has no product to hide behind.
+    tile = min(TILES, key=lambda t: _cycles(properties, product, t) + t.rows * t.columns / 4)
+    if product.activation:  # cuBLASLt would need another pass over the result
+        return tile
+    full_rate = product.flops / 4096 / properties.multiprocessors
+    # Its bias and its addend cost cuBLASLt a tenth, and it is as good as ours once the inner loop is long.
+    needed = 0.92 if product.bias or product.add else 0.95 if product.inner <= 1024 else 2
+    many = _pairs(product, tile) > properties.multiprocessors // 2
+    return tile if many and full_rate >= needed * _cycles(properties, product, tile) else None
 
 
 def _partial_rows(rows: int, tile_rows: int) -> int:
@@ -73,13 +80,15 @@ def scratch_size(extent: Extent) -> int:
 
 @functools.cache
 def _entry(product: Product, tile: Tile) -> Entry:
-    patches = 1 + product.extra + 2 * (product.kind == "grad_input" and product.activation is not None)
+    reads = product.add or (product.kind == "grad_input" and product.activation is not None)
+    patches = 1 + product.extra + 2 * reads
     free = HOPPER_SHARED_BYTES - 4 * tile.consumers * patches * _PATCH_BYTES - _BARRIER_BYTES
     source = variant(
         "linear_hopper",
         ELEMENT=ELEMENTS[as_dtype(product.dtype)],
         ACTIVATION=ACTIVATIONS[product.activation],
         BACKWARD=product.kind == "grad_input",
+        ADD=product.add,
         EXTRA=product.extra,
         TILE_M=tile.rows,
         TILE_N=tile.columns,
@@ -96,7 +105,13 @@ def _map(matrix: Array | None, box_rows: int) -> bytes:
 
 def linear_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> None:
     weight_rows = (tile.columns if product.kind == "forward" else _TILE_K) // 2
-    maps = _map(x.a, tile.rows), _map(x.b, weight_rows), _map(x.pre, 16), _map(x.out, 16), _map(x.extra, 16)
+    maps = (
+        _map(x.a, tile.rows),
+        _map(x.b, weight_rows),
+        _map(x.add if product.add else x.pre, 16),
+        _map(x.out, 16),
+        _map(x.extra, 16),
+    )
     partial = None
     if x.dbias is not None:
         partial = block.partial_sums(_partial_rows(product.rows, tile.rows), x.dbias, x.accumulate)

@@ -22,10 +22,9 @@ def candidates(device: Device, product: Product) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def default_kernel(properties: Properties, product: Product) -> str:
-    """Ours where it saves a pass over the result, and otherwise cuBLASLt's first choice."""
-    if product.activation and linear_hopper.supports(properties, product):
-        return str(linear_hopper.default_tile(properties, product))
-    return "cublaslt:0"
+    """The fixed rule: it depends on nothing that is measured, so results repeat."""
+    tile = linear_hopper.supports(properties, product) and linear_hopper.default_tile(properties, product)
+    return str(tile) if tile else "cublaslt:0"
 
 
 def run(block: Block, product: Product, kernel: str, x: Operands, beside: bool = False) -> None:

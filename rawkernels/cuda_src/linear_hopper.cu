@@ -2,6 +2,7 @@
 //
 //     forward     pre = x weightᵀ + bias;  out = value(pre)                     `extra` is pre
 //     BACKWARD    out = (x weight) * slope(pre), and its column sums            `extra` is value(pre)
+//     ADD         out = x weight + pre
 //
 // The inner dimension is short, so the epilogue is a large share of a tile. Consumers therefore take
 // whole tiles in turn: one multiplies while the others activate and store.
@@ -21,7 +22,7 @@ constexpr int TILE_K = 64, HALVES = TILE_M / 64, PANELS = TILE_N / 64;
 constexpr int PATCHES = HALVES * PANELS;  // of 16 x 64 values, in a warp's share of a tile
 constexpr int WARPS = 4 * CONSUMERS;
 constexpr int PIECE = (CONSUMERS == 2 ? 240 : 160) - HALVES * TILE_N / 2 >= 64 ? 64 : 32;  // columns in the works at once
-constexpr bool READS_PRE = BACKWARD && ACTIVATION != identity;
+constexpr bool SLOPES = BACKWARD && ACTIVATION != identity, READS_PRE = SLOPES || ADD;
 
 using Patch = SharedTile<16, 64>;
 using Accumulators = float[HALVES][TILE_N / 2];
@@ -56,18 +57,20 @@ struct Product {
     int inner;
 };
 
-// The tiles of this block, in order. Neighbouring clusters share rows of x.
+// The tiles of this block, in order. All clusters sweep the smaller operand together, which stays in
+// L2, so that the larger one is read from memory once.
 struct Schedule {
-    int across, total, steps;
+    u32 across, down, steps;
+    bool wide;
 
-    DEVICE Schedule(const Product& p) : across(ceil_div(p.columns, TILE_N)), steps(ceil_div(p.inner, TILE_K)) {
-        total = across * ceil_div(p.rows, 2 * TILE_M);
-    }
+    DEVICE Schedule(const Product& p)
+        : across(ceil_div(p.columns, TILE_N)), down(ceil_div(p.rows, 2 * TILE_M)), steps(ceil_div(p.inner, TILE_K)),
+          wide(p.columns > p.rows) {}
 
-    DEVICE int pair(int i) const { return blockIdx.x / 2 + i * (gridDim.x / 2); }
-    DEVICE bool has(int i) const { return pair(i) < total; }
-    DEVICE int row(int i) const { return (pair(i) / across * 2 + blockIdx.x % 2) * TILE_M; }
-    DEVICE int column(int i) const { return pair(i) % across * TILE_N; }
+    DEVICE u32 pair(int i) const { return blockIdx.x / 2 + i * (gridDim.x / 2); }
+    DEVICE bool has(int i) const { return pair(i) < across * down; }
+    DEVICE int row(int i) const { return ((wide ? pair(i) % down : pair(i) / across) * 2 + blockIdx.x % 2) * TILE_M; }
+    DEVICE int column(int i) const { return (wide ? pair(i) / down : pair(i) % across) * TILE_N; }
 };
 
 DEVICE void produce(Memory& m, const Product& p) {
@@ -178,7 +181,7 @@ struct Epilogue {
                 commit_stores();
                 if (READS_PRE && i + 2 < PATCHES) fetch(i + 2, count + 2);
             }
-            if (READS_PRE && i % HALVES == HALVES - 1) flush_column_sums(column_sums, patch_column(i));
+            if (SLOPES && i % HALVES == HALVES - 1) flush_column_sums(column_sums, patch_column(i));
 
             UNROLL for (int next = 1; next < PATCHES; next++) if (opaque(next) == i + 1) {
                 __syncwarp();  // keeps this a branch, where selects would move every patch every time
@@ -197,7 +200,8 @@ private:
             float2 pre = unpack<T>(extra[j]);  // as stored, so that backward sees the same values
             Activated a = activate(pre.x), b = activate(pre.y);
             out[j] = ACTIVATION == identity ? extra[j] : pack<T>(a.value, b.value);
-            if (READS_PRE) {
+            if (ADD) out[j] = pack<T>(d.x + pre.x, d.y + pre.y);
+            if (SLOPES) {
                 d.x *= a.slope, d.y *= b.slope;
                 extra[j] = out[j], out[j] = pack<T>(d.x, d.y);
                 float* sum = columns + j % 8 / 2 * 2;

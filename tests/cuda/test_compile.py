@@ -1,4 +1,4 @@
-"""Every kernel compiles for every target, as the launchers ask for it, and the tuned ones stay in registers."""
+"""Every kernel compiles for every target, as launchers ask for it, and the tuned ones do not spill."""
 
 import os
 import re

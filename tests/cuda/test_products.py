@@ -44,7 +44,7 @@ def test_choices_are_stored_by_card_and_library(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", linear_hopper.TILES, ids=str)
-@pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 456), (5001, 136, 3080)], ids=str)
+@pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 2456), (5001, 136, 3080)], ids=str)
 def test_every_tile(cuda, tile, size, monkeypatch):
     if cuda._gpu.properties.family != HOPPER:
         pytest.skip("These kernels run only on Hopper")
@@ -55,13 +55,15 @@ def test_every_tile(cuda, tile, size, monkeypatch):
         x, bias, pre = rig.normal(rows, inner), rig.normal(columns), rig.normal(rows, columns)
         weight, transposed = (rig.normal(*s, scale=inner**-0.5) for s in ((columns, inner), (inner, columns)))
         out = {
-            name: rig.output(name, rows, columns) for name in ("y", "pre", "gelu", "dx", "dpre", "rebuilt")
+            name: rig.output(name, rows, columns)
+            for name in ("y", "pre", "gelu", "dx", "sum", "dpre", "rebuilt")
         }
         dbias = rig.gradient("dbias", columns, accumulate=False, size=rows**0.5)
         with rig.row_operations(rows, inner, columns) as ops:
             ops.linear(x, weight, bias, out["y"])
             ops.linear_activation(x, weight, bias, "gelu_erf", out["pre"], out["gelu"])
             ops.linear_grad_input(x, transposed, out["dx"])
+            ops.linear_grad_input(x, transposed, out["sum"], pre)
             ops.linear_grad_activation(
                 x, transposed, pre, "gelu_erf", out["dpre"], dbias, False, out["rebuilt"]
             )
