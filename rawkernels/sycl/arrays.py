@@ -112,6 +112,15 @@ def memory_at(queue: Any, start: int, size: int, owner: object) -> Any:
     return dpctl.memory.as_usm_memory(_Region(queue, start, size, owner))
 
 
+def on_queue(array: Array, queue: Any) -> Array:
+    """A dpnp array on the same memory, for another queue of its context. dpnp itself would copy."""
+    base = usm(array)
+    memory = memory_at(queue, base.usm_data._pointer, base.usm_data.nbytes, base)
+    layout = {"strides": base.strides, "offset": base._element_offset}
+    moved = usm_ndarray(base.shape, base.dtype, buffer=memory, array_namespace=dpnp, **layout)
+    return dpnp.ndarray._create_from_usm_ndarray(moved)
+
+
 def view(array: Array, offset: int, shape: Sequence[int], dtype: DType) -> Array:
     if isinstance(array, np.ndarray):
         return np.ndarray(shape, dtype, array.reshape(-1).view(np.uint8), offset)

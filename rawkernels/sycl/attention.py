@@ -41,7 +41,7 @@ def choose_tiling(shapes: Shapes, footprint: Footprint, head_size: int) -> Tilin
 
 
 def launch_tiled(
-    block: Block, name: str, spec: Attention, tiling: Tiling, tasks: int, scratch: Scratch, *arrays: Array
+    block: Block, kernel: str, spec: Attention, tiling: Tiling, tasks: int, scratch: Scratch, *arrays: Array
 ) -> None:
     """`arrays` start with one of [tokens, hidden]."""
     tokens, hidden = arrays[0].shape
@@ -59,17 +59,19 @@ def launch_tiled(
         *(tiling.tile, tiling.floats, *mask_strides),
         *(address(spec.offsets), 0 if spec.mask is None else address(spec.mask)),
     )
-    teams, spill, local = tasks, None, LocalMemory(4 * tiling.floats)
+    source, teams, spill, local = kernel, tasks, None, LocalMemory(4 * tiling.floats)
     if tiling.spills:
-        teams = min(tasks, block.shapes.resident_teams)
+        source, teams = f"{kernel}_wide", min(tasks, block.shapes.resident_teams)
         spill, local = scratch.take(teams, tiling.floats), LocalMemory(4)
-    block.launch(name, teams, packed, dropout_bytes(spec.dropout), *arrays, spill, local, keep=spec)
+    block.launch(
+        f"{source}.{kernel}", teams, packed, dropout_bytes(spec.dropout), *arrays, spill, local, keep=spec
+    )
 
 
 def attention(block: Block, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None) -> None:
     tiling = choose_tiling(block.shapes, _FOOTPRINT, out.shape[1] // spec.heads)
     tasks = (spec.offsets.size - 1) * spec.heads * divide_up(spec.max_length, tiling.tile)
-    launch_tiled(block, "attention.attention", spec, tiling, tasks, block.scratch(), out, qkv, lse)
+    launch_tiled(block, "attention", spec, tiling, tasks, block.scratch(), out, qkv, lse)
 
 
 def attention_bits(block: Block, spec: Attention, tokens: int, bits: Array) -> None:

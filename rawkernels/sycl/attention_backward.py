@@ -32,6 +32,5 @@ def attention_backward(
     tokens, head_size, scratch = out.shape[0], out.shape[1] // spec.heads, block.scratch()
     tiling, tasks = choose_tiling(block.shapes, _FOOTPRINT, head_size), (spec.offsets.size - 1) * spec.heads
     sums = scratch.take(3, spec.heads, tokens, round_up(head_size, PADDING))
-    name = "attention_backward.attention_backward"
-    launch_tiled(block, name, spec, tiling, tasks, scratch, dout, qkv, out, lse, sums, dqkv)
+    launch_tiled(block, "attention_backward", spec, tiling, tasks, scratch, dout, qkv, out, lse, sums, dqkv)
     column_sum(block, dqkv, dbias, accumulate)

@@ -153,7 +153,7 @@ class SyclBackend:
         if (queue.sycl_device, queue.sycl_context) != (self._queue.sycl_device, self._queue.sycl_context):
             return None
         queue.wait()
-        return dpnp.asarray(array, sycl_queue=self._queue, copy=False)
+        return arrays.on_queue(array, self._queue)
 
     def wrap(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> Array:
         size = math.prod(shape)
@@ -200,6 +200,10 @@ class SyclBackend:
 
     def on_stream(self, stream: int) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def reload_kernels(self) -> None:
+        """Read the kernels' source again at their next launch. Recorded work keeps the ones it has."""
+        self.stream.forget_kernels()
 
 
 def _storable(dtype: DType) -> DType:

@@ -6,14 +6,15 @@ A module's file name holds a digest of its source, headers and options, so a sta
 import hashlib
 import os
 import re
+import struct
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
+from .._cache import cache_root
 from . import compiler
 from .runtime import installed_library
 
@@ -32,6 +33,9 @@ _ADVICE = (
     'Install the compiler that is known to work, with pip install "intel-sycl-rt==2026.2.*", and the C++'
     " headers (the package g++). Or undo the edit: the shipped kernels need no compiler."
 )
+
+# From the SPIR-V specification.
+_HEADER_WORDS, _ENTRY_POINT, _EXECUTION_MODE, _VECTOR_HINT, _FLOAT8 = 5, 15, 16, 30, 8 << 16 | 5
 
 
 class CompileError(RuntimeError):
@@ -55,12 +59,13 @@ class Module(NamedTuple):
         return self.source.parent / "spirv" / f"{self.source.stem}.{self.target}.{digest[:16]}.spv"
 
     def load(self) -> bytes:
-        path = self.shipped
+        shipped = self.shipped
+        places = shipped, SOURCES / "spirv" / shipped.name, cache_folder() / shipped.name
+        path = next(filter(Path.exists, places), places[-1])
         if not path.exists():
-            path = cache_folder() / path.name
-            if not path.exists():
-                self.compile(path)
-        return path.read_bytes()
+            self.compile(path)
+        binary = path.read_bytes()
+        return _marked_as_vectorised(binary) if self.target == "cpu" else binary
 
     def compile(self, output: Path) -> None:
         problem = f"{self.source} or one of its headers was edited, and must be compiled"
@@ -85,6 +90,31 @@ class Module(NamedTuple):
             draft.replace(output)  # whole or not at all, whoever else is compiling or is killed
 
 
+def instructions(binary: bytes) -> Iterator[tuple[int, int, Sequence[int]]]:
+    """The opcode of each instruction, the byte at which it ends, and its operands."""
+    words, start = memoryview(binary).cast("I"), _HEADER_WORDS
+    while start < len(words):
+        end = start + max(words[start] >> 16, 1)
+        yield words[start] & 0xFFFF, 4 * end, words[start + 1 : end]
+        start = end
+
+
+def _marked_as_vectorised(binary: bytes) -> bytes:
+    """Give each kernel OpenCL's `vec_type_hint(float8)`, which the compiler drops from free functions.
+
+    Without it the CPU driver spends half of its time on a version that runs work-items side by side,
+    which a team of one never uses.
+    """
+    hints, place = b"", 0
+    for opcode, end, operands in instructions(binary):
+        if opcode == _ENTRY_POINT:
+            hints += struct.pack("4I", 4 << 16 | _EXECUTION_MODE, operands[1], _VECTOR_HINT, _FLOAT8)
+            place = end
+        elif hints:
+            break
+    return binary[:place] + hints + binary[place:]
+
+
 def _texts(path: Path, found: dict[str, str]) -> dict[str, str]:
     """The text of `path` and of every header beside it that it reaches, by name."""
     found[path.name] = path.read_text(encoding="utf-8")
@@ -95,7 +125,15 @@ def _texts(path: Path, found: dict[str, str]) -> dict[str, str]:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("RAWKERNELS_CACHE_DIR") or platformdirs.user_cache_dir("rawkernels"), "sycl")
+    return cache_root() / "sycl"
+
+
+def source_folder() -> Path:
+    """The package's own sources, or the copy of them in RAWKERNELS_SYCL_SOURCE."""
+    folder = Path(os.environ.get("RAWKERNELS_SYCL_SOURCE") or SOURCES)
+    if not (folder / "team.hpp").exists():
+        raise FileNotFoundError(f"RAWKERNELS_SYCL_SOURCE: got {folder}, expected a copy of {SOURCES}")
+    return folder
 
 
 def all_modules(sources: Path = SOURCES) -> list[Module]:

@@ -57,9 +57,8 @@ def _argument(value: object) -> object:
 
 
 @functools.cache
-def _program(queue: Any, source: str, target: str) -> Any:
-    module = spirv.Module(spirv.SOURCES / f"{source}.cpp", target)
-    return dpctl.program.create_program_from_spirv(queue, module.load())
+def _program(queue: Any, binary: bytes) -> Any:
+    return dpctl.program.create_program_from_spirv(queue, binary)
 
 
 class Stream:
@@ -83,13 +82,17 @@ class Stream:
             return
         if name not in self._kernels:
             source, function = name.split(".")
-            program = _program(self.queue, source, self.shapes.target)
+            module = spirv.Module(spirv.source_folder() / f"{source}.cpp", self.shapes.target)
+            program = _program(self.queue, module.load())
             self._kernels[name] = program.get_sycl_kernel(f"__sycl_kernel_{function}")
         team, arguments = self.shapes.team, [_argument(value) for value in values]
         start = functools.partial(
             self.queue.submit_async, self._kernels[name], arguments, [teams * team], [team]
         )
         self.submit(functools.partial(_holding, start, (values, keep)))
+
+    def forget_kernels(self) -> None:
+        self._kernels.clear()
 
     def submit(self, step: Step) -> None:
         if (recording := getattr(self._thread, "recording", None)) is not None:

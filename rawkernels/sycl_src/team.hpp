@@ -18,6 +18,7 @@ using Index = std::int64_t;  // also the type of every whole-number argument
 
 #if FOR_GPU
 #define KERNEL KERNEL_1D void
+#define SHARED INLINE  // inlined, so that the compiler knows which memory each pointer is in
 constexpr int WIDTH = 4;  // values in a work-item's vector
 
 INLINE auto team() { return oneapi::this_work_item::get_work_group<1>(); }
@@ -27,8 +28,8 @@ INLINE float team_sum(float x) { return sycl::reduce_over_group(team(), x, sycl:
 INLINE float team_max(float x) { return sycl::reduce_over_group(team(), x, sycl::maximum<float>()); }
 INLINE void team_barrier() { sycl::group_barrier(team()); }
 #else
-// The fixed size also stops the driver from vectorising across work-items, which is slow to compile.
 #define KERNEL KERNEL_1D SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((oneapi::experimental::work_group_size<1>)) void
+#define SHARED __attribute__((noinline))  // one copy, because the driver compiles anew in every process
 constexpr int WIDTH = 8;
 
 constexpr int lane() { return 0; }

@@ -28,6 +28,21 @@ template <class T> struct __attribute__((packed, aligned(sizeof(T)), may_alias))
 template <class T> INLINE Vector<T> read(const T *from) { return ((const Unaligned<T> *)from)->value; }
 template <class T> INLINE void write(T *to, Vector<T> x) { ((Unaligned<T> *)to)->value = x; }
 
+// The first `count` lanes, for a count below WIDTH.
+template <class T> SHARED Vector<T> read_part(const T *from, Index count) {
+    Vector<T> x = 0;
+#pragma unroll
+    for (int i = 0; i < WIDTH - 1; ++i)
+        if (i < count) x[i] = from[i];
+    return x;
+}
+
+template <class T> SHARED void write_part(T *to, Index count, Vector<T> x) {
+#pragma unroll
+    for (int i = 0; i < WIDTH - 1; ++i)
+        if (i < count) to[i] = x[i];
+}
+
 // bfloat16 is kept as its bits, because the runtime cannot load the library's own type.
 INLINE Floats from_bfloat16(Vector<std::uint16_t> x) { return same_bits<Floats>(convert<Words>(x) << 16); }
 
@@ -70,19 +85,12 @@ struct Tensor {
 
   private:
     template <class T> INLINE Vector<T> load_raw(Index at, Index count) const {
-        const T *from = as<T>() + at;
-        if (__builtin_expect(count >= WIDTH, true)) return read(from);
-        Vector<T> x = 0;
-#pragma nounroll
-        for (int i = 0; i < count; ++i) x[i] = from[i];
-        return x;
+        return __builtin_expect(count >= WIDTH, true) ? read(as<T>() + at) : read_part(as<T>() + at, count);
     }
 
     template <class T> INLINE void store_raw(Index at, Index count, Vector<T> x) const {
-        T *to = as<T>() + at;
-        if (__builtin_expect(count >= WIDTH, true)) return write(to, x);
-#pragma nounroll
-        for (int i = 0; i < count; ++i) to[i] = x[i];
+        if (__builtin_expect(count >= WIDTH, true)) write(as<T>() + at, x);
+        else write_part(as<T>() + at, count, x);
     }
 };
 

@@ -18,13 +18,16 @@ struct Tile {
     INLINE float *at(int row, int column) const { return values + Index(row) * pitch + column; }
 };
 
-// Hands out consecutive parts of a team's memory: local memory, or for heads too wide for that, the
-// team's share of `spill`.
+#ifndef TILES_IN_SCRATCH
+#define TILES_IN_SCRATCH 0
+#endif
+
+// Hands out consecutive parts of a team's memory: local memory, or else the team's share of `spill`.
 struct TileMemory {
     float *next;
 
     INLINE TileMemory(float *local, Tensor spill, Index floats)
-        : next(spill ? spill.as<float>() + team_index() * floats : local) {}
+        : next(TILES_IN_SCRATCH ? spill.as<float>() + team_index() * floats : local) {}
 
     INLINE Tile take(int rows, int columns) {
         Tile tile{next, columns};
@@ -59,12 +62,12 @@ struct HeadRows {
 };
 
 // The tile's padding columns become zeros.
-INLINE void load_tile(Tile tile, HeadRows from, float scale = 1.0f) {
+SHARED void load_tile(Tile tile, HeadRows from, float scale = 1.0f) {
     for_vectors(from.rows, tile.pitch, [&](int row, int c) { write(tile.at(row, c), from.load(row, c) * scale); });
 }
 
 // out = tileᵀ, with zeros up to the next multiple of PADDING columns.
-INLINE void transpose(Tile out, Tile tile, int rows, int columns) {
+SHARED void transpose(Tile out, Tile tile, int rows, int columns) {
     for_vectors(columns, divide_up(rows, PADDING) * PADDING, [&](int column, int row) {
         Floats x = 0.0f;
         if (row + WIDTH <= rows) {
@@ -83,7 +86,7 @@ enum Left { PLAIN, TRANSPOSED };
 // out = a b, or out += a b, where `out` is rows × columns and `a` is stored as LEFT says.
 // `columns` is a multiple of BLOCK_COLUMNS.
 template <Left LEFT>
-__attribute__((noinline)) void multiply(Tile out, Tile a, Tile b, int rows, int columns, int depth, bool add) {
+SHARED void multiply(Tile out, Tile a, Tile b, int rows, int columns, int depth, bool add) {
     int down = divide_up(rows, BLOCK_ROWS), across = columns / BLOCK_COLUMNS;
     for (int block : my_items(down * across)) {
         int row = block / across * BLOCK_ROWS, column = block % across * BLOCK_COLUMNS;

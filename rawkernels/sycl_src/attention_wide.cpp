@@ -1,0 +1,3 @@
+// Attention's forward pass for heads so wide that their tiles do not fit in local memory.
+#define TILES_IN_SCRATCH 1
+#include "attention.cpp"
