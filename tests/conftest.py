@@ -49,3 +49,15 @@ def dtype(request, backend):
     if as_dtype(request.param) not in backend.dtypes:
         pytest.skip(f"The {backend.name} back end does not compute in {request.param}")
     return as_dtype(request.param)
+
+
+@pytest.fixture
+def device(backend, monkeypatch):
+    """The PyTorch device whose tensors go to `backend`, with its generator seeded."""
+    import torch
+
+    monkeypatch.setenv("RAWKERNELS_BACKEND", backend.spec)
+    torch.manual_seed(0)
+    if backend.name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("This PyTorch was built without CUDA")
+    return torch.device(backend.spec if backend.name == "cuda" else "cpu")

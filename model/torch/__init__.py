@@ -1,0 +1,8 @@
+"""The fused layer and optimizers for PyTorch programs, and `patch` for Transformers models."""
+
+from ._deepspeed import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer
+from ._fused_adam import FusedAdam
+from ._fused_lamb import FusedLamb
+from ._patch import patch
+
+__all__ = ["DeepSpeedTransformerConfig", "DeepSpeedTransformerLayer", "FusedAdam", "FusedLamb", "patch"]

@@ -1,0 +1,97 @@
+"""Reading a Transformers encoder layer: its configuration, its parameters, and whether it is still plain.
+
+Layers are read on every call, so later changes to a model are either followed or refused.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor, nn
+
+from .._binding import config_text
+from .._layer_config import LayerConfig
+
+_GELU_FORMS = {
+    "GELUActivation": "erf",
+    "GELUTanh": "tanh",
+    "PytorchGELUTanh": "tanh",
+    "NewGELUActivation": "tanh",
+    "FastGELUActivation": "tanh",
+    "AccurateGELUActivation": "tanh",
+}
+_PLAIN_MODULES = {nn.Linear, nn.LayerNorm, nn.Dropout}
+_FAMILIES = tuple(
+    f"transformers.models.{name}.modeling_{name}" for name in ("bert", "roberta", "xlm_roberta")
+)
+
+
+class LayerReading(NamedTuple):
+    config: str
+    dropout: bool
+    parameters: list[tuple[Tensor, ...]]  # the twelve, each as its blocks of rows
+
+
+def refuse(name: str, got: str, expected: str) -> NoReturn:
+    raise ValueError(f"patch cannot honour {name}: got {got}, expected {expected}")
+
+
+def from_family(kind: Any) -> bool:
+    """Whether a class or function is Transformers' own, for BERT, RoBERTa or XLM-R."""
+    return kind.__module__ in _FAMILIES
+
+
+def _descendants(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, in a third of the time."""
+    pending: list[tuple[str, Any]] = [(name, module)]
+    for path, member in pending:
+        yield path, member
+        pending += [(f"{path}.{child}", value) for child, value in member._modules.items()]
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling `module` does more than its class's `forward`, beside Transformers' own recording."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    hooks = module._forward_hooks.values()
+    return "forward" in vars(module) or any(
+        not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks
+    )
+
+
+@functools.cache
+def _config(*fields: Any) -> str:
+    *sizes_and_rates, gelu = fields
+    return config_text(LayerConfig(*sizes_and_rates, pre_layer_norm=False, gelu=gelu))  # type: ignore[misc]
+
+
+def read_layer(name: str, layer: Any) -> LayerReading:
+    for path, module in _descendants(name, layer):
+        kind = type(module)
+        if kind not in _PLAIN_MODULES and not from_family(kind) and not path.endswith("act_fn"):
+            refuse(path, f"a {kind.__module__}.{kind.__name__}", "Transformers' own module")
+        if is_intercepted(module):
+            refuse(path, "a module with hooks, which the fused layers would skip", "none")
+
+    attention, first, last = layer.attention.self, layer.attention.output, layer.output
+    intermediate = layer.intermediate
+    activation = intermediate.intermediate_act_fn
+    gelu = _GELU_FORMS.get(type(activation).__name__)
+    if gelu is None:
+        refuse("hidden_act", repr(activation), "a form of GELU")
+    rates = [site.p if site.training else 0.0 for site in (attention.dropout, first.dropout, last.dropout)]
+    norms = first.LayerNorm, last.LayerNorm
+    if rates[1] != rates[2] or norms[0].eps != norms[1].eps:
+        refuse(name, "two hidden dropout rates or two norm epsilons", "one of each")
+
+    projections = attention.query, attention.key, attention.value
+    parameters = [tuple(p.weight for p in projections), tuple(p.bias for p in projections)]
+    for module in (first.dense, norms[0], intermediate.dense, last.dense, norms[1]):
+        parameters += [(module.weight,), (module.bias,)]
+    if any(block is None for blocks in parameters for block in blocks):
+        refuse(name, "a module without a bias or a gain", "both")
+    inner, hidden = parameters[6][0].shape
+    heads = attention.num_attention_heads
+    if heads * attention.attention_head_size != hidden:
+        refuse(name, "pruned heads", "heads that fill the hidden size")
+    return LayerReading(_config(hidden, heads, inner, *rates[:2], norms[0].eps, gelu), any(rates), parameters)
