@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from deepspeed_layers import make_layer, step
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch_tensors import assert_tensors_close
 
@@ -141,3 +142,26 @@ def test_in_a_cuda_graph_with_new_dropout_on_each_replay(device, batch):
     for eager in expected:
         graph.replay()
         assert_tensors_close(results, eager, 1e-6)
+
+
+def test_a_dispatch_mode_sees_the_operators_and_gets_the_same_bits(device, batch):
+    layer, seen = make_layer(device, 0.1), []
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            seen.append(operator.name())
+            return operator(*arguments, **options or {})
+
+    with Listing():
+        watched = seeded(layer, *batch)
+    assert [name for name in seen if "rawkernels" in name] == [
+        "rawkernels::layers",
+        "rawkernels::layers_backward",
+    ]
+    assert_tensors_close(watched, seeded(layer, *batch), 0)
+
+
+def test_the_output_may_be_changed_in_place(device, batch):
+    layer = make_layer(device)
+    in_place = step(layer, *batch, call=lambda *inputs: layer(*inputs).mul_(2))
+    assert_tensors_close(in_place, step(layer, *batch, call=lambda *inputs: layer(*inputs) * 2), 0)
