@@ -54,6 +54,7 @@ class Encoder:
 
     It starts in training mode, with weights drawn from `seed`. Dropout is a function of `seed` and
     `passes`, the number of training passes so far; set both to repeat or resume a run.
+    A CUDA graph that is captured around `forward` replays that one pass's dropout.
     """
 
     def __init__(
