@@ -34,7 +34,8 @@ def _slots(tokens: int, sequences: int, rows: int) -> int:
 def scratch_size(extent: Extent) -> int:
     """For the two arrays of `struct Gradients`."""
     return max(
-        _slots(extent.tokens, extent.sequences, rows) * (8 * extent.heads * rows + 12 * extent.hidden)
+        _slots(extent.tokens, extent.sequences, rows)
+        * (8 * extent.heads * rows + 12 * extent.hidden * rows // 64)
         for rows in _TILE_ROWS
     )
 
@@ -119,7 +120,10 @@ def attention_backward(
     dq, dkv = choose("attention_dq", path, features), choose("attention_dkv", path, features)
     rows = dq.tiling.rows
     slots = _slots(tokens, spec.offsets.size - 1, rows)
-    queries, partial = block.take(8 * spec.heads * slots * rows), block.partial_sums(slots, dbias, accumulate)
+    queries, partial = (
+        block.take(8 * spec.heads * slots * rows),
+        block.partial_sums(slots * rows // 64, dbias, accumulate),
+    )
     fields = *_fields(dq, spec, tokens, lse, bits), dqkv.data.ptr, queries, partial, slots
 
     dq_inputs: tuple[Any, ...] = qkv.data.ptr, out.data.ptr, dout.data.ptr

@@ -38,11 +38,11 @@ class Tiling(NamedTuple):
 _HOPPER_TILINGS = {
     ("attention", 32): Tiling(192, 128, 4, 2),
     ("attention", 64): Tiling(192, 128, 4, 2),
-    ("attention", 128): Tiling(128, 128, 2, 2),
+    ("attention", 128): Tiling(128, 128, 3, 1),
     ("attention_dq", 32): Tiling(128, 128, 6, 2),
     ("attention_dq", 64): Tiling(128, 128, 3, 2),
     ("attention_dq", 128): Tiling(128, 64, 3, 1),
-    ("attention_dkv", 32): Tiling(128, 128, 6, 2),
+    ("attention_dkv", 32): Tiling(128, 64, 8, 2),
     ("attention_dkv", 64): Tiling(128, 64, 8, 2),
     ("attention_dkv", 128): Tiling(128, 64, 2, 2),
 }

@@ -17,24 +17,12 @@ from .tensor_map import HOPPER_SHARED_BYTES, tensor_map
 class Tile(NamedTuple):
     rows: int
     columns: int
-    consumers: int
 
     def __str__(self) -> str:
-        return f"hopper:{self.rows}x{self.columns}x{self.consumers}"
+        return f"hopper:{self.rows}x{self.columns}"
 
 
-TILES = tuple(
-    Tile(*t)
-    for t in [
-        (128, 192, 2),
-        (128, 128, 2),
-        (128, 128, 3),
-        (64, 192, 3),
-        (64, 192, 2),
-        (64, 128, 2),
-        (64, 64, 2),
-    ]
-)
+TILES = Tile(128, 192), Tile(128, 128), Tile(64, 192), Tile(64, 128), Tile(64, 64)
 
 _TILE_K = 64
 _PATCH_BYTES, _BARRIER_BYTES = 2048, 1024
@@ -82,7 +70,7 @@ def scratch_size(extent: Extent) -> int:
 def _entry(product: Product, tile: Tile) -> Entry:
     reads = product.add or (product.kind == "grad_input" and product.activation is not None)
     patches = 1 + product.extra + 2 * reads
-    free = HOPPER_SHARED_BYTES - 4 * tile.consumers * patches * _PATCH_BYTES - _BARRIER_BYTES
+    free = HOPPER_SHARED_BYTES - 8 * patches * _PATCH_BYTES - _BARRIER_BYTES
     source = variant(
         "linear_hopper",
         ELEMENT=ELEMENTS[as_dtype(product.dtype)],
@@ -92,11 +80,10 @@ def _entry(product: Product, tile: Tile) -> Entry:
         EXTRA=product.extra,
         TILE_M=tile.rows,
         TILE_N=tile.columns,
-        CONSUMERS=tile.consumers,
         STAGES=min(free // (2 * _TILE_K * (tile.rows + tile.columns)), 12),
         SHARED_BYTES=HOPPER_SHARED_BYTES,
     )
-    return Entry(source, 128 * (tile.consumers + 1), shared=HOPPER_SHARED_BYTES)
+    return Entry(source, 384, shared=HOPPER_SHARED_BYTES)
 
 
 def _map(matrix: Array | None, box_rows: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The kernels that can compute a product, by name: such as "cublaslt:0" or "hopper:128x192x2"."""
+"""The kernels that can compute a product, by name: such as "cublaslt:0" or "hopper:128x192"."""
 
 import functools
 

@@ -1,4 +1,4 @@
-// The ACTIVATION and its slope. Both GELUs cost one exponential and one reciprocal, to within 3e-7.
+// The ACTIVATION and its slope.
 #pragma once
 #include "common.cuh"
 
@@ -8,23 +8,35 @@ struct Activated {
     float value, slope;
 };
 
+// For 16-bit results, the hardware's tanh: its relative error of 2^-11 is that of rounding to float16.
+DEVICE float tanh_for_storage(float x) {
+    if (sizeof(T) > 2) return tanhf(x);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// x (1 + tanh u) / 2, given u and its derivative.
+DEVICE Activated gate_by_tanh(float x, float u, float du) {
+    float t = tanh_for_storage(u), gate = fmaf(t, 0.5f, 0.5f), value = x * gate;
+    return {value, fmaf(fmaf(-t, value, value), du, gate)};
+}
+
+// In a product's epilogue, every instruction here takes issue slots from the tensor cores.
 DEVICE Activated activate(float x) {
     if (ACTIVATION == gelu_tanh) {
-        // (1 + tanh u) / 2 is the logistic function of 2u, which keeps its precision in the left tail.
-        constexpr float A = 2 * 0.7978845608028654f, B = A * 0.044715f;
+        constexpr float A = 0.7978845608f, B = A * 0.044715f;
         float square = x * x;
-        float gate = fast_reciprocal(1 + fast_exp2(x * fmaf(square, -B * LOG2_E, -A * LOG2_E)));
-        float value = x * gate;
-        return {value, fmaf(fmaf(-value, gate, value), fmaf(square, 3 * B, A), gate)};
+        return gate_by_tanh(x, x * fmaf(square, B, A), fmaf(square, 3 * B, A));
+    }
+    if (ACTIVATION == gelu_erf && sizeof(T) == 2) {
+        // A minimax fit of the same form with one more term: within 4e-5 of the value and 1e-4 of the slope.
+        constexpr float A = 0.79742267f, B = 0.037004614f, C = -0.00034798833f;
+        float square = fminf(x * x, 36);
+        return gate_by_tanh(x, x * fmaf(fmaf(square, C, B), square, A), fmaf(fmaf(square, 5 * C, 3 * B), square, A));
     }
     if (ACTIVATION == gelu_erf) {
-        // The normal tail by Abramowitz and Stegun's 26.2.17. It shares the density with the slope.
-        float density = fast_exp2(fmaf(x * x, -0.5f * LOG2_E, -1.3257480647361592f));
-        float t = fast_reciprocal(fmaf(fabsf(x), 0.2316419f, 1));
-        float series = fmaf(fmaf(fmaf(fmaf(1.330274429f, t, -1.821255978f), t, 1.781477937f), t, -0.356563782f), t, 0.319381530f);
-        float tail = series * t * density;
-        float gate = x < 0 ? tail : 1 - tail;
-        return {x * gate, fmaf(x, density, gate)};
+        float gate = normcdff(x);
+        return {x * gate, fmaf(x * 0.3989422804f, expf(-0.5f * x * x), gate)};
     }
     if (ACTIVATION == plain_tanh) {
         float value = tanhf(x);

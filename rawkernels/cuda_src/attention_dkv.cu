@@ -21,12 +21,15 @@ KERNEL __launch_bounds__(32 * WARPS, 1) attention_dkv(
             UNROLL for (int n = 0; n < STEP / 8; n++) bits[n] = halves[64 * n] | u32(halves[64 * n + 8]) << 16;
         }
         const Queries* queries = tile.queries(g, step * STEP);
+        Columns lse, delta;
         Scores s, dp;
+        lse.read(queries, &Queries::lse);
         products.begin(step);
         products.scores(s, 0);
-        key.weights(s, queries, step * STEP);
+        key.weights(s, lse, step * STEP);
+        delta.read(queries, &Queries::delta);
         products.scores(dp, 1);
-        key.gradient(s, dp, queries, bits);
+        key.gradient(s, dp, delta, bits);
         products.accumulate(dv, s, 1);
         products.accumulate(dk, dp, 0);
     }

@@ -4,8 +4,8 @@
 
 static_assert(ROWS == KEY_BLOCK);
 
-// Whether the registers can hold a step's scores while the last step's products still run.
-constexpr bool QUEUE_AHEAD = WIDTH + STEP + STEP / 2 <= 192;
+// Whether the registers can hold all of a step's inputs while the last step's products still run.
+constexpr bool ROOMY = WIDTH + 2 * STEP <= 192;
 
 struct Memory {
     TileOperand k[TILE_BUFFERS], v[TILE_BUFFERS];
@@ -55,30 +55,38 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dkv_hopper(
         for (int step = first; step < end; step++, stage.advance()) {
             Scores s, dp;
             Packed p, ds;
+            Columns lse, delta;
             u32 bits[STEP / 8];
+            auto read_for_gradient = [&] {
+                delta.read(m.queries[stage.index], &Queries::delta);
+                if (DROPOUT) UNROLL for (int n = 0; n < STEP / 8; n += 4)
+                    load_matrices_transposed(bits + n, shared_address(&m.bits[stage.index][8 * n + lane_id()]));
+            };
+
             m.rings.steps.wait(stage);
+            lse.read(m.queries[stage.index], &Queries::lse);  // early: products keep shared memory busy
+            if (ROOMY) read_for_gradient();
             start_scores(s, m.k[buffer.index], first_row, m.q[stage.index]);
             start_scores(dp, m.v[buffer.index], first_row, m.dout[stage.index]);
             await_products<1>(), pin(s);
-            if (QUEUE_AHEAD && previous >= 0) m.rings.steps.release(previous);
-            key.weights(s, m.queries[stage.index], step * STEP);
+            if (ROOMY && previous >= 0) m.rings.steps.release(previous);
+            key.weights(s, lse, step * STEP);
+            if (!ROOMY) read_for_gradient();
             await_products<0>(), pin(dp);
-            if (DROPOUT) UNROLL for (int n = 0; n < STEP / 8; n += 4)
-                load_matrices_transposed(bits + n, shared_address(&m.bits[stage.index][8 * n + lane_id()]));
-            key.gradient(s, dp, m.queries[stage.index], bits);
+            key.gradient(s, dp, delta, bits);
             pack_fragment(s, p), pack_fragment(dp, ds);
             start_accumulate(dv, p, m.dout[stage.index]);
             start_accumulate(dk, ds, m.q[stage.index]);
             previous = stage.index;
-            if (!QUEUE_AHEAD) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
+            if (!ROOMY) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
         }
-        if (QUEUE_AHEAD) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
+        if (ROOMY) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
         m.rings.tiles.release(buffer.index);
         buffer.advance();
 
         tile.store_gradient(dk, SCALE * dropout_scale(a), g, KEY);
         tile.store_gradient(dv, dropout_scale(a), g, VALUE);
-        tile.store_column_sums(dv, g, VALUE, m.sums[turn ^= 1], sync_consumers);
+        tile.store_column_sums(dv, g, VALUE, m.sums[turn ^= 1], sync_warpgroup);
     };
 
     run_roles(m.rings, [&] { for_each_tile(a, produce); }, [&] { for_each_tile(a, consume); });

@@ -85,7 +85,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dq_hopper(
         buffer.advance();
 
         tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY);
-        tile.store_column_sums(dq, g, QUERY, m.sums[turn ^= 1], sync_consumers);
+        tile.store_column_sums(dq, g, QUERY, m.sums[turn ^= 1], sync_warpgroup);
     };
 
     run_roles(m.rings, [&] { for_each_tile(a, produce); }, [&] { for_each_tile(a, consume); });

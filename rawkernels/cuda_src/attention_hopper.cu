@@ -1,8 +1,7 @@
 // attention.cu on wgmma and TMA; attention_pipeline.cuh lists the roles and barriers.
 //
 // A step's scores are queued together with the previous step's values, and its dropout bits are drawn
-// while they multiply. Warpgroups queue in turn, on named barriers from 2 on, so that one's softmax
-// meets another's products.
+// while they multiply. Warpgroups queue in turn, so that one's softmax meets another's products.
 #include "attention_pipeline.cuh"
 
 struct Memory {
@@ -13,8 +12,8 @@ struct Memory {
 
 constexpr int WARPGROUPS = WARPS / 4;
 
-DEVICE void take_turn() { sync_named(2 + warp_id() / 4, 256); }
-DEVICE void pass_turn() { arrive_named(2 + (warp_id() / 4 + 1) % WARPGROUPS, 256); }
+DEVICE void take_turn() { sync_named(1 + warp_id() / 4, 256); }
+DEVICE void pass_turn() { arrive_named(1 + (warp_id() / 4 + 1) % WARPGROUPS, 256); }
 
 KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
     const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps, T* out,

@@ -7,13 +7,13 @@
 // Barriers
 //     tiles        a ring of TILE_BUFFERS: the operands that stay for a whole tile
 //     steps        a ring of STAGES: the operands of one step
-//     named 1      the consumers, to add up their bias sums
+//     named 1 + g  warpgroup g: its turn in forward, and its bias sums in backward
 #pragma once
 #include "attention_softmax.cuh"
 #include "wgmma.cuh"
 
 static_assert(HEAD <= WIDTH && HEAD % 8 == 0 && ROWS % 64 == 0);
-constexpr int CONSUMERS = 32 * WARPS, THREADS = CONSUMERS + 128;
+constexpr int THREADS = 32 * WARPS + 128;
 constexpr int DEPTH = ceil_div(HEAD, 16);  // of the score products, in instructions
 
 using TileOperand = SharedTile<ROWS, WIDTH>;
@@ -35,7 +35,12 @@ template <class Operand> DEVICE void load_head(Operand& to, const TensorMap& map
 
 template <class Visit> DEVICE void for_each_tile(const Attention& a, Visit visit) {
     u32 items = a.sequences * a.heads.value * a.tiles.value;
-    for (u32 item = blockIdx.x; item < items; item += gridDim.x) visit(Tile(a, item));
+    int2 next = Tile::bounds(a, blockIdx.x);  // loaded a tile ahead
+    for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
+        Tile tile(a, item, next);
+        next = Tile::bounds(a, min(item + gridDim.x, items - 1));
+        visit(tile);
+    }
 }
 
 template <class Produce, class Consume> DEVICE void run_roles(Rings& rings, Produce produce, Consume consume) {
@@ -74,4 +79,4 @@ DEVICE void start_accumulate(Accumulator& out, Packed& p, const StepOperand& oth
     commit_products();
 }
 
-DEVICE void sync_consumers() { sync_named(1, CONSUMERS); }
+DEVICE void sync_warpgroup() { sync_named(1 + warp_id() / 4, 128); }

@@ -134,8 +134,18 @@ struct QueryGradient {
     }
 };
 
-// The same transposed: rows are a thread's two keys, and columns the step's queries, whose lse and
-// delta are at `queries`.
+// The lse or the delta of the queries in a thread's columns.
+struct Columns {
+    Vector<float, 4> values[STEP / 16];
+
+    DEVICE void read(const Queries* queries, float (Queries::*field)[4][4]) {
+        UNROLL for (int i = 0; i < STEP / 16; i++) values[i] = load<4>((queries[i].*field)[lane_id() % 4]);
+    }
+
+    DEVICE float operator[](int i) const { return values[i / 8][i / 4 % 2 * 2 + i % 2]; }
+};
+
+// QueryGradient transposed: rows are a thread's two keys, and columns the step's queries.
 struct KeyGradient {
     const Tile& tile;
     float key_mask[2];
@@ -144,12 +154,12 @@ struct KeyGradient {
         if (MASK == KEY_MASK) UNROLL for (int r = 0; r < 2; r++) key_mask[r] = tile.mask_row(0)[tile.row(r)] * LOG2_E;
     }
 
-    DEVICE void weights(Scores& s, const Queries* queries, int first_query) const {
+    DEVICE void weights(Scores& s, const Columns& lse, int first_query) const {
         int query = first_query + fragment_column();
         if (CAUSAL && first_query < tile.first_row() + ROWS)
             UNROLL for (int i = 0; i < SCORES; i++) if (query + column_offset(i) < tile.row(row_half(i))) s[i] = -INFINITE;
         UNROLL for (int i = 0; i < SCORES; i++) {
-            float offset = -of_column(queries[i / 8].lse, i);
+            float offset = -lse[i];
             if (MASK == KEY_MASK) offset += key_mask[row_half(i)];
             if (MASK == FULL_MASK) offset += tile.mask_row(query + column_offset(i))[tile.row(row_half(i))] * LOG2_E;
             s[i] = fast_exp2(fmaf(s[i], SCALE_LOG2, offset));
@@ -158,22 +168,16 @@ struct KeyGradient {
 
     // p becomes dropout(p), and dp becomes ds. The halves of bits[n] belong to columns 8n and 8n + 1:
     // of each query's eight half words, the one numbered fragment_row().
-    DEVICE void gradient(Scores& p, Scores& dp, const Queries* queries, const u32 (&bits)[STEP / 8]) const {
+    DEVICE void gradient(Scores& p, Scores& dp, const Columns& delta, const u32 (&bits)[STEP / 8]) const {
         u32 first_bit = 1u << tile.row(0) % KEY_BLOCK / 8;
         UNROLL for (int i = 0; i < SCORES; i++) {
-            float delta = of_column(queries[i / 8].delta, i);
             if (DROPOUT) {
                 float kept = bits[i / 4] & first_bit << (row_half(i) + i % 2 * 16) ? p[i] : 0;
-                dp[i] = fmaf(kept, dp[i], -p[i] * delta);
+                dp[i] = fmaf(kept, dp[i], -p[i] * delta[i]);
                 p[i] = kept;
             } else {
-                dp[i] = p[i] * (dp[i] - delta);
+                dp[i] = p[i] * (dp[i] - delta[i]);
             }
         }
-    }
-
-private:
-    static DEVICE float of_column(const float (&values)[4][4], int i) {
-        return load<4>(values[lane_id() % 4])[i / 4 % 2 * 2 + i % 2];
     }
 };

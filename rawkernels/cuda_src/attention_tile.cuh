@@ -50,7 +50,7 @@ struct alignas(16) Queries {
 struct Gradients {
     T* dqkv;
     Queries* queries;  // [head][slot][WARPS]
-    float* partial;    // [slot][3 * hidden]: column sums of dqkv
+    float* partial;    // [slot][ROWS / 64][3 * hidden]: column sums of dqkv
     int slots;
 };
 
@@ -70,13 +70,19 @@ struct Tile {
 
     // Tiles of one head are neighbours, so that they meet in L2. Late ones are often empty or, if
     // causal, long; each head starts at another, so that blocks that stride over them get even shares.
-    DEVICE Tile(const Attention& a, u32 item) : a(a) {
+    DEVICE Tile(const Attention& a, u32 item) : Tile(a, item, bounds(a, item)) {}
+
+    DEVICE Tile(const Attention& a, u32 item, int2 bounds) : a(a), start(bounds.x), length(bounds.y - bounds.x) {
         u32 pair = a.tiles.divide(item, index);
         sequence = a.heads.divide(pair, head);
         index += __umulhi(pair * 0x9E3779B9u, a.tiles.value);
         if (index >= a.tiles.value) index -= a.tiles.value;
-        start = a.offsets[sequence];
-        length = a.offsets[sequence + 1] - start;
+    }
+
+    // Where an item's sequence starts and ends.
+    static DEVICE int2 bounds(const Attention& a, u32 item) {
+        u32 unused, sequence = a.heads.divide(a.tiles.divide(item, unused), unused);
+        return {a.offsets[sequence], a.offsets[sequence + 1]};
     }
 
     DEVICE int first_row() const { return index * ROWS; }
@@ -138,8 +144,8 @@ struct Tile {
         store_rows(x, g.dqkv + third * hidden(), 3 * hidden(), first);
     }
 
-    // The bias gradient's partial sums, after `store_gradient`. `sync` joins the tile's warps, and a
-    // block must not use the same `warps` for two tiles in a row.
+    // The bias gradient's partial sums, after `store_gradient`, for each four warps. `sync` joins those
+    // four, and a block must not use the same `warps` for two tiles in a row.
     template <class Sync> DEVICE void store_column_sums(
         const float (&x)[WIDTH / 2], const Gradients& g, Third third, float (&warps)[WARPS][WIDTH], Sync sync,
         int first = 0) const {
@@ -152,10 +158,10 @@ struct Tile {
             warps[threadIdx.x / 32][32 * group + summed_column()] = sum_over_rows(sums);
         }
         sync();
-        int column = first + threadIdx.x;
-        if (threadIdx.x >= WIDTH || column >= HEAD) return;
+        int thread = threadIdx.x % 128, column = first + thread;
+        if (thread >= WIDTH || column >= HEAD) return;
         float sum = 0;
-        UNROLL for (int w = 0; w < WARPS; w++) sum += warps[w][threadIdx.x];
+        UNROLL for (int w = 0; w < 4; w++) sum += warps[threadIdx.x / 128 * 4 + w][thread];
         partial(g, index, third)[column] = sum;
         // A key bias shifts all of a query's scores alike, so its gradient is exactly zero.
         if (third == VALUE) partial(g, index, KEY)[column] = 0;
@@ -164,12 +170,12 @@ struct Tile {
     DEVICE void clear_spare_slot(const Gradients& g) const {
         if (index || !has_spare_slot()) return;
 #pragma unroll 1
-        for (int i = threadIdx.x; i < 3 * HEAD; i += 32 * WARPS)
+        for (int i = threadIdx.x % 128; i < 3 * HEAD; i += 128)
             partial(g, ceil_div(length, ROWS), Third(i / HEAD))[i % HEAD] = 0;
     }
 
 private:
     DEVICE float* partial(const Gradients& g, int tile, Third third) const {
-        return g.partial + (3 * i64(slot(tile)) + third) * hidden() + head * HEAD;
+        return g.partial + (3 * i64(slot(tile) * (WARPS / 4) + threadIdx.x / 128) + third) * hidden() + head * HEAD;
     }
 };

@@ -11,7 +11,9 @@ extern __shared__ __align__(1024) u8 dynamic_memory[];
 
 template <class Memory> DEVICE Memory& shared_memory() {
     static_assert(sizeof(Memory) <= SHARED_BYTES);
-    return *reinterpret_cast<Memory*>(dynamic_memory);
+    // Without the shuffle, the address is read again from a special register in every turn of a loop.
+    u32 address = __shfl_sync(ALL_LANES, shared_address(dynamic_memory), 0);
+    return *static_cast<Memory*>(__cvta_shared_to_generic(address));
 }
 
 // The shuffle tells the compiler that the value is uniform, so what follows from it costs no registers.

@@ -4,13 +4,13 @@
 //     BACKWARD    out = (x weight) * slope(pre), and its column sums            `extra` is value(pre)
 //     ADD         out = x weight + pre
 //
-// The inner dimension is short, so the epilogue is a large share of a tile. Consumers therefore take
-// whole tiles in turn: one multiplies while the others activate and store.
+// The inner dimension is short, so the epilogue is a large share of a tile. Two consumers therefore
+// take whole tiles in turn: one multiplies while the other activates and stores.
 //
 // Roles, in a resident block of a cluster of two. The blocks take tiles one above the other, and each
 // loads half of the weights for both, since L2 could not feed them separately.
-//     consumers    CONSUMERS warpgroups, TILE_M x TILE_N each; in the epilogue each warp works alone
-//     producer     one thread of the last warpgroup, which loads x and the weights
+//     consumers    warpgroups 0 and 1, TILE_M x TILE_N each; in the epilogue each warp works alone
+//     producer     one thread of warpgroup 2, which loads x and the weights
 // Barriers
 //     ring         STAGES of 64 inner columns; a stage is empty once both blocks have read it
 //     named 1 + c  consumer c's turn at the tensor cores
@@ -20,8 +20,8 @@
 
 constexpr int TILE_K = 64, HALVES = TILE_M / 64, PANELS = TILE_N / 64;
 constexpr int PATCHES = HALVES * PANELS;  // of 16 x 64 values, in a warp's share of a tile
-constexpr int WARPS = 4 * CONSUMERS;
-constexpr int PIECE = (CONSUMERS == 2 ? 240 : 160) - HALVES * TILE_N / 2 >= 64 ? 64 : 32;  // columns in the works at once
+constexpr int WARPS = 8;                  // of the consumers
+constexpr int PIECE = PATCHES > 4 ? 32 : 64;  // columns of a patch that the spare registers can work on
 constexpr bool SLOPES = BACKWARD && ACTIVATION != identity, READS_PRE = SLOPES || ADD;
 
 using Patch = SharedTile<16, 64>;
@@ -93,6 +93,13 @@ DEVICE void produce(Memory& m, const Product& p) {
     }
 }
 
+// With few rows the weights' way from memory is most of the time, and it can start before the previous
+// kernel ends: whatever that one writes, L2 stays current. Each lane asks for one step of the first tile.
+DEVICE void prefetch_weights(const Product& p) {
+    int k = lane_id() * TILE_K, column = Schedule(p).column(0) + blockIdx.x % 2 * TILE_N / 2;
+    if (!BACKWARD && p.rows <= 2 * TILE_M && k < p.inner) prefetch_box(p.weight, k, column);
+}
+
 // Starting from the bias takes its loads out of the epilogue, to where the consumer waits anyway.
 DEVICE void start_from_bias(Accumulators& sums, const Product& p, int first_column) {
     UNROLL for (int n = 0; n < TILE_N / 8; n++) {
@@ -146,13 +153,10 @@ struct Epilogue {
     DEVICE int patch_row(int i) const { return row + i % HALVES * 64; }
     DEVICE int patch_column(int i) const { return column + i / HALVES * 64; }
 
-    // Before the tile's product, so that pre has come from memory by its end.
+    // Fetches two patches of pre ahead. Asking for the whole tile at once holds up the product's loads.
     DEVICE void prepare(int tile_row, int tile_column) {
         row = tile_row + warp_id() % 4 * 16, column = tile_column;
-        if (READS_PRE && elect_one()) UNROLL for (int i = 0; i < PATCHES; i++) {
-            if (i < 2) fetch(i, count + i);
-            else prefetch_box(p.pre, patch_column(i), patch_row(i));
-        }
+        if (READS_PRE && elect_one()) UNROLL for (int i = 0; i < min(PATCHES, 2); i++) fetch(i, count + i);
     }
 
     // A rolled loop, in which each patch moves to the first one's registers. Unrolled, the compiler
@@ -231,12 +235,12 @@ DEVICE void consume(Memory& m, const Product& p) {
     Epilogue epilogue{p, m.patches[warp], m.arrived[warp], m.landmark};
     Cursor<STAGES> stage;
     stage.skip(consumer * tiles.steps);
-    for (int i = consumer; tiles.has(i); i += CONSUMERS, stage.skip((CONSUMERS - 1) * tiles.steps)) {
+    for (int i = consumer; tiles.has(i); i += 2, stage.skip(tiles.steps)) {
         Accumulators sums;
         if (!BACKWARD) start_from_bias(sums, p, tiles.column(i));
         epilogue.prepare(tiles.row(i), tiles.column(i));
         if (i) sync_named(1 + consumer, 256);
-        multiply(sums, m, stage, tiles.steps, [&] { if (tiles.has(i + 1)) arrive_named(1 + (consumer + 1) % CONSUMERS, 256); });
+        multiply(sums, m, stage, tiles.steps, [&] { if (tiles.has(i + 1)) arrive_named(2 - consumer, 256); });
         epilogue.run(sums);
     }
     await_stores<0>();
@@ -253,14 +257,15 @@ KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(32 * WARPS + 128, 1) linear_h
         m.landmark.init();
         publish_barriers();
     }
+    if (warp_id() == WARPS) prefetch_weights(p);
     sync_cluster();
     await_previous_kernel();
     if (warp_id() >= WARPS) {
-        shrink_registers<CONSUMERS == 2 ? 24 : 32>();
+        shrink_registers<24>();
         if (warp_id() == WARPS && elect_one()) produce(m, p);
         sync_cluster();  // a block must outlive its partner's last signal to it
     } else {
-        grow_registers<CONSUMERS == 2 ? 240 : 160>();
+        grow_registers<240>();
         consume(m, p);
         sync_cluster();
     }

@@ -1,0 +1,50 @@
+"""Launches every kernel at small, odd sizes, for compute-sanitizer to watch. See test_sanitizer.py."""
+
+import cupy
+import numpy as np
+
+import rawkernels as rk
+from rawkernels.cuda import compiler
+from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TransformerLayer
+from rawkernels.model._planner import Plan
+
+random = np.random.default_rng(0)
+
+
+def train_layer(backend, dtype, config, shape, **options):
+    layer = TransformerLayer(config, backend, dtype)
+    x = backend.asarray(random.standard_normal((*shape, config.hidden_size)), dtype)
+    layer.backward(layer.forward(x, **options))
+
+
+def train_bert(backend):
+    config = BertConfig(301, 128, 1, 2, 264, attn_dropout_checkpoint=True)
+    bert = Bert(config, head="mlm", backend=backend, dtype="float16")
+    ids = random.integers(0, 301, 278)
+    for optimizer in Adam(bert.params, max_grad_norm=1.0), Lamb(bert.params):
+        bert.forward(ids, labels=np.where(ids % 5, -100, ids), lengths=[200, 1, 77])
+        bert.backward()
+        optimizer.step()
+
+
+def main():
+    # The sanitizer knows only allocations, so each buffer gets one of exactly its size.
+    cupy.cuda.set_allocator(None)
+    Plan.bind = lambda plan, backend, _: {b.name: backend.empty(b.shape, b.dtype) for b in plan.buffers}
+
+    backend = rk.get_backend("cuda")
+    train_bert(backend)
+    mask = random.random((2, 1, 131, 131)) > 0.2
+    train_layer(backend, "float16", LayerConfig(160, 2, 72), (2, 131), mask=mask)
+    train_layer(backend, "float16", LayerConfig(64, 2, causal=True), (75,), lengths=[60, 0, 15])
+    train_layer(backend, "float32", LayerConfig(20, 1, 30), (2, 67))
+    backend.time_kernels(lambda: None)
+
+    launched = {entry.variant.source for entry in backend._gpu._kernels}
+    hopper = backend._gpu.properties.family == 90
+    sources = {p.stem for p in compiler.source_folder().glob("*.cu") if hopper or "hopper" not in p.stem}
+    assert launched == sources, sources - launched
+
+
+if __name__ == "__main__":
+    main()
