@@ -1,6 +1,6 @@
 """The three kinds of array that kernels take.
 
-dpnp arrays hold device memory; `Bfloat16Array` stands in for the one type that dpnp lacks; and on the
+dpnp arrays hold device memory; `BitsArray` stands in for them where dpnp lacks the type; and on the
 CPU device a NumPy array is host memory, which kernels use where it is.
 """
 
@@ -12,7 +12,7 @@ import dpnp
 import numpy as np
 from dpnp.tensor import usm_ndarray
 
-from .._dtypes import BFLOAT16, FLOATS, DType
+from .._dtypes import BFLOAT16, FLOAT64, FLOATS, DType
 from .._records import Array
 
 _INTEGERS = "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"
@@ -21,27 +21,25 @@ _INTEGERS = "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int6
 TYPES = {dtype: code for code, dtype in enumerate([*FLOATS, *map(np.dtype, _INTEGERS)])}
 
 
-class Bfloat16Array:
-    """bfloat16 values on a SYCL device. `bits` is a dpnp array of uint16 on the same memory."""
+class BitsArray:
+    """bfloat16 values, or float64 on a device without it. `bits` is a dpnp array of unsigned integers."""
 
-    dtype = BFLOAT16
-
-    def __init__(self, bits: Array) -> None:
-        self.bits = bits
+    def __init__(self, bits: Array, dtype: DType) -> None:
+        self.bits, self.dtype = bits, dtype
         self.shape, self.ndim, self.size, self.strides = bits.shape, bits.ndim, bits.size, bits.strides
-        self.nbytes = 2 * bits.size
+        self.nbytes = dtype.itemsize * bits.size
 
     def __repr__(self) -> str:
-        return f"Bfloat16Array(shape={self.shape}, device={self.device})"
+        return f"BitsArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"
 
     def __len__(self) -> int:
         return len(self.bits)
 
-    def __getitem__(self, index: Any) -> "Bfloat16Array":
-        return Bfloat16Array(self.bits[index])
+    def __getitem__(self, index: Any) -> "BitsArray":
+        return BitsArray(self.bits[index], self.dtype)
 
     def __float__(self) -> float:
-        return float(np.uint16(self.bits.item()).view(BFLOAT16))
+        return float(self.bits.dtype.type(self.bits.item()).view(self.dtype))
 
     def __array__(self, dtype: object = None, copy: object = None) -> Any:
         raise TypeError("This array is on a SYCL device: fetch it with the back end's to_numpy")
@@ -54,19 +52,19 @@ class Bfloat16Array:
         return self.bits.device
 
     @property
-    def T(self) -> "Bfloat16Array":
-        return Bfloat16Array(self.bits.T)
+    def T(self) -> "BitsArray":
+        return BitsArray(self.bits.T, self.dtype)
 
-    def transpose(self, *axes: Any) -> "Bfloat16Array":
-        return Bfloat16Array(self.bits.transpose(*axes))
+    def transpose(self, *axes: Any) -> "BitsArray":
+        return BitsArray(self.bits.transpose(*axes), self.dtype)
 
-    def reshape(self, *shape: Any) -> "Bfloat16Array":
-        return Bfloat16Array(self.bits.reshape(*shape))
+    def reshape(self, *shape: Any) -> "BitsArray":
+        return BitsArray(self.bits.reshape(*shape), self.dtype)
 
 
 def usm(array: Array) -> Any:
     """The `usm_ndarray` under an array in device memory."""
-    return (array.bits if isinstance(array, Bfloat16Array) else array).get_array()
+    return (array.bits if isinstance(array, BitsArray) else array).get_array()
 
 
 def address(array: Array) -> int:
@@ -84,10 +82,14 @@ def is_contiguous(array: Array) -> bool:
     return bool((array if isinstance(array, np.ndarray) else usm(array)).flags.c_contiguous)
 
 
+def has_float64(device: Any) -> bool:
+    return bool(device.has_aspect_fp64)
+
+
 def in_memory(memory: Any, offset: int, shape: Sequence[int], dtype: DType) -> Array:
     """The contiguous array `offset` bytes into a USM allocation."""
-    if dtype == BFLOAT16:
-        return Bfloat16Array(in_memory(memory, offset, shape, np.dtype(np.uint16)))
+    if dtype == BFLOAT16 or (dtype == FLOAT64 and not has_float64(memory.sycl_device)):
+        return BitsArray(in_memory(memory, offset, shape, np.dtype(f"u{dtype.itemsize}")), dtype)
     array = usm_ndarray(
         tuple(shape), dtype, buffer=memory, offset=offset // dtype.itemsize, array_namespace=dpnp
     )

@@ -136,9 +136,11 @@ class SyclBackend:
         self.stream.wait()
 
     def borrow(self, array: object) -> Array | None:
-        if isinstance(array, arrays.Bfloat16Array):
+        if isinstance(array, arrays.BitsArray):
             bits = self.borrow(array.bits)
-            return None if bits is None else array if bits is array.bits else arrays.Bfloat16Array(bits)
+            if bits is array.bits:
+                return array
+            return None if bits is None else arrays.BitsArray(bits, array.dtype)
         if isinstance(array, dpnp.ndarray):
             return self._on_queue(array)
         if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_ONEAPI:

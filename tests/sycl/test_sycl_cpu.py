@@ -129,3 +129,11 @@ def test_memory_is_linear_in_the_sequence_length(device):
     layer = TransformerLayer(LayerConfig(hidden_size=768, num_heads=12), backend=backend, dtype="float32")
     assert layer.workspace_size(1, 4096) <= 8.5 * layer.workspace_size(1, 512)
     assert backend.attention_bits_size(Extent(4096, 1, 4096, 768, 12, 3072, FLOAT32)) == 0
+
+
+def test_the_cpu_benchmarks_run_and_check_their_results_at_toy_size(cpu, capsys):
+    pytest.importorskip("psutil")
+    from benchmarks import cpu as benchmarks
+
+    assert benchmarks.main(["--smoke", "layer-short", "adam"]) == 0
+    assert capsys.readouterr().out.count("ms, PyTorch") == 2

@@ -5,7 +5,7 @@ RAWKERNELS_TEST_BACKENDS=sycl:cpu-as-gpu runs every other test in the same way.
 
 import numpy as np
 import pytest
-from closeness import assert_close
+from closeness import assert_close, assert_same_bits
 from layer_reference import random_weights
 from sycl_devices import open_sycl
 from tiny_bert import flat, random_batch, tiny_bert
@@ -51,3 +51,16 @@ def test_a_masked_layer_in_the_least_local_memory(both, monkeypatch, hidden, hea
     actual, expected = map(run, both)
     for name in expected:
         assert_close(name, actual[name], expected[name], 1e-5)
+
+
+def test_float64_input_on_a_device_without_it(both, monkeypatch):
+    from rawkernels.sycl import arrays
+
+    monkeypatch.setattr(arrays, "has_float64", lambda device: False)
+    values = np.array([1 / 3, -2.5e-3, 1e300, -1e-300, -np.inf, 0])
+    array = both[0].asarray(values)
+    assert (array.dtype, array.bits.dtype, float(array[0])) == (np.float64, np.uint64, 1 / 3)
+    with np.errstate(over="ignore"):
+        assert_same_bits(
+            "narrowed", both[0].to_numpy(both[0].asarray(array, FLOAT32)), values.astype(FLOAT32)
+        )
