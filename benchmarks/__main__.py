@@ -86,7 +86,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _print_case(case: Case, sides: Mapping[str, harness.Facts], elapsed: float) -> None:
+def print_case(case: Case, sides: Mapping[str, harness.Facts], elapsed: float) -> None:
     times = (f"{name} {facts['ms']:.4g} ms" for name, facts in sides.items() if "ms" in facts)
     print(f"[{elapsed:3.0f} s] {case.name}: {', '.join(times)}", flush=True)
     for name, facts in sides.items():
@@ -99,7 +99,7 @@ def _print_case(case: Case, sides: Mapping[str, harness.Facts], elapsed: float) 
             print(f"  {name} FAILED", *tail, sep="\n    ", flush=True)
 
 
-def _print_table(figures: Sequence[results.Figure]) -> None:
+def print_table(figures: Sequence[results.Figure]) -> None:
     lines = [results.HEADINGS, *(figure.cells() for figure in figures)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -136,9 +136,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for case, sides in harness.run(cases, settings, 0.93 * gigabytes):
         measured[case.name] = about | {"sides": sides}
         results.merge(path, measured)
-        _print_case(case, sides, time.monotonic() - start)
+        print_case(case, sides, time.monotonic() - start)
     print(f"\n{device}; the full results are in {path}")
-    _print_table(results.figures(cases, measured))
+    print_table(results.figures(cases, measured))
     return int(any("error" in facts for case in measured.values() for facts in case["sides"].values()))
 
 

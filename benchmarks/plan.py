@@ -16,6 +16,7 @@ class Settings:
     data: Path | None = None
     models: Path | None = None
     timeout: float = 240  # seconds for one side to prepare, or to answer one request
+    cpu: bool = False  # real sizes in fp32 on the CPU, for `benchmarks.cpu`
 
 
 @dataclass(frozen=True)

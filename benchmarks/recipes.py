@@ -23,7 +23,7 @@ _WORDS = [letter * 3 for letter in "abcdefgh"]
 def banking77(bench: Bench) -> dict[str, Any]:
     data, model = _toy_files(bench.scratch) if bench.smoke else (bench.data("banking77"), bench.model(MINILM))
     files = {"data": data / "train.csv", "eval": data / "test.csv", "model": model}
-    return _COMMON | files | {"epochs": 5, "lr": 2e-4}
+    return _COMMON | files | {"epochs": 1 if bench.settings.cpu else 5, "lr": 2e-4}
 
 
 def wikitext2(bench: Bench) -> dict[str, Any]:

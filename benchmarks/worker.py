@@ -45,6 +45,8 @@ class Bench:
 
     def __init__(self, settings: Settings, folder: Path, notify: Callable[[str], None]) -> None:
         self.settings, self.smoke = settings, settings.smoke
+        self.on_gpu = not (settings.smoke or settings.cpu)
+        self.backend_name = "cuda" if self.on_gpu else "sycl:cpu" if settings.cpu else "numpy"
         self.scratch = folder  # its own, and removed afterwards
         self.facts: dict[str, Any] = {}
         self._notify = notify

@@ -15,7 +15,7 @@ from .device import release_memory
 
 def _train(bench: Bench, recipe: Mapping[str, Any], out: Path) -> dict[str, Any]:
     """Run the command as a user would, progress bar included, and read its metrics."""
-    settings = {**recipe, "backend": "numpy" if bench.smoke else "cuda", "out": out}
+    settings = {**recipe, "backend": bench.backend_name, "out": out}
     words = ["train", str(settings.pop("data"))]
     words += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     if status := main(words):
@@ -25,9 +25,10 @@ def _train(bench: Bench, recipe: Mapping[str, Any], out: Path) -> dict[str, Any]
 
 
 def _job(bench: Bench, recipe: Mapping[str, Any]) -> Job:
-    with bench.long_device_work():
-        _train(bench, {**recipe, "epochs": 1}, bench.scratch / "warm-up")  # fills the kernel cache
-        release_memory(bench)
+    if not bench.settings.cpu:  # whose driver has no cache
+        with bench.long_device_work():
+            _train(bench, {**recipe, "epochs": 1}, bench.scratch / "warm-up")  # fills the kernel cache
+            release_memory(bench)
 
     def finish() -> None:
         start = time.perf_counter()

@@ -18,10 +18,9 @@ _SPIN = """extern "C" __global__ void spin(long long cycles) {
 
 
 def open_backend(bench: Bench) -> rawkernels.Backend:
-    if bench.smoke:
-        return rawkernels.get_backend("numpy")
-    _stream().use()
-    return rawkernels.get_backend("cuda")
+    if bench.on_gpu:
+        _stream().use()
+    return rawkernels.get_backend(bench.backend_name)
 
 
 @functools.cache
@@ -34,7 +33,7 @@ def _stream() -> Any:
 
 def graphed(bench: Bench, work: Callable[[], object]) -> Callable[[], object]:
     """`work` as a CUDA graph, as the peers are. It must have run once, so that it compiles nothing now."""
-    if bench.smoke:
+    if not bench.on_gpu:
         return work
     stream = _stream()
     stream.synchronize()
@@ -62,7 +61,7 @@ def fetch(backend: rawkernels.Backend, arrays: Mapping[str, Any]) -> Arrays:
 def release_memory(bench: Bench) -> None:
     """Give the card back whatever is no longer in use."""
     gc.collect()
-    if not bench.smoke:
+    if bench.on_gpu:
         import cupy
 
         cupy.cuda.runtime.deviceSynchronize()

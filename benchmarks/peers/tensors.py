@@ -12,7 +12,7 @@ from ..worker import Bench, Loop
 
 
 def device_of(bench: Bench) -> str:
-    return "cpu" if bench.smoke else "cuda"
+    return "cuda" if bench.on_gpu else "cpu"
 
 
 def put(bench: Bench, array: NDArray[Any] | Tensor, dtype: str | None = None, grad: bool = False) -> Tensor:
@@ -45,7 +45,7 @@ def expect_finite(bench: Bench, tensors: Mapping[str, Tensor]) -> None:
 
 
 def wait(bench: Bench) -> None:
-    if not bench.smoke:
+    if bench.on_gpu:
         torch.cuda.synchronize()
 
 

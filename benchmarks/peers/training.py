@@ -13,7 +13,7 @@ MakeOptimizer = Callable[..., torch.optim.Optimizer]
 
 
 def autocast(bench: Bench) -> torch.autocast:
-    return torch.autocast(device_of(bench), torch.bfloat16)
+    return torch.autocast(device_of(bench), torch.bfloat16, enabled=not bench.settings.cpu)
 
 
 def update(loss: Tensor, parameters: list[Tensor], optimizer: torch.optim.Optimizer, max_norm: float) -> None:

@@ -1,0 +1,81 @@
+"""Time the SYCL back end's CPU device against PyTorch on the same cores, in fp32."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import harness, results
+from .__main__ import print_case, print_table
+from .inputs import Shape
+from .plan import Case, Row, Settings, Side
+
+ADAM_VALUES = 50_000_000
+
+
+def _case(name: str, arguments: dict[str, object], row: Row) -> Case:
+    sides = {
+        "ours": Side(f"benchmarks.cpu_sides:our_{name.partition('-')[0]}", arguments),
+        "pytorch": Side(f"benchmarks.cpu_sides:pytorch_{name.partition('-')[0]}", arguments, peer=True),
+    }
+    return Case(name, "cpu", sides, (row,), gigabytes=1)
+
+
+def _speed_up(work: str, peer: str, target: float | None, fact: str = "ms") -> Row:
+    return Row(work, fact, "ours", ("pytorch",), peer, "speed-up", at_least=target)
+
+
+CASES = (
+    _case("layer-short", {"shape": Shape(8, 128)}, _speed_up("Layer, 8 × 128", "PyTorch", 1.0)),
+    _case("layer-long", {"shape": Shape(2, 512)}, _speed_up("Layer, 2 × 512", "PyTorch", 1.2)),
+    _case("adam", {"size": ADAM_VALUES}, _speed_up("AdamW, 50M values", "PyTorch fused", 1.0)),
+    Case(
+        "workspace",
+        "cpu",
+        {str(n): Side("benchmarks.cpu_sides:workspace", {"shape": Shape(1, n)}) for n in (512, 4096)},
+        (Row("Workspace, sequence 4096", "kept_mb", "4096", ("512",), "sequence 512", "ratio", at_most=8.5),),
+        gigabytes=1,
+    ),
+    Case(
+        "banking77",
+        "cpu",
+        {
+            "ours": Side("benchmarks.ours.command:banking77"),
+            "pytorch": Side("benchmarks.peers.transformers:banking77", peer=True),
+        },
+        (
+            _speed_up("Banking77, one epoch", "Transformers", None, "seconds"),
+            Row("Its test accuracy", "accuracy_percent", "ours", ("pytorch",), "Transformers", "difference"),
+        ),
+        gigabytes=1,
+    ),
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 1 if a side failed or gave a wrong result. A missed target is only reported."""
+    known = [case.name for case in CASES]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"cases (default: all): {' '.join(known)}")
+    parser.add_argument("--data", type=Path, help="folder with banking77/{train,test}.csv")
+    parser.add_argument("--models", type=Path, help="folder with all-MiniLM-L6-v2/")
+    parser.add_argument("--smoke", action="store_true", help="toy sizes, to try the benchmarks themselves")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no case is called {', '.join(sorted(unknown))}; --help lists them")
+    cases = [case for case in CASES if case.name in (options.names or known)]
+    settings = Settings(options.smoke, data=options.data, models=options.models, timeout=3600, cpu=True)
+
+    print(f"{os.cpu_count()} cores, with a load of {os.getloadavg()[0]:.1f} at the start")
+    start, measured = time.monotonic(), results.Results()
+    for case, sides in harness.run(cases, settings, device_gigabytes=1):  # so one case at a time
+        measured[case.name] = {"sides": sides}
+        print_case(case, sides, time.monotonic() - start)
+    print_table(results.figures(cases, measured))
+    return int(any("error" in facts for case in measured.values() for facts in case["sides"].values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
