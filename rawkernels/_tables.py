@@ -1,7 +1,7 @@
 """From users' arrays to the rows of a multi-tensor update."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -67,6 +67,11 @@ def borrow_flag(backend: Backend, name: str, value: object) -> Array:
     if flag.size != 1 or flag.dtype.kind not in "biu":
         raise TypeError(f"{name}: got {flag.size} values of dtype {flag.dtype}, expected one integer")
     return (flag if on_device else backend.asarray(flag)).reshape(1)
+
+
+def object_ids(objects: Iterable[object], count: int = -1) -> bytes:
+    """The objects' addresses, gathered without running any Python for each."""
+    return np.fromiter(objects, object, count).tobytes()
 
 
 def _footprint(backend: Backend, array: Array) -> NDArray[Any]:

@@ -1,0 +1,249 @@
+"""What the fused optimizers share: state, checkpoints, GradScaler and the order of a step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rawkernels._checks import as_flag, as_number, check_shape
+from rawkernels._records import Array, Update
+
+from .._optimizers import checked_update
+from ._tensors import as_array
+from ._update_plan import FIELDS, Part, UpdatePlan, with_gradients
+
+_NARROW = torch.float16, torch.bfloat16
+
+
+def _scalar(part: Part, value: Tensor | None) -> Array | None:
+    if value is None:
+        return None
+    return as_array(part.backend, value.detach().to(part.device, torch.float32).reshape(1))
+
+
+def _stored_steps(group: Mapping[str, Any], states: Sequence[Mapping[str, Any]]) -> list[float]:
+    """Each parameter's count of updates, from any of three libraries' checkpoints.
+
+    PyTorch counts for each parameter and Apex for the group. DeepSpeed's Adam has a plain integer for
+    each, but advances only the last, so that all the others have had that many updates too.
+    """
+    given = [state.get("step", group.get("step")) for state in states]
+    if any(step is None for step in given):
+        raise ValueError(
+            "state_dict: got a state without 'step', expected one from an Adam or LAMB optimizer"
+        )
+    steps = [float(step) for step in given]
+    latest = max(steps, default=0)
+    if all(type(step) is int for step in given) and "bias_correction" in group and "max_coeff" not in group:
+        return [latest] * len(steps)
+    return [
+        step or latest * bool(state["exp_avg_sq"].any()) for step, state in zip(steps, states, strict=True)
+    ]
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    _step_supports_amp_scaling = True  # so GradScaler leaves `grad_scale` and `found_inf`, and never waits
+
+    def __init__(
+        self,
+        params: Any,
+        defaults: dict[str, Any],
+        set_grad_none: bool,
+        fp32_moments: bool,
+        master_weights: bool,
+    ) -> None:
+        self.set_grad_none = as_flag("set_grad_none", set_grad_none)
+        self.fp32_moments = as_flag("fp32_moments", fp32_moments)
+        self.master_weights = as_flag("master_weights", master_weights)
+        self._plan: UpdatePlan | None = None
+        self._planned_for: object = None
+        super().__init__(params, defaults)
+        for group in self.param_groups:
+            self._update(group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = "set_grad_none", "fp32_moments", "master_weights"
+        return super().__getstate__() | {name: getattr(self, name) for name in options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._plan = self._planned_for = None
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def _update(self, group: Mapping[str, Any]) -> Update:
+        """A group's settings, checked. A learning rate on a device is left for the kernel to read."""
+        lr, betas = group["lr"], group["betas"]
+        if isinstance(lr, Tensor):
+            if lr.numel() != 1:
+                raise ValueError(f"lr: got a tensor of {lr.numel()} values, expected one")
+            lr = lr.item() if lr.is_cpu else 1.0
+        if isinstance(betas, list | tuple):
+            betas = [beta.item() if isinstance(beta, Tensor) else beta for beta in betas]
+        update = checked_update(betas, group["eps"], group["weight_decay"], group["bias_correction"])
+        return update._replace(lr=as_number("lr", lr, 0), grad_factor=-1.0 if group.get("maximize") else 1.0)
+
+    def _launch(self, parts: Sequence[Part], updates: Sequence[Update]) -> None:
+        raise NotImplementedError
+
+    # State
+
+    def _state_types(self, param: Tensor, group: Mapping[str, Any]) -> dict[str, torch.dtype]:
+        narrow = param.dtype in _NARROW
+        moments = torch.float32 if narrow and self.fp32_moments else param.dtype
+        types = {"step": torch.float32, "exp_avg": moments, "exp_avg_sq": moments}
+        if group.get("amsgrad"):
+            types["max_exp_avg_sq"] = moments
+        if narrow and self.master_weights:
+            types["master_param"] = torch.float32
+        return types
+
+    def _complete_state(
+        self, name: str, param: Tensor, group: Mapping[str, Any], state: dict[str, Any]
+    ) -> tuple[str, ...]:
+        """Create what `state` lacks, and bring the rest to the parameter's device and our types."""
+        types = self._state_types(param, group)
+        for key, dtype in types.items():
+            value = state.get(key)
+            if key == "step":
+                if not (isinstance(value, Tensor) and (value.dtype, value.device) == (dtype, param.device)):
+                    state[key] = torch.full(
+                        (), 0.0 if value is None else float(value), dtype=dtype, device=param.device
+                    )
+            elif value is None:
+                state[key] = (
+                    param.detach().to(dtype)
+                    if key == "master_param"
+                    else torch.zeros_like(param, dtype=dtype)
+                )
+            else:
+                if value.shape != param.shape:
+                    check_shape(f"{key} of {name}", value, param.shape)
+                state[key] = value.to(param.device, dtype)
+        return tuple(types)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from our checkpoint, or one of torch.optim.Adam or AdamW, Apex or DeepSpeed."""
+        restored: dict[Tensor, dict[str, Any]] = {}
+
+        # PyTorch would round the state to each parameter's type, so it travels around that step.
+        def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            sizes = [
+                [len(group["params"]) for group in groups]
+                for groups in (given["param_groups"], self.param_groups)
+            ]
+            if sizes[0] != sizes[1]:
+                raise ValueError(f"state_dict: got groups of {sizes[0]} parameters, expected {sizes[1]}")
+            groups = []
+            for own, saved in zip(self.param_groups, given["param_groups"], strict=True):
+                groups.append({key: value for key, value in (own | saved).items() if key != "step"})
+                self._update(groups[-1])
+                found = [
+                    (i, p)
+                    for i, p in zip(saved["params"], own["params"], strict=True)
+                    if given["state"].get(i)
+                ]
+                states = [given["state"][i] for i, _ in found]
+                if not all({"exp_avg", "exp_avg_sq"} <= state.keys() for state in states):
+                    raise ValueError(
+                        "state_dict: got a state without both moments, expected Adam's or LAMB's"
+                    )
+                for (i, param), state, step in zip(found, states, _stored_steps(saved, states), strict=True):
+                    copy = {
+                        k: v.clone() if k in FIELDS and isinstance(v, Tensor) else v for k, v in state.items()
+                    }
+                    restored[param] = copy | {"step": step}
+                    self._complete_state(f"parameter {i}", param, groups[-1], restored[param])
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(restored), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    # A step
+
+    def _current_plan(self) -> tuple[UpdatePlan, list[Tensor]]:
+        params: list[Tensor] = []
+        grads: list[Tensor] = []
+        counts = []
+        for group in self.param_groups:
+            group_params, group_grads = with_gradients(group["params"])
+            params += group_params
+            grads += group_grads
+            counts.append(len(group_params))
+        options = (
+            counts,
+            [group.get("amsgrad") for group in self.param_groups],
+            self.fp32_moments,
+            self.master_weights,
+        )
+        if (
+            self._plan is None
+            or options != self._planned_for
+            or not self._plan.follow(params, grads, self.state)
+        ):
+            self._plan = None
+            for param, grad in zip(params, grads, strict=True):
+                _check_parameter(param, grad)
+            places = [i for i, count in enumerate(counts) for _ in range(count)]
+            groups = [
+                (i, self._complete_state("a parameter", param, self.param_groups[i], self.state[param]))
+                for i, param in zip(places, params, strict=True)
+            ]
+            self._plan, self._planned_for = UpdatePlan(params, grads, self.state, groups), options
+        return self._plan, params
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Returns what `closure` does."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        settings = [self._update(group) for group in self.param_groups]
+        plan, params = self._current_plan()
+        updates = []
+        for part in plan.parts:
+            lr = self.param_groups[part.group]["lr"]
+            updates.append(
+                settings[part.group]._replace(
+                    lr_scale=_scalar(part, lr) if isinstance(lr, Tensor) and not lr.is_cpu else None,
+                    grad_scale=_scalar(part, getattr(self, "grad_scale", None)),
+                    skip=_scalar(part, getattr(self, "found_inf", None)),
+                )
+            )
+        self._launch(plan.parts, updates)
+        for part in plan.parts:
+            for tensor, stand_in in part.written:
+                tensor.copy_(stand_in)
+            part.staged.clear()
+            part.written.clear()
+        torch.autograd.graph.increment_version(params)
+        return loss
+
+
+def _check_parameter(param: Tensor, grad: Tensor) -> None:
+    if param.layout != torch.strided or grad.layout != torch.strided:
+        raise RuntimeError(
+            "params: got a sparse gradient, expected dense ones; torch.optim.SparseAdam takes those"
+        )
+    for tensor in param, grad:
+        if tensor.dtype not in (torch.float32, torch.float64, *_NARROW) or (
+            tensor.dtype == torch.float64 and not tensor.is_cpu
+        ):
+            raise TypeError(
+                f"params: got dtype {tensor.dtype}, expected float32, float16 or bfloat16 on {tensor.device}"
+            )
+        if tensor.numel() and not tensor.data_ptr():
+            raise TypeError(
+                f"params: got a {type(tensor).__name__} without memory of its own, expected a plain tensor"
+            )
+    if (grad.shape, grad.device) != (param.shape, param.device):
+        raise ValueError(
+            f"params: got a gradient of shape {list(grad.shape)} on {grad.device},"
+            f" expected {list(param.shape)} on {param.device}"
+        )
