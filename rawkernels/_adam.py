@@ -1,8 +1,7 @@
 """`multi_tensor_adam`, and the cache that makes a repeated call cost one launch."""
 
-import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from ._tables import (
     borrow_tensor,
     callers_stream,
     check_disjoint,
+    object_ids,
     table_rows,
 )
 
@@ -30,28 +30,36 @@ class _Known(NamedTuple):
     """The table of an earlier call. It keeps no tensor alive, and is forgotten when one dies."""
 
     identity: list[bytes]
-    layout: list[Any] | None  # of PyTorch's tensors, whose storage can be swapped under one object
+    readings: list[tuple[Callable[[TensorLists], object], object]]  # where identity does not settle it
     backend: Backend
     table: Any
     watchers: list[weakref.ref[Any]]
 
 
 _known: dict[object, _Known] = {}
-_torch_layout = operator.attrgetter("shape", "dtype")
 
 
 def _identity(tensor_lists: TensorLists) -> list[bytes]:
-    """The objects' addresses, gathered without running any Python for each."""
-    return [np.fromiter(tensors, object, len(tensors)).tobytes() for tensors in tensor_lists]
+    return [object_ids(tensors, len(tensors)) for tensors in tensor_lists]
 
 
-def _layout(tensor_lists: TensorLists) -> list[Any]:
-    return [(t.data_ptr(), _torch_layout(t), t.is_contiguous()) for tensors in tensor_lists for t in tensors]
+def _torch_layout(tensor_lists: TensorLists) -> object:
+    """PyTorch can swap the storage under a tensor."""
+    return [(t.data_ptr(), t.shape, t.dtype, t.is_contiguous()) for tensors in tensor_lists for t in tensors]
+
+
+def _owners(tensor_lists: TensorLists) -> list[Any]:
+    """What to watch. A dpnp array takes no weak reference, but the one that it wraps does."""
+    return [t.get_array() if hasattr(t, "get_array") else t for tensors in tensor_lists for t in tensors]
+
+
+def _owner_ids(tensor_lists: TensorLists) -> object:
+    return object_ids(_owners(tensor_lists))
 
 
 def _recall(tensor_lists: TensorLists, identity: list[bytes]) -> _Known | None:
     for known in list(_known.values())[::-1]:  # a copy, since a dying tensor may remove one
-        if known.identity == identity and (known.layout is None or known.layout == _layout(tensor_lists)):
+        if known.identity == identity and all(read(tensor_lists) == was for read, was in known.readings):
             return known
     return None
 
@@ -61,9 +69,9 @@ def _remember(tensor_lists: TensorLists, arrays: TensorLists, backend: Backend, 
     given = [tensor for tensors in tensor_lists for tensor in tensors]
     borrowed = (array for column in arrays for array in column)
     if all(a is b and not isinstance(a, np.ndarray) for a, b in zip(given, borrowed, strict=True)):
-        layout = None
+        readers = [] if _owner_ids(tensor_lists) == object_ids(given) else [_owner_ids]
     elif all(hasattr(tensor, "data_ptr") for tensor in given):
-        layout = _layout(tensor_lists)
+        readers = [_torch_layout]
     else:
         return
     key, known = object(), _known
@@ -71,8 +79,9 @@ def _remember(tensor_lists: TensorLists, arrays: TensorLists, backend: Backend, 
     def forget(_: object) -> None:
         known.pop(key, None)
 
-    watchers = [weakref.ref(tensor, forget) for tensor in given]
-    known[key] = _Known(_identity(tensor_lists), layout, backend, table, watchers)
+    watchers = [weakref.ref(owner, forget) for owner in _owners(tensor_lists)]
+    readings = [(read, read(tensor_lists)) for read in readers]
+    known[key] = _Known(_identity(tensor_lists), readings, backend, table, watchers)
     for oldest in tuple(known)[:-_CACHE_SIZE]:
         known.pop(oldest, None)
 

@@ -8,7 +8,7 @@ import torch
 from closeness import assert_close, assert_same_bits
 
 import rawkernels as rk
-from rawkernels._dtypes import as_dtype
+from rawkernels._adam import _owners
 
 GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "optimizers.npz")
 SETTINGS = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "step": 1, "mode": 1}
@@ -27,7 +27,10 @@ def adam(lists, **changes):
 def unit_lists(backend, shapes, dtypes=None):
     """p = g = 1, so that each step takes lr off p."""
     pairs = list(zip(shapes, dtypes or ["float32"] * len(shapes), strict=True))
-    return [[backend.asarray(np.full(s, value, as_dtype(d))) for s, d in pairs] for value in (1, 1, 0, 0)]
+    lists = [[backend.zeros(shape, dtype) for shape, dtype in pairs] for _ in range(4)]
+    for array in lists[0] + lists[1]:
+        backend.upload(np.ones(array.shape, array.dtype), array)
+    return lists
 
 
 def assert_all(backend, array, value):
@@ -91,11 +94,11 @@ def test_a_changed_list_is_noticed_and_no_tensor_is_kept_alive(backend):
     lists = unit_lists(backend, [3, 3, 3])
     adam(lists)
     adam(lists, step=2)
-    old, watcher = lists[1][1], weakref.ref(lists[1][2])
-    lists[1][1] = backend.asarray(np.full(3, 5, np.float32))
+    old, watcher = lists[1][1], weakref.ref(_owners(lists)[5])
+    lists[1][1] = unit_lists(backend, [3])[1][0]
     adam(lists, step=3)
     assert_all(backend, old, 0.8)
-    assert_all(backend, lists[1][1], 4.9)
+    assert_all(backend, lists[1][1], 0.9)
     del lists
     gc.collect()
     assert watcher() is None
