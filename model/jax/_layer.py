@@ -1,0 +1,188 @@
+"""One transformer layer as a differentiable JAX function.
+
+Each direction is one callback that queues the layer's kernels. XLA owns all memory: what backward
+needs is a residual, and scratch is an output that nobody reads.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from rawkernels._backend import Backend
+from rawkernels._checks import as_integer, as_number, check_shape
+from rawkernels._dtypes import FLOATS
+from rawkernels._records import Extent
+
+from .._binding import Layout, bind, cached_layout, gap_after, weight_views
+from .._layer_config import LayerConfig, initial_distribution, parameter_shapes
+from .._layer_core import Tokens
+from .._layer_memory import layer_extent
+from .._masks import MaskForm, mask_form
+from ._buffers import address, as_array, backend_in_callback, like, possible_backends, spec
+
+
+class _Static(NamedTuple):
+    config: LayerConfig
+    extent: Extent
+    mask: MaskForm | None
+
+    def layout(self, backend: Backend, for_backward: bool) -> Layout:
+        mask_shape = self.mask.prepared if self.mask else (0,)
+        return cached_layout(backend, self.config, 1, self.extent, mask_shape, for_backward)
+
+    def memory(self, for_backward: bool) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        """The saved bytes and the scratch, large enough for any back end."""
+        layouts = [self.layout(backend, for_backward) for backend in possible_backends(self.extent.dtype)]
+        saved, scratch = (
+            max(sizes) for sizes in zip(*((a.saved.size, a.scratch.size) for a in layouts), strict=True)
+        )
+        return spec((max(saved, 1),), np.uint8), spec((max(scratch, 1),), np.uint8)
+
+
+def _queue(static: _Static, for_backward: bool, context: Any, results: Any, arguments: Any) -> None:
+    """The callback: forward if the results have a "y", and otherwise backward."""
+    buffers, extent = arguments | results, static.extent
+    with backend_in_callback(context, buffers["x"], extent.dtype) as backend:
+        memory = (address(backend, buffers[name]) for name in ("weights", "saved", "scratch"))
+        stack, prepared = bind(static.layout(backend, for_backward), *memory)
+        names = buffers.keys() & {"x", "y", "dy", "dx", "offsets", "key", "mask"}
+        arrays = {name: as_array(backend, buffers[name]) for name in names}
+        if static.mask:
+            with backend.operations() as ops:
+                ops.prepare_mask(arrays["mask"], static.mask.causal, prepared)
+        tokens = Tokens(
+            arrays["offsets"], extent.max_length, prepared if static.mask else None, arrays.get("key")
+        )
+        if "y" in results:
+            stack.forward(tokens, arrays["x"], arrays["y"])
+        else:
+            grads = weight_views(
+                backend, static.config, 1, extent.dtype, address(backend, results["dweights"])
+            )
+            stack.backward(tokens, arrays["x"], arrays["dy"], arrays["dx"], grads, accumulate=False)
+
+
+def _call(static: _Static, for_backward: bool, results: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    offsets = np.arange(static.extent.sequences + 1, dtype=np.int32) * static.extent.max_length
+    callback = functools.partial(_queue, static, for_backward)
+    return buffer_callback(callback, results, vmap_method="sequential")(arguments | {"offsets": offsets})
+
+
+def _forward(static: _Static, for_backward: bool, arguments: dict[str, Any]) -> Any:
+    saved, scratch = static.memory(for_backward)
+    y = like(arguments["x"])
+    return _call(static, for_backward, {"y": y, "saved": saved, "scratch": scratch}, arguments)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _layer(static: _Static, x: jax.Array, weights: jax.Array, constants: dict[str, jax.Array]) -> Any:
+    return _forward(static, False, {"x": x, "weights": weights, **constants})["y"]
+
+
+def _layer_forward(static: _Static, x: jax.Array, weights: jax.Array, constants: dict[str, jax.Array]) -> Any:
+    arguments = {"x": x, "weights": weights, **constants}
+    results = _forward(static, True, arguments)
+    return results["y"], arguments | {"saved": results["saved"]}
+
+
+def _layer_backward(static: _Static, kept: dict[str, jax.Array], dy: jax.Array) -> Any:
+    results = {f"d{name}": like(kept[name]) for name in ("x", "weights")}
+    gradients = _call(static, True, results | {"scratch": static.memory(True)[1]}, kept | {"dy": dy})
+    return gradients["dx"], gradients["dweights"], None
+
+
+_layer.defvjp(_layer_forward, _layer_backward)
+
+
+@jax.custom_jvp
+def _constant(mask: jax.Array) -> jax.Array:
+    return mask
+
+
+@_constant.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    raise ValueError("mask: got one that is differentiated, expected a constant; see jax.lax.stop_gradient")
+
+
+@functools.partial(jax.jit, static_argnums=0)  # so that calls outside of jit compile once
+def _apply(static: _Static, params: Any, x: jax.Array, mask: jax.Array | None, key: Any) -> jax.Array:
+    shapes = parameter_shapes(static.config)
+    pieces = [
+        jnp.pad(params[n].astype(x.dtype).ravel(), (0, gap_after(math.prod(s)))) for n, s in shapes.items()
+    ]
+    constants = {}
+    if key is not None:
+        constants["key"] = jax.random.bits(key, (2,), np.uint32)
+    if mask is not None and static.mask:
+        given = static.mask.given
+        constants["mask"] = jnp.broadcast_to(_constant(mask).reshape(given), (*given[:3], x.shape[1]))
+    y: jax.Array = _layer(static, x.reshape(-1, x.shape[2]), jnp.concatenate(pieces), constants)
+    return y.reshape(x.shape)
+
+
+def _floats(name: str, value: Any, shape: tuple[int | str, ...]) -> jax.Array:
+    array = jnp.asarray(value)
+    check_shape(name, array, shape)
+    if array.dtype not in FLOATS:
+        raise TypeError(f"{name}: got dtype {array.dtype}, expected float32, float16 or bfloat16")
+    return array
+
+
+def _check_config(config: object) -> None:
+    if not isinstance(config, LayerConfig):
+        raise TypeError(f"config: got a {type(config).__name__}, expected a LayerConfig")
+
+
+def transformer_layer(
+    params: Mapping[str, Any], x: Any, mask: Any = None, *, config: LayerConfig, key: Any = None
+) -> jax.Array:
+    """The layer's output for `x` [batch, sequence, hidden], computed in the type of `x`.
+
+    `params` has DeepSpeed's twelve names. A bool or integer `mask` says which keys to keep, and a 4-D
+    float one is added to the scores. Dropout is drawn from `key`, and is off without one.
+    """
+    _check_config(config)
+    shapes = parameter_shapes(config)
+    if not isinstance(params, Mapping) or params.keys() != shapes.keys():
+        got = list(params) if isinstance(params, Mapping) else f"a {type(params).__name__}"
+        raise ValueError(f"params: got {got}, expected a mapping of {', '.join(shapes)}")
+    weights = {name: _floats(f"params[{name!r}]", params[name], shape) for name, shape in shapes.items()}
+    inputs = _floats("x", x, ("batch", "sequence", config.hidden_size))
+    batch, length, form = *inputs.shape[:2], None
+    if mask is not None:
+        mask = jnp.asarray(mask)
+        if mask.dtype not in FLOATS and mask.dtype.kind not in "biu":
+            raise TypeError(f"mask: got dtype {mask.dtype}, expected bools, integers or floats")
+        form = mask_form("mask", mask.shape, mask.dtype in FLOATS, config, batch, length)
+    if not inputs.size:
+        return inputs
+    static = _Static(config, layer_extent(config, inputs.dtype, batch * length, batch, length), form)
+    y: jax.Array = _apply(static, weights, inputs, mask, key)
+    return y
+
+
+def init_params(
+    key: Any,
+    config: LayerConfig,
+    dtype: Any = np.float32,
+    initializer_range: float = 0.02,
+    num_layers: int = 0,
+) -> dict[str, jax.Array]:
+    """Starting weights for `transformer_layer`. With `num_layers`, they follow `adjust_init_range`."""
+    _check_config(config)
+    deviation, depth = (
+        as_number("initializer_range", initializer_range, 0),
+        as_integer("num_layers", num_layers, 0),
+    )
+    shapes, params = parameter_shapes(config), {}
+    for (name, shape), own_key in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True):
+        mean, spread = initial_distribution(name, deviation, depth)
+        values = spread * jax.random.normal(own_key, shape) if spread else jnp.full(shape, mean)
+        params[name] = values.astype(dtype)
+    return params

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests share the GPU
+
+
+@pytest.fixture(autouse=True)
+def on_the_back_end(backend, monkeypatch):
+    jax = pytest.importorskip("jax")
+    monkeypatch.setenv("RAWKERNELS_BACKEND", backend.spec)
+    try:
+        device = jax.devices("gpu" if backend.name == "cuda" else "cpu")[0]
+    except RuntimeError as error:
+        pytest.skip(str(error))
+    with jax.default_device(device):
+        yield

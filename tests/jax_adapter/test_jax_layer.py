@@ -1,0 +1,139 @@
+import dataclasses
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from closeness import assert_close
+from layer_reference import TOLERANCES, random_weights, reference
+
+from rawkernels.model import LayerConfig
+from rawkernels.model._layer_config import parameter_shapes
+
+jax = pytest.importorskip("jax")
+from rawkernels.model.jax import init_params, transformer_layer  # noqa: E402
+
+GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "layer.npz")
+CONFIG = LayerConfig(36, 3, 50, attn_dropout=0.2, hidden_dropout=0.1)
+layer = functools.partial(transformer_layer, config=CONFIG)
+
+
+def inputs(config=CONFIG, dtype=np.float32, shape=(2, 9)):
+    random = np.random.default_rng(0)
+    x, dy = random.standard_normal((2, *shape, config.hidden_size), np.float32).astype(dtype)
+    return random_weights(config, dtype, random), x, dy
+
+
+def results(function, params, x, dy):
+    y, pull_back = jax.vjp(function, params, x)
+    grads, dx = pull_back(dy)
+    return {"y": y, "dx": dx, **grads}
+
+
+def assert_all_close(actual, expected, tolerance):
+    assert actual.keys() == expected.keys()
+    for name, value in actual.items():
+        assert_close(name, value, expected[name], tolerance)
+
+
+def key_bits(key):
+    return np.asarray(jax.random.bits(key, (2,), np.uint32))
+
+
+@pytest.mark.parametrize("form", ["pre", "post"])
+def test_matches_deepspeed(form):
+    sizes = GOLDEN["x"].shape[2], int(GOLDEN["num_heads"]), len(GOLDEN["inter_b"])
+    config = LayerConfig(*sizes, pre_layer_norm=form == "pre")
+    params = {name: GOLDEN[name] for name in parameter_shapes(config)}
+    function = functools.partial(transformer_layer, mask=GOLDEN["mask"], config=config)
+    for name, value in results(function, params, GOLDEN["x"], GOLDEN["dy"]).items():
+        assert_close(name, value, GOLDEN[f"{form}_{'d_' * (name in params)}{name}"], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "mask"),
+    [
+        (CONFIG, np.arange(9) < [[9], [5]]),
+        (LayerConfig(128, 2, 256, pre_layer_norm=False, gelu="erf"), None),
+        (
+            dataclasses.replace(CONFIG, causal=True, normalize_invertible=True, gelu_checkpoint=True),
+            np.random.default_rng(1).standard_normal((2, 1, 9, 9), np.float32),
+        ),
+    ],
+)
+def test_gradients_with_dropout_under_jit(dtype, config, mask):
+    (params, x, dy), key = inputs(config, dtype), jax.random.key(3)
+    masters = {name: weight.astype(np.float32) for name, weight in params.items()}
+
+    @jax.jit
+    def run(masters, x, dy, mask, key):
+        return results(
+            functools.partial(transformer_layer, mask=mask, config=config, key=key), masters, x, dy
+        )
+
+    actual = run(masters, x, dy, mask, key)
+    assert (actual["y"].dtype, actual["inter_w"].dtype) == (dtype, np.float32)
+    assert_all_close(actual, reference(config, params, x, dy, mask, key=key_bits(key)), TOLERANCES[dtype])
+    plain = transformer_layer(masters, x, mask, config=config)  # no key, so no dropout
+    assert_close("y", plain, reference(config, params, x, dy, mask)["y"], TOLERANCES[dtype])
+
+
+def test_vmap_gives_each_example_its_gradient():
+    (params, x, dy), keys = inputs(), jax.random.split(jax.random.PRNGKey(0), 2)
+
+    def one(x, dy, key):
+        return results(functools.partial(layer, key=key), params, x[None], dy[None])
+
+    batched = jax.jit(jax.vmap(one))(x, dy, keys)
+    for i in range(2):
+        expected = reference(CONFIG, params, x[i : i + 1], dy[i : i + 1], key=key_bits(keys[i]))
+        assert_all_close({name: value[i] for name, value in batched.items()}, expected, 1e-4)
+
+
+@pytest.mark.parametrize("wrap", [lambda body: body, jax.checkpoint], ids=["kept", "checkpoint"])
+def test_scan_equals_a_loop(wrap):
+    _, x, dy = inputs()
+    keys, mask = jax.random.split(jax.random.key(0), 3), np.zeros((2, 1, 1, 9), np.float32)
+    layers = [random_weights(CONFIG, np.float32, np.random.default_rng(seed)) for seed in range(3)]
+    stacked = {name: np.stack([weights[name] for weights in layers]) for name in layers[0]}
+
+    def scanned(stacked, x):
+        return jax.lax.scan(
+            wrap(lambda h, own: (layer(own[0], h, mask, key=own[1]), None)), x, (stacked, keys)
+        )[0]
+
+    def looped(stacked, x):
+        for i, key in enumerate(keys):
+            x = layer({name: weights[i] for name, weights in stacked.items()}, x, mask, key=key)
+        return x
+
+    actual = jax.jit(functools.partial(results, scanned))(stacked, x, dy)
+    assert_all_close(actual, results(looped, stacked, x, dy), 1e-5)
+
+
+def test_starting_weights():
+    params = jax.device_get(init_params(jax.random.key(0), LayerConfig(64, 2, 64), num_layers=2))
+    assert [params[name].std() for name in ("inter_w", "attn_ow")] == pytest.approx([0.02, 0.01], 0.05)
+    assert (params["norm_w"] == 1).all() and not params["norm_b"].any()
+
+
+def test_an_empty_batch():
+    params, x, dy = inputs(shape=(0, 9))
+    actual = results(layer, params, x, dy)
+    assert actual["y"].shape == x.shape and not actual["inter_w"].any()
+
+
+def test_bad_input():
+    params, x, _ = inputs()
+    for arguments, message in [
+        ((params, x[..., :5]), r"x: got shape \[2, 9, 5\]"),
+        ((params, x.astype(np.int32)), "x: got dtype int32"),
+        ((params | {"inter_b": x[0, 0]}, x), r"params\['inter_b'\]: got shape \[36\], expected \[50\]"),
+        ((params | {"extra": x}, x), "params: got"),
+        ((params, x, np.ones((2, 9), np.float32)), "2-D float mask"),
+        ((params, x, np.ones((2, 8), bool)), r"mask: got shape \[2, 8\]"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            layer(*arguments)
+    with pytest.raises(ValueError, match="mask: got one that is differentiated"):
+        jax.grad(lambda mask: layer(params, x, mask).sum())(np.zeros((2, 1, 9, 9), np.float32))
