@@ -172,6 +172,7 @@ def _granule(count: int) -> int:
     return max(8, min(power // 2, 128), power // 16)
 
 
+@functools.lru_cache(4096)
 def _bucket(count: int) -> int:
     return max(-(-count // _granule(count)), 1) * _granule(count)
 

@@ -66,6 +66,8 @@ class Tables(NamedTuple):
 class Optimizer(ABC):
     """What `Adam` and `Lamb` share. `prepare` and `queue` are for `TrainStep`, and may change."""
 
+    _OPTIONS: tuple[str, ...] = ("bias_correction", "max_grad_norm")
+
     def __init__(
         self,
         params: Arrays,
@@ -99,8 +101,7 @@ class Optimizer(ABC):
         scale = INITIAL_LOSS_SCALE if self._scaling else 1.0 if loss_scale is None else loss_scale
         self._first_scale = as_number("loss_scale", scale, above=0)
         self._always_measures = as_flag("skip_nonfinite", skip_nonfinite) or loss_scale is not None
-        self._settings()  # refuses bad ones before the model's loss scale is touched
-        self._current_rates()
+        self._checked = self._given(), self._settings(), self._base_rates()
 
         state.start_scale(self._first_scale)
         self._rates = self.backend.zeros(len(self.groups), FLOAT32)
@@ -155,9 +156,14 @@ class Optimizer(ABC):
     def _factor(self) -> float:
         return 1.0 if self.schedule is None else as_number("schedule(step)", self.schedule(self.steps), 0)
 
-    def _current_rates(self) -> list[float]:
-        factor = self._factor()
-        return [factor * as_number("lr", group.get("lr", self.lr), 0) for group in self.groups]
+    def _base_rates(self) -> list[float]:
+        return [as_number("lr", group.get("lr", self.lr), 0) for group in self.groups]
+
+    def _given(self) -> tuple[object, ...] | None:
+        """The settings unchecked, to notice a change cheaply; None if one could change in place."""
+        values = [getattr(self, name) for name in (*_GROUP_SETTINGS, *self._OPTIONS)]
+        values += [group.get(name, ...) for group in self.groups for name in _GROUP_SETTINGS]
+        return tuple(values) if all(value.__hash__ for value in values) else None
 
     def _tables(self, grads: Mapping[Name, Array], staging: Staging) -> Tables:
         names = [[name for name in members if name in grads] for members in self._members]
@@ -168,7 +174,12 @@ class Optimizer(ABC):
 
     def prepare(self) -> Settings:
         """Check the settings and upload the next step's learning rates."""
-        settings, rates = self._settings(), self._current_rates()
+        given = self._given()
+        if given is None or given != self._checked[0]:
+            self._checked = given, self._settings(), self._base_rates()
+        _, settings, base_rates = self._checked
+        factor = self._factor()
+        rates = [factor * rate for rate in base_rates]
         if rates != self._uploaded_rates:
             self.backend.upload(np.array(rates, FLOAT32), self._rates)
             self._uploaded_rates = rates
@@ -257,6 +268,8 @@ class Adam(Optimizer):
     loss scaling or `skip_nonfinite`, a step whose gradients are not finite changes no weight.
     """
 
+    _OPTIONS = (*Optimizer._OPTIONS, "adam_w_mode")
+
     def __init__(self, params: Arrays, *args: Any, adam_w_mode: bool = True, **options: Any) -> None:
         self.adam_w_mode = adam_w_mode
         super().__init__(params, *args, **options)
@@ -270,6 +283,8 @@ class Adam(Optimizer):
 
 class Lamb(Optimizer):
     """LAMB: each tensor's step is scaled by ‖weights‖ / ‖update‖, within limits. Otherwise like `Adam`."""
+
+    _OPTIONS = (*Optimizer._OPTIONS, "eps_inside_sqrt", "min_coeff", "max_coeff")
 
     def __init__(
         self,
