@@ -5,6 +5,7 @@ from ._bert_config import BertConfig
 from ._layer import Encoder, TransformerLayer
 from ._layer_config import LayerConfig
 from ._optimizers import Adam, Lamb
+from ._profile import profile, tune
 from ._schedule import Schedule
 from ._train_step import TrainStep
 from ._training.inference import embed, predict
@@ -22,5 +23,7 @@ __all__ = [
     "TransformerLayer",
     "embed",
     "predict",
+    "profile",
     "train",
+    "tune",
 ]

@@ -12,6 +12,7 @@ from typing import Any
 
 import rawkernels
 
+from ._profile_commands import add_model_arguments, add_tuning_arguments, run_profile, run_tune
 from ._training.files import writing
 from ._training.inference import embed, predict
 from ._training.info import describe
@@ -98,6 +99,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--dtype", help="fp32, or bf16 or fp16 for speed (default: fp32)")
         for name in _SHARED:
             _add_setting(command, name)
+    add_model_arguments(add("profile", run_profile, "Time each kernel of a step."))
+    add_tuning_arguments(add("tune", run_tune, "Store the fastest kernel for each matrix product of a step."))
     add("info", lambda: print(*describe(), sep="\n"), "List back ends, devices and what is missing.")
     return parser
 
