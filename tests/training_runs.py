@@ -56,7 +56,8 @@ def words(settings):
 
 
 def start(settings, launcher=(), program=("-m", "rawkernels"), **options):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    # Ranks share the cores. A lone process keeps our number of threads, on which BLAS's bits depend.
+    environment = os.environ | ({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} if launcher else {})
     command = [*launcher, sys.executable, *program, *words(settings)]
     return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, **options)
 
