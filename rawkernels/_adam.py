@@ -30,7 +30,7 @@ class _Known(NamedTuple):
     """The table of an earlier call. It keeps no tensor alive, and is forgotten when one dies."""
 
     identity: list[bytes]
-    readings: list[tuple[Callable[[TensorLists], object], object]]  # where identity does not settle it
+    readings: Sequence[tuple[Callable[[TensorLists], object], object]]  # where identity does not settle it
     backend: Backend
     table: Any
     watchers: list[weakref.ref[Any]]

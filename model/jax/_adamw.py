@@ -15,7 +15,7 @@ from rawkernels._dtypes import FLOAT32, FLOAT64, FLOATS, as_dtype, wide
 from rawkernels._records import TENSOR_ROW, Update
 
 from .._optimizers import checked_update
-from ._buffers import address, as_array, backend_in_callback, like
+from ._buffers import address, as_array, backend_in_callback, host_backend, like
 
 
 class AdamWState(NamedTuple):
@@ -52,7 +52,7 @@ def _queue(update: Update, context: Any, results: Any, *arguments: Any) -> None:
     types = {f: [FLOATS.index(b.dtype) for b in columns[f]] for f in ("grad", "param", "m")}
     widest = FLOAT64 if any(FLOATS.index(FLOAT64) in codes for codes in types.values()) else FLOAT32
     backend: Any  # a key of the cache, which its protocol does not promise
-    with backend_in_callback(context, counters, widest) as backend:
+    with backend_in_callback(context, counters, widest, host_backend(widest)) as backend:
         rows = np.zeros(count, TENSOR_ROW)
         for field, buffers in columns.items():
             rows[field] = [address(backend, buffer) for buffer in buffers]

@@ -18,30 +18,29 @@ _DLPACK_HOST = 1
 _host_lock = threading.Lock()  # XLA may run independent callbacks on several threads
 
 
-def _host_backend(dtype: DType) -> Backend:
+def host_backend(dtype: DType) -> Backend:
     return get_backend("numpy") if dtype == FLOAT64 else backend_of("array", np.empty(1, dtype))
 
 
-def possible_backends(dtype: DType) -> list[Backend]:
-    """Those that a traced call may run on: a tracer does not say where it will be placed."""
+def possible_backends(dtype: DType) -> tuple[Backend, ...]:
+    """Those that a traced call may run on, the host's first. A tracer does not name its device."""
     platform = jax.default_backend()
     if platform not in ("cpu", "gpu"):
         raise ValueError(f"jax: got the platform {platform!r}, expected the CPU or CUDA")
     gpus = jax.local_devices() if platform == "gpu" and dtype != FLOAT64 else []
-    return [_host_backend(dtype), *(get_backend(f"cuda:{gpu.local_hardware_id}") for gpu in gpus)]
+    return host_backend(dtype), *(get_backend(f"cuda:{gpu.local_hardware_id}") for gpu in gpus)
 
 
 @contextmanager
-def backend_in_callback(context: Any, buffer: Any, dtype: DType) -> Iterator[Backend]:
+def backend_in_callback(context: Any, buffer: Any, dtype: DType, host: Backend) -> Iterator[Backend]:
     """The back end for `buffer`. Kernels of the block are ordered with XLA's other work."""
     kind, index = buffer.__dlpack_device__()
     if kind == _DLPACK_HOST:
-        backend = _host_backend(dtype)
         with _host_lock:
             try:
-                yield backend
+                yield host
             finally:
-                backend.synchronize()
+                host.synchronize()
         return
     backend = get_backend(f"cuda:{index}")
     if dtype not in backend.dtypes:

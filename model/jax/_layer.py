@@ -31,6 +31,7 @@ class _Static(NamedTuple):
     config: LayerConfig
     extent: Extent
     mask: MaskForm | None
+    backends: tuple[Any, ...]  # fixed at tracing, since the buffers are sized for them
 
     def layout(self, backend: Backend, for_backward: bool) -> Layout:
         mask_shape = self.mask.prepared if self.mask else (0,)
@@ -38,7 +39,7 @@ class _Static(NamedTuple):
 
     def memory(self, for_backward: bool) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
         """The saved bytes and the scratch, large enough for any back end."""
-        layouts = [self.layout(backend, for_backward) for backend in possible_backends(self.extent.dtype)]
+        layouts = [self.layout(backend, for_backward) for backend in self.backends]
         saved, scratch = (
             max(sizes) for sizes in zip(*((a.saved.size, a.scratch.size) for a in layouts), strict=True)
         )
@@ -48,9 +49,13 @@ class _Static(NamedTuple):
 def _queue(static: _Static, for_backward: bool, context: Any, results: Any, arguments: Any) -> None:
     """The callback: forward if the results have a "y", and otherwise backward."""
     buffers, extent = arguments | results, static.extent
-    with backend_in_callback(context, buffers["x"], extent.dtype) as backend:
-        memory = (address(backend, buffers[name]) for name in ("weights", "saved", "scratch"))
-        stack, prepared = bind(static.layout(backend, for_backward), *memory)
+    with backend_in_callback(context, buffers["x"], extent.dtype, static.backends[0]) as backend:
+        layout = static.layout(backend, for_backward)
+        if buffers["saved"].shape[0] < layout.saved.size or buffers["scratch"].shape[0] < layout.scratch.size:
+            raise RuntimeError(f"transformer_layer: was not traced for {backend.spec}, where it now runs")
+        stack, prepared = bind(
+            layout, *(address(backend, buffers[n]) for n in ("weights", "saved", "scratch"))
+        )
         names = buffers.keys() & {"x", "y", "dy", "dx", "offsets", "key", "mask"}
         arrays = {name: as_array(backend, buffers[name]) for name in names}
         if static.mask:
@@ -162,7 +167,8 @@ def transformer_layer(
         form = mask_form("mask", mask.shape, mask.dtype in FLOATS, config, batch, length)
     if not inputs.size:
         return inputs
-    static = _Static(config, layer_extent(config, inputs.dtype, batch * length, batch, length), form)
+    extent = layer_extent(config, inputs.dtype, batch * length, batch, length)
+    static = _Static(config, extent, form, possible_backends(extent.dtype))
     y: jax.Array = _apply(static, weights, inputs, mask, key)
     return y
 

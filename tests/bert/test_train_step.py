@@ -6,6 +6,7 @@ import pytest
 from closeness import assert_close, assert_same_bits
 from tiny_bert import LABELS, NO_DROPOUT, flat, gradients, random_batch, tiny_bert, tiny_config
 
+from rawkernels._adam import _owners
 from rawkernels.model import Adam, Bert, Lamb, Schedule, TrainStep
 from rawkernels.model._bert_batch import shape_of
 
@@ -152,7 +153,7 @@ def test_graphs_go_with_the_workspace(backend):
     bert, optimizer = trainee(backend)
     step, batch = TrainStep(bert, optimizer), random_batch("mlm")
     step(*batch)
-    old = weakref.ref(bert._runner.workspace.memory)
+    old = weakref.ref(_owners([[bert._runner.workspace.memory]])[0])
     gc.disable()  # the memory must be free before the larger array is asked for
     try:
         bert.reserve(64, 128)

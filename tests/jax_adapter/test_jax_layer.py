@@ -111,6 +111,16 @@ def test_scan_equals_a_loop(wrap):
     assert_all_close(actual, results(looped, stacked, x, dy), 1e-5)
 
 
+def test_a_trace_survives_a_change_of_back_end(backend, monkeypatch):
+    params, x, dy = inputs(shape=(3, 7))
+    monkeypatch.setenv("RAWKERNELS_BACKEND", "numpy")  # which needs no scratch
+    traced = jax.jit(functools.partial(results, layer))
+    expected = jax.device_get(traced(params, x, dy))
+    monkeypatch.setenv("RAWKERNELS_BACKEND", backend.spec)
+    assert_all_close(traced(params, x, dy), expected, 1e-5)
+    assert_all_close(results(layer, params, x, dy), expected, 1e-4)
+
+
 def test_starting_weights():
     params = jax.device_get(init_params(jax.random.key(0), LayerConfig(64, 2, 64), num_layers=2))
     assert [params[name].std() for name in ("inter_w", "attn_ow")] == pytest.approx([0.02, 0.01], 0.05)
