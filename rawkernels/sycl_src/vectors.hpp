@@ -50,12 +50,13 @@ INLINE float max_lane(Floats x) {
 INLINE Floats magnitude(Floats x) { return same_bits<Floats>(same_bits<Ints>(x) & 0x7fffffff); }
 INLINE Floats square_root(Floats x) { return __builtin_elementwise_sqrt(x); }
 
-// eˣ for x up to 88, with a relative error of 2e-7. It is exactly 0 below -87, and NaN stays NaN.
+// eˣ for x up to 88, with a relative error near 2e-7. It is exactly 0 below -87, and NaN stays NaN.
 INLINE Floats exponential(Floats x) {
     constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
     Floats shifted = x * 1.44269504f + ROUNDER;
     Floats n = shifted - ROUNDER;
     Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts
-    Floats series = ((((0.00829030612f * r + 0.0418979763f) * r + 0.166676366f) * r + 0.499991492f) * r + 0.999999707f) * r + 1.0f;
+    Floats series = (0.00829030612f * r + 0.0418979763f) * r + 0.166676366f;  // a minimax fit of eʳ
+    series = ((series * r + 0.499991492f) * r + 0.999999707f) * r + 1.0f;
     return where(~(x < -87.0f), series * same_bits<Floats>(same_bits<Words>(shifted) << 23));
 }

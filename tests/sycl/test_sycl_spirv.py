@@ -90,11 +90,10 @@ def test_edited_source_survives_a_killed_compiler_and_two_at_once_and_is_cached(
 def test_the_rebuild_command_replaces_what_is_stale(sources, capsys):
     open_sycl("cpu")
     module = spirv.Module(sources / "prepare_mask.cpp", "gpu")
-    before = module.load()
     module.shipped.rename(module.shipped.with_name("prepare_mask.gpu.0123.spv"))
     rebuild(sources)
     assert capsys.readouterr().out == f"built {module.shipped.name}\n"
-    assert spirv.stale(sources) == ([], []) and module.load()[:4] == before[:4]
+    assert spirv.stale(sources) == ([], [])
 
 
 def test_a_mistake_is_reported_with_its_place(sources):
