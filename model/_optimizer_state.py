@@ -1,5 +1,6 @@
 """The arrays that an optimizer works on: parameters, moments, counters and the loss scale."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from rawkernels._checks import check_shape, locate
 from rawkernels._dtypes import FLOAT32, FLOAT64
 from rawkernels._records import GRAD_SCALE, GRADIENT_STATE_SIZE, LOSS_SCALE, Array
-from rawkernels._tables import Staging, backend_of, borrow_tensor, check_disjoint, table_rows
+from rawkernels._tables import Staging, backend_of, borrow_tensor, check_disjoint, settle, table_rows
 
 from ._parameters import Parameters
 from ._planner import Buffer
@@ -61,6 +62,9 @@ class OptimizerState:
         self.m, self.v = self._flat_like_params(dtype), self._flat_like_params(dtype)
         self.counters = backend.zeros(len(self.params), FLOAT32)
         self._counter = {name: self.counters[i : i + 1] for i, name in enumerate(self.params)}
+        # Tables hold only addresses, and a step may still be running when its optimizer is dropped.
+        held = self.model, self.params, self.m, self.v, self.counters
+        weakref.finalize(self, settle, backend, *held).atexit = False
 
     def _flat_like_params(self, dtype: Any) -> dict[Name, Array]:
         buffers = [Buffer(str(name), tuple(p.shape), dtype) for name, p in self.params.items()]

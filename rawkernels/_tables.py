@@ -111,6 +111,15 @@ def table_rows(backend: Backend, **columns: Sequence[Array]) -> NDArray[Any]:
     return rows
 
 
+def settle(backend: Backend, *held: object) -> None:
+    """Make it safe to read or free the arrays that a table names, which `held` keeps until then.
+
+    Only CUDA orders those behind our kernels by itself.
+    """
+    if backend.name != "cuda":
+        backend.synchronize()
+
+
 class Staging:
     """Contiguous stand-ins for strided arrays, during one update."""
 
@@ -130,9 +139,7 @@ class Staging:
         self._copy([(array, copy) for array, copy, _ in self.copies])
         update()
         self._copy([(copy, array) for array, copy, written in self.copies if written])
-        # Only CUDA orders later reads and frees of the users' arrays behind our kernels.
-        if self.backend.name != "cuda":
-            self.backend.synchronize()
+        settle(self.backend)
 
     def _copy(self, pairs: list[tuple[Array, Array]]) -> None:
         if pairs:

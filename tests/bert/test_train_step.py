@@ -125,6 +125,8 @@ def test_a_warm_step_neither_allocates_nor_waits(backend, dtype, monkeypatch):
         step(*batch)
     assert bert._runner.workspace.generation == generation
 
+    gc.collect()  # earlier optimizers
+
     def refuse(*arguments, **options):
         raise AssertionError("called in a warm step")
 
@@ -147,6 +149,7 @@ def test_a_warm_step_neither_allocates_nor_waits(backend, dtype, monkeypatch):
             for batch in batches:
                 step(*batch)
         assert not sizes
+    monkeypatch.undo()  # dropping the optimizer may wait
 
 
 def test_graphs_go_with_the_workspace(backend):

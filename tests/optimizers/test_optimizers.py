@@ -1,3 +1,4 @@
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 import transformers
 from closeness import assert_close, assert_same_bits
 
+from rawkernels._adam import _owners
 from rawkernels.model import Adam, Lamb, LayerConfig, Schedule, TransformerLayer
 
 GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "optimizers.npz")
@@ -146,6 +148,17 @@ def test_a_layer_computes_with_its_updated_weights(backend, dtype):
     after = backend.to_numpy(layer.forward(x))
     assert_same_bits("output", after, backend.to_numpy(fresh.forward(x)))
     assert np.abs(after.astype(float) - before.astype(float)).max() > 0.05
+
+
+def test_a_dropped_optimizer_keeps_its_moments_until_its_step_is_done(backend, monkeypatch):
+    optimizer = Adam(TransformerLayer(LayerConfig(16, 2, 32), backend=backend).params)
+    optimizer.step()
+    moment, alive = weakref.ref(_owners([[optimizer._state.m["inter_w"]]])[0]), []
+    wait = backend.synchronize
+    monkeypatch.setattr(backend, "synchronize", lambda: (wait(), alive.append(moment() is not None)))
+    del optimizer
+    assert moment() is None
+    assert any(alive) == (backend.name != "cuda")  # CUDA frees in stream order
 
 
 @pytest.mark.parametrize(
