@@ -89,8 +89,8 @@ def _(
     elif any(isinstance(size, torch.SymInt) for size in (*sizes, max_length)):
         size = torch.library.get_ctx().new_dynamic_size()  # the planner takes only real numbers
     else:
-        layout, _ = _passes.prepare(x, weights, mask, offsets, key, config, max_length, True)
-        size = layout.saved.size if layout else 0
+        problem = _passes.prepare(x, weights, mask, offsets, key, config, max_length, True)
+        size = problem.layout.saved.size if problem else 0
     return x.new_empty(x.shape), x.new_empty((size,), dtype=torch.uint8)
 
 

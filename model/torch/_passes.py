@@ -3,20 +3,17 @@
 import functools
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rawkernels._backend import Backend
 from rawkernels._checks import as_compute_dtype, check_shape
 
-from .._binding import Layout, bind, gap_after, parse_config, weight_offsets, weight_views
-from .._layer_core import Tokens
+from .._binding import Layout, gap_after, parse_config, weight_offsets
 from .._layer_memory import layer_extent
-from .._masks import MaskForm, mask_form
-from ._tensors import as_array, backend_for, in_order, numpy_dtype, plain
-
-_UINT32 = np.dtype(np.uint32)
+from .._masks import mask_form
+from ._launch import Problem, launch
+from ._tensors import backend_for, numpy_dtype, plain
 
 # Gaps between saved buffers are never written. Up to this size they are cleared, so that tools which
 # compare an operator's outputs see equal bytes; beyond it that would cost real time.
@@ -40,8 +37,8 @@ def prepare(
     config: str,
     max_length: int,
     for_backward: bool,
-) -> tuple[Layout | None, MaskForm | None]:
-    """Check the arguments. An empty batch has no layout."""
+) -> Problem | None:
+    """Check the arguments. An empty batch gives None."""
     kinds = [t if t is None else _Kind(t.shape, t.dtype, t.device) for t in (x, weights, mask, offsets, key)]
     return _prepare(backend_for(x), *kinds, config, max_length, for_backward)  # type: ignore[arg-type]
 
@@ -57,7 +54,7 @@ def _prepare(
     text: str,
     max_length: int,
     for_backward: bool,
-) -> tuple[Layout | None, MaskForm | None]:
+) -> Problem | None:
     config, dtype = parse_config(text), as_compute_dtype(backend, numpy_dtype(x.dtype))
     rows = ("batch", "sequence") if offsets is None else ("tokens",)
     check_shape("hidden_states", x, (*rows, config.hidden_size))
@@ -86,47 +83,10 @@ def _prepare(
             "attention_mask", mask.shape, mask.dtype.is_floating_point, config, sequences, length
         )
     if not x.shape.numel():
-        return None, form
+        return None
     extent = layer_extent(config, dtype, x.shape.numel() // config.hidden_size, sequences, length)
-    return Layout(backend, config, layers, extent, form.prepared if form else (0,), for_backward), form
-
-
-def _run(
-    layout: Layout,
-    form: MaskForm | None,
-    inputs: tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, int],
-    saved: Tensor,
-    *results: Tensor,
-) -> None:
-    """Forward into the results (y), or backward with (dy, dx, dweights)."""
-    x, weights, mask, offsets, key, length = inputs
-    backend, device, x, weights = layout.backend, x.device, plain(x), plain(weights)
-    scratch = torch.empty(layout.scratch.size, dtype=torch.uint8, device=device)
-    shape = x.numel() // x.shape[-1], x.shape[-1]
-    if offsets is None:
-        length = x.shape[1]
-        offsets = torch.arange(0, shape[0] + 1, length, dtype=torch.int32, device=device)
-    if mask is not None and form is not None:
-        mask = plain(mask.reshape(form.given).expand(*form.given[:3], length))
-    key = None if key is None else plain(key)
-
-    stack, prepared = bind(layout, weights.data_ptr(), saved.data_ptr(), scratch.data_ptr())
-    tokens = Tokens(
-        as_array(backend, plain(offsets)),
-        length,
-        None if mask is None else prepared,
-        None if key is None else backend.wrap(key.data_ptr(), (2,), _UINT32, key),
-    )
-    rows = [as_array(backend, tensor, shape) for tensor in (x, *results[:2])]
-    with in_order(backend, device):
-        if mask is not None and form is not None:
-            with backend.operations() as ops:
-                ops.prepare_mask(as_array(backend, mask), form.causal, prepared)
-        if len(results) == 1:
-            stack.forward(tokens, rows[0], rows[1])
-        else:
-            grads = weight_views(backend, layout.config, layout.layers, layout.dtype, results[2].data_ptr())
-            stack.backward(tokens, rows[0], rows[1], rows[2], grads, accumulate=False)
+    layout = Layout(backend, config, layers, extent, form.prepared if form else (0,), for_backward)
+    return Problem(layout, form, extent.tokens, sequences, length, key is not None)
 
 
 def forward(
@@ -144,11 +104,13 @@ def forward(
     `x` is [batch, sequence, hidden], or [tokens, hidden] with the `offsets` and `max_length` of
     `Attention`, whose values are trusted. `key` is int32[2]; None turns dropout off.
     """
-    layout, form = prepare(x, weights, mask, offsets, key, config, max_length, for_backward)
-    y, size = x.new_empty(x.shape), layout.saved.size if layout else 0
-    saved = (x.new_zeros if size <= _CLEARED_BYTES else x.new_empty)(size, dtype=torch.uint8)
-    if layout:
-        _run(layout, form, (x, weights, mask, offsets, key, max_length), saved, y)
+    problem = prepare(x, weights, mask, offsets, key, config, max_length, for_backward)
+    y, size = x.new_empty(x.shape), problem.layout.saved.size if problem else 0
+    cleared = 0 < size <= _CLEARED_BYTES
+    saved = (x.new_zeros if cleared else x.new_empty)(size, dtype=torch.uint8)
+    if problem:
+        tensors = plain(x), plain(weights), saved, y
+        launch(problem, mask, offsets, key, tensors, read=range(3 if cleared else 2), written=(2, 3))
     return y, saved
 
 
@@ -164,14 +126,15 @@ def backward(
     max_length: int,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and `weights`."""
-    layout, form = prepare(x, weights, mask, offsets, key, config, max_length, True)
+    problem = prepare(x, weights, mask, offsets, key, config, max_length, True)
     check_shape("dy", dy, x.shape)
     dx = x.new_empty(x.shape)
-    if layout is None:
+    if problem is None:
         return dx, weights.new_zeros(weights.shape)
+    layout = problem.layout
     check_shape("saved", saved, (layout.saved.size,))
     has_gaps = gap_after(layout.config.hidden_size) or gap_after(layout.config.intermediate_size)
     dweights = (weights.new_zeros if has_gaps else weights.new_empty)(weights.shape)
-    inputs = x, weights, mask, offsets, key, max_length
-    _run(layout, form, inputs, plain(saved), plain(dy.to(x.dtype)), dx, dweights)
+    tensors = plain(x), plain(weights), plain(saved), plain(dy.to(x.dtype)), dx, dweights
+    launch(problem, mask, offsets, key, tensors, read=(0, 1, 2, 3, 5)[: 5 if has_gaps else 4], written=(4, 5))
     return dx, dweights
