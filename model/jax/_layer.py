@@ -1,11 +1,11 @@
 """One transformer layer as a differentiable JAX function.
 
 Each direction is one callback that queues the layer's kernels. XLA owns all memory: what backward
-needs is a residual, and scratch is an output that nobody reads.
+needs is a residual, and scratch is an output that nobody reads. Once its addresses recur, a callback
+replays a graph.
 """
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,21 +16,28 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from rawkernels._backend import Backend
 from rawkernels._checks import as_integer, as_number, check_shape
-from rawkernels._dtypes import FLOATS
+from rawkernels._dtypes import FLOATS, DType, wide
 from rawkernels._records import Extent
 
-from .._binding import Layout, bind, cached_layout, gap_after, weight_views
+from .._binding import Layout, cached_layout
 from .._layer_config import LayerConfig, initial_distribution, parameter_shapes
 from .._layer_core import Tokens
 from .._layer_memory import layer_extent
 from .._masks import MaskForm, mask_form
+from .._replay import Replays, Work
+from .._stack import Stack
 from ._buffers import address, as_array, backend_in_callback, like, possible_backends, spec
+
+Arrays = dict[str, jax.Array]
+
+_replays = Replays()
 
 
 class _Static(NamedTuple):
     config: LayerConfig
     extent: Extent
     mask: MaskForm | None
+    params_dtype: DType  # and that of their gradients: the activations' type or its wide one
     backends: tuple[Any, ...]  # fixed at tracing, since the buffers are sized for them
 
     def layout(self, backend: Backend, for_backward: bool) -> Layout:
@@ -46,60 +53,72 @@ class _Static(NamedTuple):
         return spec((max(saved, 1),), np.uint8), spec((max(scratch, 1),), np.uint8)
 
 
-def _queue(static: _Static, for_backward: bool, context: Any, results: Any, arguments: Any) -> None:
-    """The callback: forward if the results have a "y", and otherwise backward."""
-    buffers, extent = arguments | results, static.extent
-    with backend_in_callback(context, buffers["x"], extent.dtype, static.backends[0]) as backend:
-        layout = static.layout(backend, for_backward)
-        if buffers["saved"].shape[0] < layout.saved.size or buffers["scratch"].shape[0] < layout.scratch.size:
-            raise RuntimeError(f"transformer_layer: was not traced for {backend.spec}, where it now runs")
-        stack, prepared = bind(
-            layout, *(address(backend, buffers[n]) for n in ("weights", "saved", "scratch"))
-        )
-        names = buffers.keys() & {"x", "y", "dy", "dx", "offsets", "key", "mask"}
-        arrays = {name: as_array(backend, buffers[name]) for name in names}
+def _bind(static: _Static, for_backward: bool, backend: Backend, buffers: dict[str, Any]) -> Work:
+    """Forward if there is a "y" to write, and otherwise backward. The result keeps only addresses."""
+    layout, a = static.layout(backend, for_backward), {n: as_array(backend, b) for n, b in buffers.items()}
+    if a["saved"].size < layout.saved.size or a["scratch"].size < layout.scratch.size:
+        raise RuntimeError(f"transformer_layer: was not traced for {backend.spec}, where it now runs")
+    views = layout.saved.bind(backend, a["saved"]) | layout.scratch.bind(backend, a["scratch"])
+    names = parameter_shapes(static.config)
+    stack = Stack(layout.stack, views, [{name: a[name] for name in names}])
+    tokens = Tokens(
+        a["offsets"], static.extent.max_length, views["mask"] if static.mask else None, a.get("key")
+    )
+
+    def work() -> None:
         if static.mask:
             with backend.operations() as ops:
-                ops.prepare_mask(arrays["mask"], static.mask.causal, prepared)
-        tokens = Tokens(
-            arrays["offsets"], extent.max_length, prepared if static.mask else None, arrays.get("key")
-        )
-        if "y" in results:
-            stack.forward(tokens, arrays["x"], arrays["y"])
+                ops.prepare_mask(a["mask"], static.mask.causal, views["mask"])
+        if "y" in a:
+            stack.forward(tokens, a["x"], a["y"])
         else:
-            grads = weight_views(
-                backend, static.config, 1, extent.dtype, address(backend, results["dweights"])
-            )
-            stack.backward(tokens, arrays["x"], arrays["dy"], arrays["dx"], grads, accumulate=False)
+            grads = [{name: a[f"d{name}"] for name in names}]
+            stack.backward(tokens, a["x"], a["dy"], a["dx"], grads, accumulate=False)
+
+    return work
+
+
+def _queue(
+    static: _Static, for_backward: bool, site: object, context: Any, results: Any, arguments: Any
+) -> None:
+    """The callback. `site` stands for one traced call, and so for all shapes and types."""
+    buffers = arguments | results
+    with backend_in_callback(context, buffers["x"], static.extent.dtype, static.backends[0]) as backend:
+        key = site, backend.spec, *(address(backend, buffer) for buffer in buffers.values())
+        _replays.get(backend, key, functools.partial(_bind, static, for_backward, backend, buffers))()
 
 
 def _call(static: _Static, for_backward: bool, results: dict[str, Any], arguments: dict[str, Any]) -> Any:
     offsets = np.arange(static.extent.sequences + 1, dtype=np.int32) * static.extent.max_length
-    callback = functools.partial(_queue, static, for_backward)
+    callback = functools.partial(_queue, static, for_backward, object())
     return buffer_callback(callback, results, vmap_method="sequential")(arguments | {"offsets": offsets})
 
 
-def _forward(static: _Static, for_backward: bool, arguments: dict[str, Any]) -> Any:
+def _forward(static: _Static, for_backward: bool, x: jax.Array, params: Arrays, constants: Arrays) -> Any:
+    """The results, and the arguments that the kernels saw."""
     saved, scratch = static.memory(for_backward)
-    y = like(arguments["x"])
-    return _call(static, for_backward, {"y": y, "saved": saved, "scratch": scratch}, arguments)
+    arguments = {"x": x, **{name: weight.astype(x.dtype) for name, weight in params.items()}, **constants}
+    return _call(
+        static, for_backward, {"y": like(x), "saved": saved, "scratch": scratch}, arguments
+    ), arguments
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _layer(static: _Static, x: jax.Array, weights: jax.Array, constants: dict[str, jax.Array]) -> Any:
-    return _forward(static, False, {"x": x, "weights": weights, **constants})["y"]
+def _layer(static: _Static, x: jax.Array, params: Arrays, constants: Arrays) -> Any:
+    return _forward(static, False, x, params, constants)[0]["y"]
 
 
-def _layer_forward(static: _Static, x: jax.Array, weights: jax.Array, constants: dict[str, jax.Array]) -> Any:
-    arguments = {"x": x, "weights": weights, **constants}
-    results = _forward(static, True, arguments)
+def _layer_forward(static: _Static, x: jax.Array, params: Arrays, constants: Arrays) -> Any:
+    results, arguments = _forward(static, True, x, params, constants)
     return results["y"], arguments | {"saved": results["saved"]}
 
 
-def _layer_backward(static: _Static, kept: dict[str, jax.Array], dy: jax.Array) -> Any:
-    results = {f"d{name}": like(kept[name]) for name in ("x", "weights")}
-    gradients = _call(static, True, results | {"scratch": static.memory(True)[1]}, kept | {"dy": dy})
-    return gradients["dx"], gradients["dweights"], None
+def _layer_backward(static: _Static, kept: Arrays, dy: jax.Array) -> Any:
+    names = parameter_shapes(static.config)
+    results = {f"d{name}": spec(shape, static.params_dtype) for name, shape in names.items()}
+    results |= {"dx": like(dy), "scratch": static.memory(True)[1]}
+    gradients = _call(static, True, results, kept | {"dy": dy})
+    return gradients["dx"], {name: gradients[f"d{name}"] for name in names}, None
 
 
 _layer.defvjp(_layer_forward, _layer_backward)
@@ -117,17 +136,14 @@ def _refuse_gradient(primals: Any, tangents: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)  # so that calls outside of jit compile once
 def _apply(static: _Static, params: Any, x: jax.Array, mask: jax.Array | None, key: Any) -> jax.Array:
-    shapes = parameter_shapes(static.config)
-    pieces = [
-        jnp.pad(params[n].astype(x.dtype).ravel(), (0, gap_after(math.prod(s)))) for n, s in shapes.items()
-    ]
+    params = {name: weight.astype(static.params_dtype) for name, weight in params.items()}
     constants = {}
     if key is not None:
         constants["key"] = jax.random.bits(key, (2,), np.uint32)
     if mask is not None and static.mask:
         given = static.mask.given
         constants["mask"] = jnp.broadcast_to(_constant(mask).reshape(given), (*given[:3], x.shape[1]))
-    y: jax.Array = _layer(static, x.reshape(-1, x.shape[2]), jnp.concatenate(pieces), constants)
+    y: jax.Array = _layer(static, x.reshape(-1, x.shape[2]), params, constants)
     return y.reshape(x.shape)
 
 
@@ -168,7 +184,10 @@ def transformer_layer(
     if not inputs.size:
         return inputs
     extent = layer_extent(config, inputs.dtype, batch * length, batch, length)
-    static = _Static(config, extent, form, possible_backends(extent.dtype))
+    narrow = all(weight.dtype == inputs.dtype for weight in weights.values())
+    static = _Static(
+        config, extent, form, extent.dtype if narrow else wide(extent.dtype), possible_backends(extent.dtype)
+    )
     y: jax.Array = _apply(static, weights, inputs, mask, key)
     return y
 

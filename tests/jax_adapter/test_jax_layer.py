@@ -121,6 +121,15 @@ def test_a_trace_survives_a_change_of_back_end(backend, monkeypatch):
     assert_all_close(results(layer, params, x, dy), expected, 1e-4)
 
 
+def test_repeated_calls_see_new_values(dtype):
+    params, x, dy = inputs(dtype=dtype)
+    run = jax.jit(lambda x, key: results(functools.partial(layer, key=key), params, x, dy))
+    for seed in range(6):  # where addresses recur, later calls are replays
+        x, key = np.roll(x, 1), jax.random.key(seed)
+        expected = reference(CONFIG, params, x, dy, key=key_bits(key))
+        assert_all_close(jax.device_get(run(x, key)), expected, TOLERANCES[dtype])
+
+
 def test_starting_weights():
     params = jax.device_get(init_params(jax.random.key(0), LayerConfig(64, 2, 64), num_layers=2))
     assert [params[name].std() for name in ("inter_w", "attn_ow")] == pytest.approx([0.02, 0.01], 0.05)
