@@ -69,6 +69,9 @@ class LabelledTexts:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def share_of(self, token: int | None) -> float:
+        return 0.0 if token is None else float(np.mean(self._encoded.ids == token))
+
     def batch(self, rows: Integers, seed: Sequence[int]) -> Batch:
         lengths = self._encoded.lengths[rows]
         tokens = np.repeat(self._ends[rows] - np.cumsum(lengths), lengths)

@@ -71,6 +71,10 @@ def prepare(settings: Settings, backend: Backend) -> Job:
     tokenizer = Tokenizer.load(model_folder(given, weights=False)) if given else None
     if tokenizer is None and config.is_roberta:
         raise InputError(f"a {config.model_type} model from scratch needs --tokenizer")
+    if tokenizer and settings.tokenizer:
+        tokenizer.name_class(with_types=config.type_vocab_size > 1)
+    if not settings.model:
+        config = _with_padding(config, tokenizer)
     if settings.max_length and settings.max_length > config.max_length:
         raise InputError(
             f"--max-length: got {settings.max_length}, but the model's limit is {config.max_length}"
@@ -161,6 +165,16 @@ def _architecture(settings: Settings) -> BertConfig:
     return config_from_json(read_json(Path(name)), {})
 
 
+def _with_padding(config: BertConfig, tokenizer: Tokenizer | None) -> BertConfig:
+    """The padding token's embedding never learns, so a new model must agree with its tokenizer on it."""
+    if tokenizer is None:
+        return dataclasses.replace(config, pad_token_id=0)  # as in those that we train
+    pad = tokenizer.special_id("pad")
+    if pad is None and config.is_roberta:
+        raise InputError(f"--tokenizer: got one with no padding token, which {config.model_type} needs")
+    return dataclasses.replace(config, vocab_size=tokenizer.size, pad_token_id=pad)
+
+
 def _labelled(settings: Settings, config: BertConfig, tokenizer: Tokenizer | None) -> _Data:
     assert settings.data and settings.max_length
     length = settings.max_length
@@ -182,6 +196,8 @@ def _labelled(settings: Settings, config: BertConfig, tokenizer: Tokenizer | Non
         return LabelledTexts(encoded, labels, with_types=config.type_vocab_size > 1)
 
     train_set, held_out_set = dataset(train), dataset(held_out) if held_out else None
+    if (unknown := train_set.share_of(tokenizer.special_id("unk"))) > 0.05:
+        log.warning(f"{unknown:.0%} of the tokens are unknown to the tokenizer; try a multilingual --model")
     noun = "text" if train[0].pair is None else "pair"
     log.info(
         f"{counted(len(train), noun)} to train on and {len(held_out):,} to evaluate on, "

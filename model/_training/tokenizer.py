@@ -19,7 +19,9 @@ from .messages import InputError, log
 from .tables import Example
 
 _SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
-_ALPHABET = 1000  # characters; rarer ones become [UNK]
+_ROBERTA_SPECIALS = {"pad": "<pad>", "unk": "<unk>", "cls": "<s>", "sep": "</s>", "mask": "<mask>"}
+_ALPHABET = 1000  # characters, or as many more as make up `_COVERAGE` of the text; the rest become [UNK]
+_COVERAGE = 0.9995
 _SAMPLE = 50_000_000  # characters to train on, which bounds the trainer's memory
 
 
@@ -70,7 +72,9 @@ class Tokenizer:
         counts: Counter[str] = Counter()
         for character, count in sorted(raw.items()):
             counts.update(dict.fromkeys(learner.normalize(character).replace(" ", ""), count))
-        room = min(_ALPHABET, (size - len(_SPECIALS)) // 2)
+        covered = np.cumsum(sorted(counts.values(), reverse=True))
+        needed = int(covered.searchsorted(_COVERAGE * counts.total())) + 1
+        room = min(max(_ALPHABET, needed), (size - len(_SPECIALS)) // 2)
         alphabet = sorted(character for character, _ in counts.most_common(room))
         # The trainer breaks ties by token number, and would number the continuing characters in hash
         # order. Naming them first makes it repeatable.
@@ -109,12 +113,28 @@ class Tokenizer:
             raise InputError(f"the tokenizer adds {len(ids)} tokens to a text, expected two as [CLS] [SEP]")
         return ids[0], ids[1]
 
-    def mask_id(self) -> int:
-        named = _config(self._files).get("mask_token")
-        for token in (named["content"] if isinstance(named, dict) else named, "[MASK]", "<mask>"):
+    def special_id(self, role: str) -> int | None:
+        """The token for "pad", "unk", "cls", "sep" or "mask", if there is one."""
+        named = _config(self._files).get(f"{role}_token")
+        named = named["content"] if isinstance(named, dict) else named
+        for token in (named, _SPECIALS[role], _ROBERTA_SPECIALS[role]):
             if token and (index := self._pipeline.token_to_id(token)) is not None:
                 return int(index)
-        raise InputError("the tokenizer has no mask token, which --task mlm needs")
+        return None
+
+    def mask_id(self) -> int:
+        if (index := self.special_id("mask")) is None:
+            raise InputError("the tokenizer has no mask token, which --task mlm needs")
+        return index
+
+    def name_class(self, with_types: bool) -> None:
+        """For use with another model, from whose type Transformers would guess the wrong class."""
+        ids = {f"{role}_token": self.special_id(role) for role in _SPECIALS}
+        config = {key: self._pipeline.id_to_token(index) for key, index in ids.items() if index is not None}
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"  # which follows tokenizer.json
+        config |= {key: value for key, value in _config(self._files).items() if value is not None}
+        config["model_input_names"] = ["input_ids", *["token_type_ids"] * with_types, "attention_mask"]
+        self._files["tokenizer_config.json"] = json.dumps(config, indent=2).encode()
 
     def plain_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Whole texts with no tokens added, on all cores."""

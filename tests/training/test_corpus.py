@@ -98,6 +98,12 @@ def test_training_a_tokenizer_repeats():
     assert (trained[0].size, trained[0].special_ids) == (300, [0, 1, 2, 3, 4])
 
 
+def test_a_trained_tokenizer_covers_a_large_alphabet():
+    texts = ["".join(map(chr, range(0x4E00 + i, 0x4E00 + i + 50))) for i in range(0, 3000, 50)]
+    trained = Tokenizer.train(lambda: texts, 8000)
+    assert np.mean(np.array(trained.plain_ids(texts)) == trained.special_id("unk")) < 0.001
+
+
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 def test_a_folder_without_tokenizer_json_gives_the_same_tokens(tmp_path, name):
     folder = checkpoint(name, weights=False)

@@ -107,6 +107,31 @@ def test_roberta_and_xlm_r_with_their_tokenizers(tmp_path, kind, name, task):
         assert_transformers_logits(settings["out"], [("Héllo there", "東京"), ("a " * 30, "b")], "numpy")
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"), [("bert", "FacebookAI/roberta-base"), ("roberta", "google-bert/bert-base-uncased")]
+)
+def test_a_tokenizer_of_another_architecture(tmp_path, kind, name):
+    source = checkpoint(name, weights=False)
+    settings = small_run(tmp_path, model_type=kind, tokenizer=source, max_steps=1, batch_size=2)
+    config = json.loads(settings["config"].read_text()) | {"hidden_size": 8, "initializer_range": 0.5}
+    settings["config"].write_text(json.dumps(config))
+    out = train(**settings)["out"]
+    model, tokenizer = opened_by_transformers(transformers.AutoModelForSequenceClassification, out)
+    original = transformers.AutoTokenizer.from_pretrained(source)
+    assert tokenizer("Héllo there")["input_ids"] == original("Héllo there")["input_ids"]
+    assert model.config.pad_token_id == tokenizer.pad_token_id == original.pad_token_id
+    assert_transformers_logits(out, [("Héllo there", "東京"), ("a " * 30, "b")], "numpy")
+
+
+def test_text_that_the_tokenizer_cannot_read_is_reported(tmp_path, caplog):
+    settings = small_run(tmp_path, max_steps=1)
+    english = train(**settings)["out"]
+    assert "unknown" not in caplog.text
+    write_csv(settings["data"], ["text", "label"], [("東京", "a"), ("大阪", "b")] * 5)
+    train(**settings | {"config": None, "model": english, "out": tmp_path / "tuned"})
+    assert "50% of the tokens are unknown" in caplog.text
+
+
 def test_a_real_checkpoint_is_fine_tuned_with_the_default_recipe(backend, tmp_path):
     model = checkpoint("sentence-transformers/all-MiniLM-L6-v2")
     settings = small_run(tmp_path, backend=backend, model=model, config=None, lr=None, max_steps=2)
