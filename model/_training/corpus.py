@@ -1,6 +1,6 @@
 """Unlabelled text from files and folders, in pieces of bounded size."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -8,10 +8,10 @@ from typing import NamedTuple
 from .columns import Columns
 from .files import PathLike, TextFile, digest_files, text_suffix
 from .messages import InputError, counted, log
-from .tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, read_examples
+from .run_folder import RECORD
+from .tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, is_table, read_examples
 
-_TABLE_SUFFIXES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES)
-_SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", *_TABLE_SUFFIXES)
+_SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", *JSON_SUFFIXES, *DELIMITED_SUFFIXES)
 _PIECE = 1 << 14  # characters
 
 
@@ -23,11 +23,18 @@ class Piece(NamedTuple):
 class Corpus:
     """Documents: a table's rows, or a text file's blocks between blank lines (its lines, if it has none)."""
 
-    def __init__(self, path: PathLike, columns: Columns, encoding: str | None = None) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        columns: Columns,
+        encoding: str | None = None,
+        without: Collection[PathLike] = (),
+    ) -> None:
+        """`without` names files and folders that are no part of the corpus, even if they lie in it."""
         self.path = Path(path)
         if not self.path.exists():
             raise InputError(f"{self.path} does not exist")
-        self._paths = _files_under(self.path) if self.path.is_dir() else [self.path]
+        self._paths = _files_under(self.path, without) if self.path.is_dir() else [self.path]
         self._columns, self._encoding = columns, encoding
 
     @cached_property
@@ -46,7 +53,7 @@ class Corpus:
 
     def pieces(self) -> Iterator[Piece]:
         for file in self._files:
-            if file.suffix in _TABLE_SUFFIXES:
+            if is_table(file, self._columns):
                 for example in read_examples(file, self._columns, labelled=False):
                     yield from _split(example.text)
                     yield from _split(example.pair or "")
@@ -54,12 +61,22 @@ class Corpus:
                 yield from _text_pieces(file)
 
 
-def _files_under(folder: Path) -> list[Path]:
-    visible = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+def _walk(folder: Path, without: set[Path]) -> Iterator[Path]:
+    """The visible files. Links are followed, and a folder is entered once."""
+    without.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.resolve() in without or (path.is_dir() and (path / RECORD).exists()):
+            log.info(f"Leaving {path} out of the corpus")
+        elif path.is_dir():
+            yield from _walk(path, without)
+        else:
+            yield path
+
+
+def _files_under(folder: Path, without: Collection[PathLike]) -> list[Path]:
+    visible = list(_walk(folder, {Path(path).resolve() for path in without}))
     paths = [path for path in visible if text_suffix(path) in _SUFFIXES]
     if not paths:
         raise InputError(f"{folder} holds no text files; expected {', '.join(_SUFFIXES[1:])}, or their .gz")

@@ -26,10 +26,12 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet",
-    b"PAR1": "a Parquet file",
-    b"%PDF-": "a PDF",
+    rb"PK\x03\x04": "a zip archive or a spreadsheet",
+    rb"\xd0\xcf\x11\xe0": "a spreadsheet",
+    rb"PAR1": "a Parquet file",
+    rb"%PDF-": "a PDF",
+    rb"(?s).{257}ustar(\x00|  \x00)": "a tar archive",
+    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "compressed, and not with gzip",
 }
 
 
@@ -46,7 +48,8 @@ class TextFile:
             raise InputError(f"{self.path} {found}")
         self.suffix = text_suffix(self.path)
         try:
-            self.encoding = self._given_encoding(encoding) if encoding else self._detect_encoding()
+            start = self._start()
+            self.encoding = self._given_encoding(encoding) if encoding else self._detect_encoding(start)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{self.path}: the gzip data is damaged ({error})") from None
 
@@ -70,23 +73,30 @@ class TextFile:
             raise InputError(f"--encoding: got {encoding!r}, expected a name such as cp1251") from None
         return self._checked("utf-8-sig" if name == "utf-8" else name)
 
-    def _detect_encoding(self) -> str:
+    def _start(self) -> bytes:
+        """The first bytes, unless they are those of a format that is not text."""
         with self._open_bytes() as file:
             start = file.read(4096)
         for magic, kind in _NOT_TEXT.items():
-            if start.startswith(magic):
+            if re.match(magic, start):
                 raise InputError(f"{self.path} is {kind}; save it as CSV, JSONL or plain text")
+        return start
+
+    def _detect_encoding(self, start: bytes) -> str:
         for mark, encoding in _MARKS.items():
             if start.startswith(mark):
                 return self._checked(encoding)
         even, odd = start[::2].count(0), start[1::2].count(0)
         if even + odd > len(start) // 16:
+            if 4 * min(even, odd) > max(even, odd):  # UTF-16 has its zeros on one side
+                raise InputError(f"{self.path} does not look like text; if it is, pass --encoding")
             return self._checked("utf-16-le" if odd > even else "utf-16-be")
         line, has_utf8 = self._scan("utf-8")
         if not line:
             return "utf-8"
         if has_utf8:
-            raise self.error(line, "this is not UTF-8, but other lines are; save the file in one encoding")
+            advice = "save the file in one encoding, or name it with --encoding"
+            raise self.error(line, f"this is not UTF-8, but other lines are; {advice}")
         # Western text has accents here and there. Long runs of them are another alphabet.
         if re.search(rb"[\xa1-\xff]{6}", start) or self._scan("cp1252")[0]:
             raise self.error(line, "this is neither UTF-8 nor Windows-1252; name it with --encoding")

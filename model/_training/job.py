@@ -218,8 +218,12 @@ def _labelled(settings: Settings, config: BertConfig, tokenizer: Tokenizer | Non
 
 def _masked(settings: Settings, config: BertConfig, tokenizer: Tokenizer | None) -> _Data:
     assert settings.data and settings.max_length and settings.cache_dir
-    corpus = Corpus(settings.data, settings.columns, settings.encoding)
-    other = Corpus(settings.eval, settings.columns, settings.encoding) if settings.eval else None
+    reading = settings.columns, settings.encoding
+    others = [
+        path for path in (settings.eval, settings.cache_dir, settings.model, settings.tokenizer) if path
+    ]
+    corpus = Corpus(settings.data, *reading, without=others)
+    other = Corpus(settings.eval, *reading) if settings.eval else None
     cache = Path(settings.cache_dir)
     if tokenizer is None:
         tokenizer = cached_tokenizer(corpus, settings.vocab_size or config.vocab_size, cache)

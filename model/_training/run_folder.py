@@ -40,14 +40,10 @@ def choose_folder(settings: Settings) -> Path:
     if path.exists() and not path.is_dir():
         raise InputError(f"--out: {path} is a file, expected a folder")
     for source in (settings.model, settings.tokenizer):
-        if source and Path(source).resolve() == path.resolve():
+        if source and Path(source).expanduser().resolve() == path.resolve():
             raise InputError(f"--out: {path} is what this run starts from; choose another folder")
-    if (
-        settings.task == "mlm"
-        and settings.data
-        and path.resolve().is_relative_to(Path(settings.data).resolve())
-    ):
-        raise InputError(f"--out: {path} is inside the corpus; choose another folder")
+    if settings.data and path.resolve() == Path(settings.data).resolve():
+        raise InputError(f"--out: {path} is the corpus; choose another folder")
     check_free(path, settings)
     return path
 

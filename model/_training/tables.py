@@ -29,9 +29,9 @@ class Example(NamedTuple):
 
 def read_examples(file: TextFile, columns: Columns, labelled: bool) -> Iterator[Example]:
     """The file's examples in order. Only blank rows, titles and repeated headers are passed over."""
-    if file.suffix in JSON_SUFFIXES or (file.suffix not in DELIMITED_SUFFIXES and _starts_as_json(file)):
+    if _is_json(file):
         examples = _json_examples(file, columns, labelled)
-    elif file.suffix in DELIMITED_SUFFIXES or labelled or columns != Columns():
+    elif labelled or columns != Columns() or is_table(file, columns):
         examples = _delimited_examples(file, columns, labelled)
     else:
         examples = _line_examples(file)
@@ -41,6 +41,19 @@ def read_examples(file: TextFile, columns: Columns, labelled: bool) -> Iterator[
                 raise file.error(example.line, "the label is empty; give one or remove the row")
             example = example._replace(label=unicodedata.normalize("NFC", example.label))
         yield example
+
+
+def is_table(file: TextFile, columns: Columns) -> bool:
+    """By its name, or else by its first line: Excel's "Unicode Text" is a TSV file named .txt."""
+    if file.suffix in DELIMITED_SUFFIXES or _is_json(file):
+        return True
+    with file.open() as text:
+        first = text.read(4096).lstrip("\n").partition("\n")[0]
+    for separator in _SEPARATORS:
+        names = _cells(first, separator)
+        if len(names) > 1 and columns.recognised(names) and (separator == "\t" or " " not in first):
+            return True
+    return False
 
 
 def _line_examples(file: TextFile) -> Iterator[Example]:
@@ -66,7 +79,7 @@ class _Header(NamedTuple):
 
 def _delimited_examples(file: TextFile, columns: Columns, labelled: bool) -> Iterator[Example]:
     csv.field_size_limit(2**31 - 1)
-    header = _find_header(file, columns)
+    header = _find_header(file, columns, labelled)
     try:
         positions = columns.locate(header.names, labelled)
     except ColumnError as error:
@@ -74,11 +87,17 @@ def _delimited_examples(file: TextFile, columns: Columns, labelled: bool) -> Ite
         raise file.error(max(header.line, 1), f"{error}{advice}") from None
     quoted = header.separator != "\t" or _quotes_are_syntax(file, header)
     width, keys = len(header.names), [plain(name) for name in header.names]
+    blank = gap = 0
     for line, cells in _rows(file, header, quoted):
+        if not cells:
+            gap += 1
+            continue
+        blank, gap = blank + gap, 0
         if any(cells[width:]):
             cause = f"{len(cells)} cells under a header of {width}"
             raise file.error(line, f"{cause}; put quotes around a text that holds {header.separator!r}")
-        if len(cells[0]) < 100 and plain(cells[0]) == keys[0] and list(map(plain, cells[:width])) == keys:
+        like_header = width > 1 and len(cells[0]) < 100 and plain(cells[0]) == keys[0]
+        if like_header and list(map(plain, cells[:width])) == keys:
             log.warning(f"{file.path}, line {line}: passed over a repeat of the header")
             continue
         for position in positions:
@@ -86,10 +105,12 @@ def _delimited_examples(file: TextFile, columns: Columns, labelled: bool) -> Ite
                 raise file.error(line, f"the row ends before its {header.names[position]!r} cell")
         text, pair, label = (None if position is None else cells[position] for position in positions)
         yield Example(line, text or "", pair, label)
+    if blank and not labelled:  # results no longer line up with the file's rows
+        log.warning(f"{file.path}: passed over {counted(blank, 'blank row')}")
 
 
 def _rows(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    """The rows under the header that hold anything, each with the line on which it starts."""
+    """The rows under the header, each with the line on which it starts. A blank one has no cells."""
     with file.open() as lines:
         reader = csv.reader(
             # Files that were joined end to end have byte-order marks inside.
@@ -103,8 +124,8 @@ def _rows(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, 
         try:
             for row in reader:
                 cells = [cell.strip(" \t\n\xa0\x1a") for cell in row]
-                if any(cells):
-                    yield line, cells
+                empty_text = row == [""] and len(header.names) == 1  # written as ""
+                yield line, cells if any(cells) or empty_text else []
                 line = header.line + reader.line_num + 1
         except csv.Error:
             cause = 'a quoted cell does not end properly; write a quote inside a cell as ""'
@@ -114,7 +135,7 @@ def _rows(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, 
 def _quotes_are_syntax(file: TextFile, header: _Header) -> bool:
     """Spreadsheets quote cells in TSV files; most other programs leave quotes as part of the text."""
     width = len(header.names)
-    if any(len(cells) < width or any(cells[width:]) for _, cells in _rows(file, header, quoted=False)):
+    if any(0 < len(cells) < width or any(cells[width:]) for _, cells in _rows(file, header, quoted=False)):
         return True
     try:
         # Every line is a whole row, so a quote that joins lines or cells is a stray one.
@@ -124,7 +145,7 @@ def _quotes_are_syntax(file: TextFile, header: _Header) -> bool:
         return False
 
 
-def _find_header(file: TextFile, columns: Columns) -> _Header:
+def _find_header(file: TextFile, columns: Columns, labelled: bool) -> _Header:
     """The first line that reads as a header, under the separator that suits it best."""
     with file.open() as text:
         filled = ((number, line) for number, line in enumerate(text, 1) if line.strip(f" \n{_SEPARATORS}"))
@@ -144,8 +165,11 @@ def _find_header(file: TextFile, columns: Columns) -> _Header:
 
     readings = [max((_Header(n, s, _cells(line, s)) for s in separators), key=rank) for n, line in lines]
     header = next((reading for reading in readings if rank(reading)[0]), readings[0])
-    if sum(map(bool, header.names)) == 1:  # perhaps only a title, such as "Review"
-        header = next((reading for reading in readings if rank(reading)[0] > 1), header)
+    wanted = plain(columns.text or "text")
+    if sum(map(bool, header.names)) == 1 and (labelled or wanted not in map(plain, header.names)):
+        # Perhaps only a title, such as "Review".
+        wider = (r for r in readings if len(r.names) > 1)
+        header = next((r for r in wider if rank(r)[0] > 1 or wanted in map(plain, r.names)), header)
     above = readings[: readings.index(header)]
     if rank(header)[0] == 1 and any(len(other.names) == len(header.names) > 1 for other in above):
         return readings[0]  # a row of data that happens to hold such a word
@@ -169,7 +193,9 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def _starts_as_json(file: TextFile) -> bool:
+def _is_json(file: TextFile) -> bool:
+    if file.suffix in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES):
+        return file.suffix in JSON_SUFFIXES
     with file.open() as text:
         return re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096)) is not None
 

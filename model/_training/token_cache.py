@@ -14,7 +14,7 @@ from .files import writing
 from .messages import InputError, log
 from .tokenizer import Tokenizer
 
-_FORMAT = 1
+_FORMAT = 2
 _CHARACTERS_AT_ONCE = 1 << 19  # enough pieces for many cores, in a few tens of megabytes
 
 

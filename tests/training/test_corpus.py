@@ -4,12 +4,14 @@ import gzip
 import json
 import os
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 from tiny_bert import checkpoint
-from training_runs import labelled_rows
+from training_runs import labelled_rows, small_run
 
+from rawkernels.model import train
 from rawkernels.model._training import token_cache
 from rawkernels.model._training.batches import UNSCORED, Batches, LabelledTexts, MaskedText
 from rawkernels.model._training.columns import Columns
@@ -45,6 +47,28 @@ def test_a_folder_gives_its_documents_in_order(tmp_path, caplog):
     (tmp_path / ".hidden").write_text("no")
     assert documents(tmp_path) == ["one\ntwo", "three", "four", "five", "six\n\nseven"]
     assert "passed over 1 file" in caplog.text
+
+
+def test_linked_folders_and_tables_of_any_name_are_read(tmp_path):
+    for name in "corpus", "elsewhere":
+        (tmp_path / name).mkdir()
+    (tmp_path / "corpus/a.txt").write_text("id\ttext\n1\tone\n")
+    (tmp_path / "elsewhere/part-00000").write_text('{"text": "two"}\n')
+    (tmp_path / "corpus/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "corpus")
+    assert documents(tmp_path / "corpus") == ["one", "two"]
+
+
+def test_a_corpus_leaves_out_the_evaluation_data_the_cache_and_runs(tmp_path, monkeypatch):
+    settings = small_run(tmp_path, "mlm", max_steps=1, eval="valid.txt", cache_dir="cache", out=None)
+    (tmp_path / "corpus").mkdir()
+    monkeypatch.chdir(tmp_path / "corpus")
+    Path("train.txt").write_text("\n".join(TEXTS[:20]))
+    Path("valid.txt").write_text("\n".join(TEXTS[20:40]))
+    alone = train(**settings | {"data": "train.txt"})
+    folder = train(**settings | {"data": "."})
+    assert (folder["corpus_tokens"], folder["eval_loss"]) == (alone["corpus_tokens"], alone["eval_loss"])
+    assert train(**settings | {"data": ".", "out": folder["out"], "resume": True}) == folder
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl"])

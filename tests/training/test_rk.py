@@ -67,3 +67,9 @@ def test_the_tests_require_the_back_ends_that_were_installed(rk):
     assert rk("test", "-k", "adam").stdout == "-m pytest -k adam numpy,sycl\n"
     assert rk("test", DRIVERS="580.1\n").stdout == "-m pytest numpy,cuda\n"
     assert rk("test", STATUS="3").returncode == 3
+
+
+def test_the_tests_get_frameworks_that_suit_the_driver(rk):
+    old = rk("test", DRIVERS="550.1\n")
+    assert old.returncode == 1 and "CUDA 12 or CPU build" in old.stderr and "pip install" not in old.stderr
+    assert " jax[cuda13] " in rk("test", DRIVERS="580.1\n").stderr

@@ -1,7 +1,10 @@
 """Labelled files as people save them."""
 
+import bz2
 import gzip
 import json
+import lzma
+import tarfile
 
 import pytest
 from training_runs import labelled_rows, write_csv
@@ -102,7 +105,28 @@ def test_unlabelled_files_keep_their_commas(read, caplog):
     assert "1 blank line" in caplog.text
 
 
+@pytest.mark.parametrize("name", SAVED)
+def test_every_form_gives_the_same_texts_to_predict(read, name):
+    assert [each.text for each in read(SAVED[name], name, labelled=False)] == [text for text, _ in EXPECTED]
+
+
+def test_a_single_column_loses_no_row(read, caplog):
+    found = read('text\na\n""\nText\nquestion, comment\n\n', labelled=False)
+    assert [each.text for each in found] == ["a", "", "Text", "question, comment"]
+    assert not caplog.text
+    assert len(read("text\na\n\nb\n", labelled=False)) == 2 and "1 blank row" in caplog.text
+
+
+def test_a_title_or_a_sentence_is_no_header(read):
+    assert [each.text for each in read("Review\nid,text\n1,a\n", labelled=False)] == ["a"]
+    assert [each.text for each in read("Question, anyone?\n", "a.txt", False)] == ["Question, anyone?"]
+
+
 REFUSED = [
+    (gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "is a tar archive"),
+    (bz2.compress(PLAIN.encode()), "not with gzip"),
+    (lzma.compress(PLAIN.encode()), "not with gzip"),
+    (b"\1\2\0\0" * 50, "does not look like text"),
     ("text,label\na,x\nb, c,y\n", "line 3: 3 cells under a header of 2"),
     ("text,label\na,x\nb\n", "line 3: the row ends before its 'label'"),
     ("text,label\na,x\nb,\n", "line 3: the label is empty"),
