@@ -12,8 +12,8 @@ _RESIDENT = 2  # blocks on each multiprocessor
 
 
 def scratch_size(properties: Properties, extent: Extent) -> int:
-    """For the eight sums of a layer's backward pass."""
-    return 8 * 4 * extent.hidden * min(extent.tokens, _RESIDENT * properties.multiprocessors)
+    """For the six sums of a layer's backward pass."""
+    return 6 * 4 * extent.hidden * min(extent.tokens, _RESIDENT * properties.multiprocessors)
 
 
 def add_norm_backward(

@@ -200,12 +200,11 @@ class CudaBackend:
         Returns the microseconds of every candidate, by product and kernel.
         """
         times: dict[str, dict[str, float]] = {}
-        with self._gpu:
-            self._gpu.tuning = times
-            try:
-                work()
-            finally:
-                self._gpu.tuning = None
+        self._gpu.tuning = times  # without the lock: a framework may do part of the work on another thread
+        try:
+            work()
+        finally:
+            self._gpu.tuning = None
         return times
 
     def product_kernels(self) -> dict[str, str]:

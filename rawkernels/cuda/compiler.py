@@ -1,6 +1,7 @@
 """From kernel source to a cubin with NVRTC, through a cache on disk. Needs no GPU."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from .._cache import cache_root
 
@@ -65,8 +67,11 @@ def _call(function: Any, *arguments: Any) -> list[Any]:
     return list(results)
 
 
+@functools.cache
 def nvrtc_version() -> str:
-    return ".".join(map(str, _call(nvrtc.nvrtcVersion)))
+    """NVRTC does not tell its patch level, which may mend a miscompilation, so its size stands in."""
+    path = load_nvidia_dynamic_lib("nvrtc").abs_path
+    return "{}.{}, {} bytes".format(*_call(nvrtc.nvrtcVersion), os.path.getsize(path) if path else "unknown")
 
 
 def compile_sources(texts: dict[str, str], options: list[str]) -> tuple[bytes, str]:

@@ -63,7 +63,8 @@ class Device:
 
     def __init__(self, properties: Properties, cublas: Cublas) -> None:
         self.properties, self.cublas = properties, cublas
-        self.choices = Choices(f"{properties.name} sm_{properties.family} cublasLt {cublas.version}")
+        library = f"cublasLt {cublas.version}" + " tf32" * cublas.allow_tf32
+        self.choices = Choices(f"{properties.name} sm_{properties.family} {library}")
         self.timeline: Timeline | None = None  # while a profile is taken
         self.wanted: set[Entry] | None = None  # while launches are only collected
         self.tuning: dict[str, dict[str, float]] | None = None  # while tuning: times by product and kernel

@@ -92,4 +92,9 @@ class Choices:
             kernels.pop(product, None)
             if kernel is not None:
                 kernels[product] = kernel
-        write_atomically(self.path, json.dumps(on_disk, indent=2, sort_keys=True).encode())
+        try:
+            write_atomically(self.path, json.dumps(on_disk, indent=2, sort_keys=True).encode())
+        except OSError as error:
+            warnings.warn(
+                f"Choices for products will last only as long as this process: {error}", stacklevel=2
+            )

@@ -30,18 +30,17 @@ class Limits(NamedTuple):
 def time_kernels(device: Device, work: Callable[[], object]) -> list[Launch]:
     """The first call compiles, the second shows how long the host takes, and the third is timed."""
     host_seconds = 0.0
-    with device:
-        for _ in range(3):
-            timeline = Timeline()
-            with Block(device, None) as block:
-                block.launch(_DELAY, 1, int(1e9 * min(1.5 * host_seconds, _LONGEST_DELAY)))
-                timeline.mark(block.stream)
-            device.timeline, start = timeline, time.perf_counter()
-            try:
-                work()
-            finally:
-                device.timeline, host_seconds = None, time.perf_counter() - start
-            launches = timeline.launches()
+    for _ in range(3):
+        timeline = Timeline()
+        with Block(device, None) as block:
+            block.launch(_DELAY, 1, int(1e9 * min(1.5 * host_seconds, _LONGEST_DELAY)))
+            timeline.mark(block.stream)
+        device.timeline, start = timeline, time.perf_counter()
+        try:
+            work()  # without the lock: a framework may do part of it on another thread
+        finally:
+            device.timeline, host_seconds = None, time.perf_counter() - start
+        launches = timeline.launches()
     return launches
 
 

@@ -81,7 +81,9 @@ def tune(device: Device, product: Product) -> None:
         return
     extent = Extent(product.rows, 1, 1, 1, 1, product.columns, FLOAT32)
     size = WORKSPACE_SIZE + linear_hopper.scratch_size(extent) + activation.scratch_size(extent) + 1024
-    with cupy.cuda.Stream(non_blocking=True) as stream:
+    cupy.cuda.runtime.deviceSynchronize()  # the caller's kernels would be in the first times
+    pool = cupy.cuda.MemoryPool()  # its own, so that the memory goes back to the card
+    with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
         scratch, x = cupy.empty(size, np.uint8), _operands(product, product.dtype, product.out_dtype)
 
         def queue(product: Product, kernel: str, x: Operands, repeats: int = 1) -> None:

@@ -27,7 +27,7 @@ struct Rings {
 };
 
 // A map sees its matrix as [token][head][HEAD], so columns past HEAD load as zeros. Rows past the
-// sequence's end are its neighbour's; they get no weight.
+// sequence's end are its neighbour's. They get no weight, which hides all but a NaN or an infinity.
 template <class Operand> DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row) {
     UNROLL for (int p = 0; p < Operand::PANELS; p++)
         load_box(to.panels[p], map, done, p * Operand::PANEL, third * tile.a.heads.value + tile.head, tile.start + row);

@@ -79,7 +79,9 @@ struct RunningSoftmax {
         UNROLL for (int i = 0; i < SCORES; i++) highest[row_half(i)][i % 2] = fmaxf(highest[row_half(i)][i % 2], s[i]);
         UNROLL for (int r = 0; r < 2; r++) {
             float new_top = warp_max<4>(fmaxf(highest[r][0], highest[r][1]));
-            float base = MASK != NO_MASK && new_top == -INFINITE ? 0 : new_top;
+            // While all keys so far are masked they get no weight: some later one has a mask of 0. Relative to
+            // so large a top, the rounding of `offset` alone could overflow the exponential.
+            float base = MASK != NO_MASK && new_top < -1e7f ? 0 : new_top;
             shrink[r] = fast_exp2((top[r] - base) * SCALE_LOG2);
             offset[r] = -base * SCALE_LOG2;
             top[r] = new_top;

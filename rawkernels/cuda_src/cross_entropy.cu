@@ -4,7 +4,7 @@
 // logits. Few rows are in flight, so the second sweep reads from L2.
 #include "common.cuh"
 
-KERNEL __launch_bounds__(1024) cross_entropy(
+KERNEL __launch_bounds__(512) cross_entropy(
     const T* logits, const int* labels, const float* weight, const float* loss_scale, float* losses, T* dlogits,
     int columns, int classes) {
     await_previous_kernel();

@@ -45,14 +45,11 @@ enum Layout { K_CONTIGUOUS, N_CONTIGUOUS };
 #define OUTPUTS_64 OUTPUTS_32, D16(16)
 #define OUTPUTS_128 OUTPUTS_64, D16(32), D16(48)
 #define OUTPUTS_192 OUTPUTS_128, D16(64), D16(80)
-#define OUTPUTS_256 OUTPUTS_192, D16(96), D16(112)
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define NAMES_32 TEN() "%10,%11,%12,%13,%14,%15"
 #define NAMES_64 TEN() TEN(1) TEN(2) "%30,%31"
 #define NAMES_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
 #define NAMES_192 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95"
-#define NAMES_256 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
-    "%120,%121,%122,%123,%124,%125,%126,%127"
 #define INSTRUCTION(N, ADD) "{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." QUOTE(ELEMENT) "." QUOTE(ELEMENT) " {" NAMES_##N "}, "
 
@@ -72,4 +69,3 @@ DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
-DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)

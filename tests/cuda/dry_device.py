@@ -13,7 +13,7 @@ from rawkernels.cuda.device import Device, Properties, kernel_family
 
 
 class DryCublas:
-    version = 0
+    version, allow_tf32 = 0, False
 
     def algorithms(self, product):
         return 1

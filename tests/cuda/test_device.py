@@ -94,6 +94,16 @@ def test_two_threads_on_their_own_streams(cuda):
 
 
 @pytest.mark.gpu
+def test_profiled_work_may_use_another_thread(cuda):
+    def work():
+        thread = threading.Thread(target=cuda.zeros, args=(4,), daemon=True)
+        thread.start()
+        thread.join(10)
+
+    assert [launch.kernel for launch in cuda.time_kernels(work)] == ["memset"]
+
+
+@pytest.mark.gpu
 def test_edited_source_reaches_recorded_work(cuda, tmp_path, monkeypatch):
     backend = CudaBackend(open_device(cuda._index))
     x, index, out = (

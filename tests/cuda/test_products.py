@@ -42,6 +42,15 @@ def test_choices_are_stored_by_card_and_library(tmp_path, monkeypatch):
         assert Choices("card 1").kernels == {}
 
 
+def test_choices_that_cannot_be_stored_still_hold(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(tmp_path / "file"))
+    choices = Choices("card")
+    with pytest.warns(UserWarning, match="only as long as this process"):
+        choices.store("a", "cublaslt:1")
+    assert choices.kernels == {"a": "cublaslt:1"}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", linear_hopper.TILES, ids=str)
 @pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 2456), (5001, 136, 3080)], ids=str)

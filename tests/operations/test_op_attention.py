@@ -183,3 +183,10 @@ def test_prepare_mask(backend, kind, rows, length, causal):
             ops.prepare_mask(given, causal, rig.output("out", *expected.shape))
 
     np.testing.assert_array_equal(conform(backend, np.dtype("float32"), case)["out"], expected)
+
+
+@pytest.mark.parametrize("hidden", [-1e6, -1e9, -1e30])
+def test_whole_tiles_of_keys_behind_a_large_finite_mask(backend, dtype, hidden):
+    mask = np.zeros((2, 1, 1, 200), np.float32)
+    mask[0, ..., :150] = hidden
+    conform(backend, dtype, attention_case([200, 200], 2, 64, dropout=0.1, mask=mask))
