@@ -6,15 +6,15 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import rawkernels
 
 from ._profile_commands import add_model_arguments, add_tuning_arguments, run_profile, run_tune
-from ._training.files import writing
-from ._training.inference import embed, predict
+from ._training.files import encoding_named, writing
+from ._training.inference import Texts, embed, output_file, predict
 from ._training.info import describe
 from ._training.loop import Interrupted
 from ._training.messages import InputError, TrainingError, counted, log
@@ -120,17 +120,21 @@ def _add_setting(parser: Any, name: str) -> None:
         )
 
 
-def _source(texts: str, out: Path | None, suffixes: Sequence[str], overwrite: bool) -> Any:
-    """What to read, once it is clear that `out` may be written."""
-    if out is not None:
-        if out.suffix.lower() not in suffixes:
-            raise InputError(f"--out: got {out}, expected a name that ends in {' or '.join(suffixes)}")
-        if out.exists() and texts != "-" and out.resolve() == Path(texts).resolve():
-            raise InputError(f"--out: {out} is the input; choose another file")
-        if out.exists() and not overwrite:
-            raise InputError(f"--out: {out} exists; pass --overwrite or choose another file")
-        out.parent.mkdir(parents=True, exist_ok=True)
-    return (line.strip() for line in sys.stdin) if texts == "-" else texts
+def _source(texts: str, options: dict[str, Any]) -> Texts:
+    """The file, or for "-" the lines of standard input."""
+    if texts != "-":
+        return texts
+    encoding = options.pop("encoding", None)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict")
+    return _input_lines()
+
+
+def _input_lines() -> Iterator[str]:
+    try:
+        yield from (line.strip() for line in sys.stdin)
+    except UnicodeError as error:
+        raise InputError(f"standard input cannot be read ({error}); see --encoding") from None
 
 
 def _predict(
@@ -141,7 +145,10 @@ def _predict(
     quiet: bool = False,
     **options: Any,
 ) -> None:
-    predictions = predict(model, _source(texts, out, (".csv", ".tsv", ".jsonl"), overwrite), **options)
+    source = _source(texts, options)
+    if out is not None:
+        out = output_file(out, (".csv", ".tsv", ".jsonl"), overwrite, source)
+    predictions = predict(model, source, **options)
     if out is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
@@ -152,8 +159,7 @@ def _predict(
     log.info(f"Labelled {counted(count, 'text')}" + (f" in {out}" if out else ""))
 
 
-def _embed(
-    model: str, texts: str, out: Path, overwrite: bool = False, quiet: bool = False, **options: Any
-) -> None:
-    rows, width = embed(model, _source(texts, out, (".npy",), overwrite), out=out, **options).shape
+def _embed(model: str, texts: str, out: Path, quiet: bool = False, **options: Any) -> None:
+    source = _source(texts, options)
+    rows, width = embed(model, source, out=out, **options).shape
     log.info(f"Wrote {counted(rows, 'vector')} of {width} values to {out}")

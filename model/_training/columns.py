@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 #: The first name of each list wins over the others. Two of the others together are ambiguous.
 TEXT_NAMES = (
@@ -43,10 +43,19 @@ class Columns:
     pair: str | None = None
     label: str | None = None
     header: str | None = None  # comma-separated names, for a file that has none
+    #: The text columns that a model was trained on. They win over the common names, where a file has them.
+    trained: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        flags = "--text-column", "--pair-column", "--label-column", "--header"
+        for flag, value in zip(flags, (self.text, self.pair, self.label, self.header), strict=True):
+            if not isinstance(value, str | None):
+                raise TypeError(f"{flag}: got {value!r:.80}, expected a string")
 
     def recognised(self, names: Sequence[str]) -> int:
         """How many of `names` look like a header's."""
-        known = (self.text, self.pair, self.label, *TEXT_NAMES, *LABEL_NAMES, *sum(PAIR_NAMES, ()))
+        given = self.text, self.pair, self.label, *self.trained
+        known = (*given, *TEXT_NAMES, *LABEL_NAMES, *sum(PAIR_NAMES, ()))
         return len({plain(name) for name in names} & {plain(name) for name in known if name})
 
     def locate(self, names: Sequence[str], labelled: bool) -> tuple[int, int | None, int | None]:
@@ -55,10 +64,12 @@ class Columns:
         if text is None and pair is None:
             present = {plain(name) for name in names}
             pairs = [both for both in PAIR_NAMES if present.issuperset(map(plain, both))]
-            if len(pairs) > 1:
+            if self.trained and present.issuperset(map(plain, self.trained)):
+                text, pair = (*self.trained, None)[:2]
+            elif len(pairs) > 1:
                 choices = " or ".join(" with ".join(both) for both in pairs)
                 raise ColumnError(f"the texts could be {choices}; pass --text-column and --pair-column")
-            if pairs:
+            elif pairs:
                 text, pair = pairs[0]
         found = (
             _position(names, "text", text, TEXT_NAMES),

@@ -49,7 +49,9 @@ class TextFile:
         self.suffix = text_suffix(self.path)
         try:
             start = self._start()
-            self.encoding = self._given_encoding(encoding) if encoding else self._detect_encoding(start)
+            self.encoding = (
+                self._checked(encoding_named(encoding)) if encoding else self._detect_encoding(start)
+            )
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{self.path}: the gzip data is damaged ({error})") from None
 
@@ -64,14 +66,6 @@ class TextFile:
         with self.path.open("rb") as file:
             zipped = file.read(2) == b"\x1f\x8b"
         return cast(IO[bytes], gzip.open(self.path)) if zipped else self.path.open("rb")
-
-    def _given_encoding(self, encoding: str) -> str:
-        try:
-            "".encode(encoding)
-            name = codecs.lookup(encoding).name
-        except LookupError:
-            raise InputError(f"--encoding: got {encoding!r}, expected a name such as cp1251") from None
-        return self._checked("utf-8-sig" if name == "utf-8" else name)
 
     def _start(self) -> bytes:
         """The first bytes, unless they are those of a format that is not text."""
@@ -126,6 +120,16 @@ _BAD, _MARK_BAD_BYTES = "\udc80", "rawkernels.mark"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD, cast(UnicodeDecodeError, error).end))
 
 
+def encoding_named(encoding: str) -> str:
+    """The codec for a user's name of an encoding. UTF-8 may start with a byte-order mark."""
+    try:
+        "".encode(encoding)
+        name = codecs.lookup(encoding).name
+    except LookupError:
+        raise InputError(f"--encoding: got {encoding!r}, expected a name such as cp1251") from None
+    return "utf-8-sig" if name == "utf-8" else name
+
+
 def text_suffix(path: Path) -> str:
     """The suffix that tells the format: ".csv" for "Data.CSV.gz"."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
@@ -157,6 +161,7 @@ def publish(temporary: Path, path: Path) -> None:
 def writing(path: Path, mode: str = "wb") -> Iterator[IO[Any]]:
     """A file that takes the place of `path` only if the block ends without an error."""
     temporary = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
     text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
     try:
         with temporary.open(mode, **text) as file:

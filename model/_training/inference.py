@@ -2,26 +2,31 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rawkernels._backend import Backend
-from rawkernels._checks import as_integer
+from rawkernels._checks import as_choice, as_integer
 
 from .._bert import Bert
+from .._hub import CONFIG, read_json
 from .columns import Columns
 from .evaluation import log_softmax
 from .files import PathLike, TextFile, writing
 from .messages import InputError, counted, log
 from .pooling import Floats, Pooling
+from .run_folder import trained_columns
+from .settings import flag
 from .tables import Example, read_examples
 from .tokenizer import Tokenizer
 
 #: A file's path, or the texts themselves, each a string or a pair of strings.
 Texts: TypeAlias = PathLike | Iterable[str | tuple[str, str]]
+
+_READING = "text_column", "pair_column", "header", "encoding"
 
 
 class Prediction(NamedTuple):
@@ -45,18 +50,23 @@ def predict(
 ) -> Iterator[Prediction]:
     """The likeliest label of each text, as they are computed.
 
-    `reading` takes `text_column`, `pair_column`, `header` and `encoding`, as `train` does.
+    `reading` takes `text_column`, `pair_column`, `header` and `encoding`, as `train` does. Columns that
+    were named for training are used again if the file has them.
     """
-    examples = _examples(texts, **reading)
+    examples = _examples(texts, reading, trained_columns(model))
     bert = Bert.from_pretrained(model, backend=backend, dtype=dtype)
     if bert.head != "classify" or not bert.label_names or len(bert.label_names) < 2:
         raise InputError(f"{model} is no classifier; make one with `rawkernels train DATA --model {model}`")
+    if bert.initialized:
+        raise InputError(f"{model} lacks its classifier's weights, so its labels would be random")
+    independent = read_json(_folder(bert) / CONFIG).get("problem_type") == "multi_label_classification"
     names, batches = bert.label_names, _Batcher(bert, batch_size, max_length)
 
     def predictions() -> Iterator[Prediction]:
         for batch, inputs in batches(examples):
             logits = bert.backend.to_numpy(bert.logits(**inputs))
-            for example, row, chances in zip(batch, logits, np.exp(log_softmax(logits)), strict=True):
+            log_chances = -np.logaddexp(0, -logits) if independent else log_softmax(logits)
+            for example, row, chances in zip(batch, logits, np.exp(log_chances), strict=True):
                 best = int(row.argmax())
                 yield Prediction(
                     example.text, example.pair, names[best], float(chances[best]), row, example.line
@@ -70,6 +80,7 @@ def embed(
     texts: Texts,
     *,
     out: PathLike | None = None,
+    overwrite: bool = False,
     batch_size: int = 64,
     max_length: int | None = None,
     backend: str | Backend | None = None,
@@ -80,7 +91,9 @@ def embed(
 
     With `out` the rows stream into that .npy file, and the result is mapped from it.
     """
-    examples = _examples(texts, **reading)
+    examples = _examples(texts, reading)
+    if out is not None:
+        out = output_file(out, (".npy",), overwrite, texts)
     bert = Bert.from_pretrained(model, head=None, backend=backend, dtype=dtype)
     pooling = Pooling.load(_folder(bert))
     if max_length is None and pooling.max_length:
@@ -95,7 +108,7 @@ def embed(
 
     if out is None:
         return np.concatenate([np.empty((0, width), np.float32), *blocks()])
-    with writing(Path(out)) as file:
+    with writing(out) as file:
         header: Any = {"descr": "<f4", "fortran_order": False, "shape": (0, width)}
         np.lib.format.write_array_header_1_0(file, header)  # which leaves room for the first size to grow
         rows = sum(file.write(block.astype("<f4", copy=False).tobytes()) for block in blocks()) // (4 * width)
@@ -103,6 +116,19 @@ def embed(
         np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, width)})
     vectors: Floats = np.load(out, mmap_mode="r" if rows else None)
     return vectors
+
+
+def output_file(out: PathLike, suffixes: tuple[str, ...], overwrite: bool, texts: Texts) -> Path:
+    """`out`, once it is clear that it may be written."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"--out: got {path}, expected a file whose name ends in {' or '.join(suffixes)}")
+    if path.exists():
+        if isinstance(texts, str | os.PathLike) and path.resolve() == Path(texts).expanduser().resolve():
+            raise InputError(f"--out: {path} is the input; choose another file")
+        if not overwrite:
+            raise InputError(f"--out: {path} exists; pass --overwrite or choose another file")
+    return path
 
 
 def _folder(bert: Bert) -> Path:
@@ -132,17 +158,26 @@ class _Batcher:
 
 
 def _examples(
-    texts: Texts,
-    text_column: str | None = None,
-    pair_column: str | None = None,
-    header: str | None = None,
-    encoding: str | None = None,
+    texts: Texts, reading: Mapping[str, str | None], trained: tuple[str, ...] = ()
 ) -> Iterator[Example]:
+    for name in reading:
+        as_choice("keyword", name, _READING)
+    text, pair, header, encoding = map(reading.get, _READING)
     if not isinstance(texts, str | os.PathLike):
+        # A mapping or a data frame would give its column names as the texts.
+        if not isinstance(texts, Iterable) or isinstance(texts, Mapping | Set) or hasattr(texts, "columns"):
+            raise TypeError(
+                f"texts: got a {type(texts).__name__}, expected a path or texts in order, as a list"
+            )
+        if named := [name for name, value in reading.items() if value is not None]:
+            raise InputError(
+                f"{flag(named[0])}: got one for texts that are in no file, expected a file's path"
+            )
         return itertools.starmap(_example, enumerate(texts, 1))
-    if not os.path.exists(texts):
-        raise InputError(f"{str(texts)[:200]} does not exist (to give texts in Python, pass a list)")
-    file, columns = TextFile(texts, encoding), Columns(text_column, pair_column, None, header)
+    path = os.path.expanduser(texts)
+    if not os.path.exists(path):
+        raise InputError(f"{path[:200]} does not exist (to give texts in Python, pass a list)")
+    file, columns = TextFile(path, encoding), Columns(text, pair, None, header, trained)
     return read_examples(file, columns, labelled=False)
 
 

@@ -261,7 +261,12 @@ def _model(settings: Settings, config: BertConfig, data: _Data, backend: Backend
         raise InputError(
             f"the tokenizer has {data.tokenizer.size} tokens, but the model only {config.vocab_size}"
         )
-    return Bert.from_pretrained(settings.model, backend=backend, dtype=dtype, **common, **changes)
+    bert = Bert.from_pretrained(settings.model, backend=backend, dtype=dtype, **common, **changes)
+    if bert.initialized:
+        log.info(
+            f"The model has no head for {'these labels' if bert.label_names else 'mlm'}, so it gets a new one"
+        )
+    return bert
 
 
 def _optimizer(settings: Settings, bert: Bert, steps: int) -> Adam | Lamb:

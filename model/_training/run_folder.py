@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from .._hub import TOKENIZER_FILES, read_json
+from .._hub import TOKENIZER_FILES, WEIGHTS, read_json
 from .files import publish
 from .messages import InputError, TrainingError
 from .settings import Settings
@@ -59,6 +59,15 @@ def check_free(path: Path, settings: Settings) -> None:
             raise InputError(f"--out: {path} holds a run; pass --resume or --overwrite, or choose another")
 
 
+def trained_columns(model: object) -> tuple[str, ...]:
+    """The text columns that were named when the model in this folder was trained."""
+    path = Path(str(model), RECORD).expanduser()
+    settings = read_json(path).get("settings") if path.is_file() else None
+    if not isinstance(settings, dict) or not settings.get("--text-column"):
+        return ()
+    return tuple(filter(None, (settings["--text-column"], settings.get("--pair-column"))))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,7 +87,7 @@ class RunFolder:
 
     def begin(self, identity: dict[str, Any], resume: bool) -> None:
         """Check that this is the run that the folder holds, or else make it a new run's."""
-        if resume and any((self.path / name).exists() for name in (CHECKPOINT, METRICS)):
+        if resume and any((self.path / name).exists() for name in (CHECKPOINT, METRICS, WEIGHTS)):
             self._check_record(identity)
             return
         for name in (METRICS, CHECKPOINT, HISTORY, PLOT):

@@ -131,6 +131,10 @@ def test_an_existing_folder_is_kept_unless_asked(tmp_path):
     assert train(**settings | {"resume": True}) == metrics
     assert contents(out) == before
 
+    (out / "metrics.json").unlink()  # the model is still there to be lost
+    with pytest.raises(InputError, match="--max-steps was 2 and is now 3"):
+        train(**settings | {"resume": True, "max_steps": 3})
+
     (out / "notes.txt").write_text("mine")
     (out / "vocab.txt").write_text("another model's")
     assert train(**settings | {"overwrite": True, "max_steps": 3})["steps"] == len(losses(out)) == 3

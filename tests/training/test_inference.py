@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from tiny_bert import checkpoint
 from training_runs import labelled_rows, small_run, write_csv
 
@@ -50,6 +51,39 @@ def test_lines_on_standard_input(classifier, monkeypatch, capsys):
     assert [row["label"] for row in csv.DictReader(io.StringIO(capsys.readouterr().out))] == ["NA", "fruit"]
 
 
+def test_standard_input_is_decoded_like_a_file(classifier, monkeypatch, capsys):
+    def run(data, *flags):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "ascii", "surrogateescape"))
+        status = main(["predict", classifier, "-", "--backend", "numpy", *flags])
+        return capsys.readouterr()[status]
+
+    assert '\n"café",' in run("café\n".encode("utf-8-sig"))
+    assert '\n"café",' in run("café\n".encode("cp1252"), "--encoding", "cp1252")
+    assert "see --encoding" in run("café\n".encode("cp1252"))
+    assert "--text-column: got one for texts that are in no file" in run(b"a,b\n", "--text-column", "a")
+
+
+def test_predict_reads_the_columns_that_were_trained_on(tmp_path):
+    settings = small_run(tmp_path, max_steps=1, text_column="subject", pair_column="body")
+    data = write_csv(settings["data"], ["subject", "body", "label"], [("a", "b", "x"), ("c", "d", "y")] * 3)
+    out, other = train(**settings)["out"], write_csv(tmp_path / "other.csv", ["text"], ["e"])
+    assert next(predict(out, data, backend="numpy"))[:2] == ("a", "b")
+    assert next(predict(out, data, backend="numpy", text_column="body"))[:2] == ("b", None)
+    assert next(predict(out, other, backend="numpy"))[:2] == ("e", None)
+
+
+def test_other_peoples_classifiers(classifier, tmp_path):
+    folder = shutil.copytree(classifier, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"problem_type": "multi_label_classification"}
+    (folder / "config.json").write_text(json.dumps(config))
+    found = next(predict(folder, ["apple"], backend="numpy"))
+    assert found.probability == pytest.approx(1 / (1 + np.exp(-found.logits.max())))
+    weights = load_file(folder / "model.safetensors")
+    save_file({k: w for k, w in weights.items() if "classifier" not in k}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="lacks its classifier's weights"):
+        predict(folder, ["apple"], backend="numpy")
+
+
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])
 def test_no_text_becomes_a_formula(classifier, tmp_path, suffix):
     formulas, harmless = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "＝1"], ["-1", "a = b", "a;=1"]
@@ -82,7 +116,15 @@ def test_wrong_arguments_are_explained(classifier, tmp_path):
         embed(classifier, ["a", None], backend="numpy")
     with pytest.raises(ValueError, match="is no classifier"):
         predict(train(**small_run(tmp_path, "mlm", max_steps=1))["out"], ["a"], backend="numpy")
-    assert embed(classifier, [], backend="numpy", out=tmp_path / "none.npy").shape == (0, 64)
+    with pytest.raises(TypeError, match="texts: got a dict"):
+        embed(classifier, {"text": ["a", "b"]})
+    with pytest.raises(TypeError, match="--header: got"):
+        embed(classifier, __file__, header=["text"])
+    out = tmp_path / "new/vectors.npy"
+    assert embed(classifier, [], backend="numpy", out=out).shape == (0, 64)
+    with pytest.raises(ValueError, match="exists; pass --overwrite"):
+        embed(classifier, ["a"], backend="numpy", out=out)
+    assert embed(classifier, ["a"], backend="numpy", out=out, overwrite=True).shape == (1, 64)
 
 
 def test_embed_matches_sentence_transformers(backend, tmp_path, sentence_transformers, caplog):
