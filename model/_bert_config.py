@@ -1,6 +1,7 @@
 """What defines a BERT, under the names that Transformers uses."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias
@@ -173,9 +174,19 @@ def checked_labels(head: Head, num_labels: object, label_names: Any) -> tuple[st
         return ()
     if label_names is None:
         return default_labels(2 if num_labels is None else num_labels)
-    if isinstance(label_names, str | Mapping) or not hasattr(label_names, "__len__") or not len(label_names):
+    unordered = isinstance(label_names, Mapping | set | frozenset)
+    if (
+        unordered
+        or isinstance(label_names, str)
+        or not hasattr(label_names, "__len__")
+        or not len(label_names)
+    ):
         raise TypeError(f"label_names: got {label_names!r}, expected a list of names")
     names = tuple(map(str, label_names))
+    if len(set(names)) < len(names):
+        raise ValueError(
+            f"label_names: got {Counter(names).most_common(1)[0][0]!r} again, expected each once"
+        )
     if num_labels is not None and as_integer("num_labels", num_labels) != len(names):
         raise ValueError(f"num_labels: got {num_labels}, expected {len(names)} to match label_names")
     return names

@@ -35,6 +35,11 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold()) or name.strip()
 
 
+def pairs_among(names: Sequence[str]) -> list[tuple[str, str]]:
+    present = set(map(plain, names))
+    return [both for both in PAIR_NAMES if present.issuperset(map(plain, both))]
+
+
 @dataclass(frozen=True)
 class Columns:
     """What the user said about a table. A name left as None is found among the common ones."""
@@ -62,8 +67,7 @@ class Columns:
         """The positions of the text, the second text of a pair, and the label."""
         text, pair = self.text, self.pair
         if text is None and pair is None:
-            present = {plain(name) for name in names}
-            pairs = [both for both in PAIR_NAMES if present.issuperset(map(plain, both))]
+            present, pairs = set(map(plain, names)), pairs_among(names)
             if self.trained and present.issuperset(map(plain, self.trained)):
                 text, pair = (*self.trained, None)[:2]
             elif len(pairs) > 1:

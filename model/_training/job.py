@@ -67,6 +67,8 @@ def prepare(settings: Settings, backend: Backend) -> Job:
     if name:  # its weights are fetched last, once everything else is known to be in order
         settings = dataclasses.replace(settings, model=model_folder(name, weights=False))
     config = _architecture(settings)
+    if settings.tokenizer and Path(settings.tokenizer).is_file():
+        raise InputError(f"--tokenizer: got the file {settings.tokenizer}, expected the folder that holds it")
     given = settings.tokenizer or settings.model
     tokenizer = Tokenizer.load(model_folder(given, weights=False)) if given else None
     if tokenizer is None and config.is_roberta:

@@ -28,6 +28,8 @@ def write_predictions(predictions: Iterable[Prediction], file: IO[str], suffix: 
         if count == 1:
             table.writerow(row)
         table.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in row.values())
+    if not count and suffix != ".jsonl":
+        table.writerow(["text", "label", "probability", "line"])
     return count
 
 

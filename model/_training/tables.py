@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .columns import ColumnError, Columns, plain
+from .columns import ColumnError, Columns, pairs_among, plain
 from .files import TextFile
 from .messages import InputError, counted, log
 
@@ -18,6 +18,7 @@ DELIMITED_SUFFIXES = (".csv", ".tsv")
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are then part of the text
 _HEADER_SEARCH_ROWS = 30
+_OPEN_QUOTE = re.compile(f'(^|[{_SEPARATORS}]) *"([^"]|"")*$')
 
 
 class Example(NamedTuple):
@@ -160,6 +161,8 @@ def _find_header(file: TextFile, columns: Columns, labelled: bool) -> _Header:
         separator = max(separators, key=lambda s: sum(len(_cells(x, s)) == len(names) for _, x in lines))
         return _Header(lines[0][0] - 1, separator if len(names) > 1 else _NO_SEPARATOR, names)
 
+    lines = _with_line_breaks_joined(lines)
+
     def rank(header: _Header) -> tuple[int, int]:
         return columns.recognised(header.names), len(header.names)
 
@@ -176,6 +179,19 @@ def _find_header(file: TextFile, columns: Columns, labelled: bool) -> _Header:
     if above:
         log.warning(f"{file.path}: passed over {counted(len(above), 'line')} above the header")
     return header if len(header.names) > 1 else header._replace(separator=_NO_SEPARATOR)
+
+
+def _with_line_breaks_joined(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """A name in a header may hold a line break too. A joined row takes the number of its last line."""
+    rows, start = [], 0
+    while start < len(lines):
+        end = start + 1
+        if _OPEN_QUOTE.search(lines[start][1]):
+            quotes = itertools.accumulate(line.count('"') for _, line in lines[start : start + 5])
+            end = start + next((n for n, count in enumerate(quotes, 1) if count % 2 == 0), 1)
+        rows.append((lines[end - 1][0], " ".join(line.rstrip("\n") for _, line in lines[start:end])))
+        start = end
+    return rows
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -202,6 +218,8 @@ def _is_json(file: TextFile) -> bool:
 
 def _json_examples(file: TextFile, columns: Columns, labelled: bool) -> Iterator[Example]:
     keys: list[str | None] = []
+    seen: set[str] = set()
+    guessed = columns.text is None and not columns.trained
     for line, record in _json_records(file):
         if not isinstance(record, dict):
             raise file.error(line, 'expected an object such as {"text": "..."}')
@@ -209,6 +227,9 @@ def _json_examples(file: TextFile, columns: Columns, labelled: bool) -> Iterator
             if not keys:
                 names = list(record)
                 keys = [None if i is None else names[i] for i in columns.locate(names, labelled)]
+            elif guessed and keys[1] is None and not seen.issuperset(record) and pairs_among(list(record)):
+                raise ColumnError("this record holds a pair of texts, but the first one does not")
+            seen.update(record)
             text, pair, label = (None if key is None else _json_value(record, key) for key in keys)
         except ColumnError as error:
             raise file.error(line, str(error)) from None
@@ -230,16 +251,19 @@ def _json_value(record: dict[str, Any], key: str) -> str:
 def _json_records(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each value, whether they stand one to a line, spread over lines or in one array."""
     with file.open() as text:
-        buffer, at, line, ended = "", 0, 1, False
+        buffer, at, line, ended, open_arrays = "", 0, 1, False, 0
         while True:
             gap = _BETWEEN_RECORDS.match(buffer, at)
             assert gap
             line, at = line + gap[0].count("\n"), gap.end()
+            open_arrays += gap[0].count("[") - gap[0].count("]")
             try:
                 record, end = _DECODER.raw_decode(buffer, at)
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
                 if ended and at == len(buffer):
+                    if open_arrays > 0:
+                        raise file.error(line, "the file ends before its array does") from None
                     return
                 if ended or not cut_short:
                     raise file.error(line, f"this record is not valid JSON ({error.msg})") from None

@@ -143,16 +143,37 @@ class Tokenizer:
 
     def encode(self, examples: Sequence[Example], max_length: int) -> Encoded:
         """Texts or pairs as the model takes them. The longer text of a pair is cut first."""
-        self._pipeline.enable_truncation(max_length)
         ids, types, lengths, cut = [], [], [], 0
         for start in range(0, len(examples), 1024):
-            inputs = [e.text if e.pair is None else (e.text, e.pair) for e in examples[start : start + 1024]]
-            encodings = self._pipeline.encode_batch_fast(inputs)
+            encodings = self._encodings(examples[start : start + 1024], max_length)
             ids.append(np.fromiter(itertools.chain.from_iterable(e.ids for e in encodings), np.int32))
             types.append(np.fromiter(itertools.chain.from_iterable(e.type_ids for e in encodings), np.int32))
             lengths += [len(each) for each in encodings]
             cut += sum(len(each) == max_length and bool(each.overflowing) for each in encodings)
         return Encoded(np.concatenate(ids), np.concatenate(types), np.array(lengths, np.int32), cut)
+
+    def _encodings(self, examples: Sequence[Example], max_length: int) -> list[Any]:
+        # `tokenizers` keeps every combination of the pieces that it cuts off two texts, which for two
+        # long ones takes gigabytes. So those are shortened apart, and then joined.
+        pipeline = self._pipeline
+        long = [min(len(e.text), len(e.pair or "")) > 8 * max_length for e in examples]
+        pipeline.no_truncation()
+        texts = [text for e in itertools.compress(examples, long) for text in (e.text, e.pair)]
+        halves = iter(pipeline.encode_batch_fast(texts, add_special_tokens=False) if texts else ())
+        pipeline.enable_truncation(max_length)
+        others = [e for e, is_long in zip(examples, long, strict=True) if not is_long]
+        whole = iter(
+            pipeline.encode_batch_fast([e.text if e.pair is None else (e.text, e.pair) for e in others])
+        )
+
+        def joined(first: Any, second: Any) -> Any:
+            # The longer text gets the odd token, so it must stay the longer.
+            for half, longer in (first, len(first) > len(second)), (second, len(second) > len(first)):
+                half.truncate(max_length + longer + 1)
+                half.truncate(max_length + longer)  # which forgets what the first cut left over
+            return pipeline.post_process(first, second)
+
+        return [joined(next(halves), next(halves)) if is_long else next(whole) for is_long in long]
 
 
 def _config(files: dict[str, bytes]) -> dict[str, Any]:

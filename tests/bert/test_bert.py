@@ -191,3 +191,9 @@ def test_calls_out_of_order(backend):
 def test_bad_configs_are_named(change):
     with pytest.raises(ValueError, match=f"^{next(iter(change))}: got"):
         BertConfig(**change)
+
+
+@pytest.mark.parametrize("names", [{"a", "b"}, ["a", "b", "a"]])
+def test_label_names_need_an_order_and_must_differ(names):
+    with pytest.raises((TypeError, ValueError), match="label_names: got"):
+        Bert(tiny_config(), "classify", label_names=names, backend="numpy")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 from tiny_bert import checkpoint
 from training_runs import labelled_rows, small_run
 
@@ -138,6 +139,23 @@ def test_a_folder_without_tokenizer_json_gives_the_same_tokens(tmp_path, name):
     expected, found = Tokenizer.load(folder), Tokenizer.load(tmp_path)
     assert found.encode(examples, 64).ids.tolist() == expected.encode(examples, 64).ids.tolist()
     assert (found.mask_id(), found.brackets()) == (expected.mask_id(), expected.brackets())
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize("limit", [16, 17])
+def test_long_pairs_are_cut_as_the_library_does_without_its_leftovers(name, limit):
+    folder = checkpoint(name, weights=False)
+    sizes = 2, 16, 17, 18, 19, 60, 61
+    pairs = [("information " * a, " government" * b) for a in sizes for b in sizes]
+    pairs.append(("a" * 200, "b" * 200))
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    library.enable_truncation(limit)
+    expected, ours = library.encode_batch(pairs), Tokenizer.load(folder)
+    found = ours.encode([Example(1, *pair) for pair in pairs], limit)
+    assert found.ids.tolist() == [i for each in expected for i in each.ids]
+    assert found.types.tolist() == [i for each in expected for i in each.type_ids]
+    assert found.cut == sum(bool(each.overflowing) for each in expected)
+    assert len(ours._encodings([Example(1, "a " * 500, "b " * 500)], limit)[0].overflowing) < 30
 
 
 @pytest.fixture(scope="module")

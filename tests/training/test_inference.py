@@ -59,6 +59,7 @@ def test_standard_input_is_decoded_like_a_file(classifier, monkeypatch, capsys):
 
     assert '\n"café",' in run("café\n".encode("utf-8-sig"))
     assert '\n"café",' in run("café\n".encode("cp1252"), "--encoding", "cp1252")
+    assert run(b"") == run(b"a\n").splitlines(keepends=True)[0]
     assert "see --encoding" in run("café\n".encode("cp1252"))
     assert "--text-column: got one for texts that are in no file" in run(b"a,b\n", "--text-column", "a")
 

@@ -54,6 +54,7 @@ SAVED = {
     "case-and-spaces.csv": PLAIN.replace("text,label", " TEXT , Label").replace('",', '", '),
     "other-names.csv": PLAIN.replace("text,label", "Sentence,Category"),
     "trailing-separators.csv": PLAIN.replace("label", "label,,").replace("007", "007,,"),
+    "break-in-a-name.csv": PLAIN.replace("label", 'label,"Checked\nby"'),
     "joined.csv": PLAIN.replace("007\n", "007\n\ufefftext,label\n"),
     "no-last-newline.csv": PLAIN.rstrip(),
     "ZIPPED.CSV.GZ": gzip.compress(PLAIN.encode()),
@@ -73,6 +74,7 @@ def test_every_form_gives_the_same_examples(read, name):
 
 def test_examples_know_their_lines(read):
     assert [each.line for each in read("A title\n\n" + PLAIN)] == [4, 5, 7]
+    assert read('id,"a\nb",text,label\n1,2,a,x\n') == [(3, "a", None, "x")]
     assert [each.line for each in read(json.dumps(RECORDS, indent=2), "a.json")] == [2, 7, 12]
 
 
@@ -144,6 +146,8 @@ REFUSED = [
     (gzip.compress(PLAIN.encode())[:-9], "gzip data is damaged"),
 ]
 REFUSED_JSON = [
+    ("[" + LINES.replace("\n", ",\n"), "line 4: the file ends before its array"),
+    (LINES + '{"text": "a", "text_pair": "b", "label": 1}', "line 4: this record holds a pair"),
     (LINES + '{"text": "a", "label": }\n', "line 4: this record is not valid JSON"),
     (LINES + '{"text": "a', "line 4: this record is not valid JSON"),
     (LINES + '{"text": "a"}\n', "line 4: no column is called 'LABEL'"),

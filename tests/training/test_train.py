@@ -168,6 +168,7 @@ def test_with_no_arguments_it_learns_docstrings(tmp_path, monkeypatch, capsys):
         ({"max_length": 161}, "the model's limit is 160"),
         ({"dtype": "int8"}, "dtype: got int8"),
         ({"backend": "tpu"}, "backend: got 'tpu'"),
+        ({"tokenizer": "tiny.json"}, "--tokenizer: got the file"),
         ({"config": "huge"}, "--config: got 'huge'"),
         ({"model": "."}, "--model and --config: got both"),
         ({"data": "absent.csv"}, "absent.csv does not exist"),
