@@ -92,11 +92,14 @@ def count_allocations(work: Callable[[], object]) -> int:
     return len(requests)
 
 
-def waits_for_device(work: Callable[[], object]) -> bool:
-    """Whether `work` outlasts a kernel of about 0.3 s that is queued just before it."""
+def waits_for_device(work: Callable[[], object]) -> bool | None:
+    """Whether `work` outlasts a kernel of about 0.3 s queued before it; None if that is over too soon."""
     import cupy
 
-    cupy.RawKernel(_SPIN, "spin")((1,), (1,), (np.int64(600_000_000),))
+    spin = cupy.RawKernel(_SPIN, "spin")  # kept until the end: unloading a kernel waits for the device
+    spin((1,), (1,), (np.int64(600_000_000),))
     spun = _stream().record()
+    if spun.done:
+        return None
     work()
     return bool(spun.done)

@@ -74,7 +74,8 @@ def masked_lm_step(bench: Bench, shape: Shape, fp32_twin: bool = True) -> Loop:
             bench.facts["peak_gb"] = device.held_gigabytes()
             bench.facts["allocations"] = device.count_allocations(lambda: [step() for _ in range(10)]) / 10
             backend.synchronize()
-            bench.facts["waits"] = int(device.waits_for_device(lambda: [step() for _ in range(3)]))
+            if (waits := device.waits_for_device(lambda: [step() for _ in range(3)])) is not None:
+                bench.facts["waits"] = int(waits)
         bench.expect("last loss / first loss", float(backend.to_numpy(step())) / first_loss, 0.999)
 
     return Loop(step, backend.synchronize, {"tokens_per_second": shape.tokens}, finish)
