@@ -1,11 +1,10 @@
 """Memory, streams and graphs for the CUDA back end. Work goes to CuPy's current stream."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy as np
@@ -22,23 +21,12 @@ from .device import AMPERE, Device
 from .operations import CudaOperations, scratch_size
 from .product_kernels import candidates
 from .products import Product
+from .stream import current_stream, external_stream
 from .tensor_table import TensorTable
 from .timeline import Launch
 from .upload import Uploader
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
-
-
-class _RawStream(NamedTuple):
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
-
-
-@functools.lru_cache(maxsize=256)
-def _stream(device: int, handle: int) -> Any:
-    return cupy.cuda.Stream.from_external(_RawStream(handle)) if handle else cupy.cuda.Stream.null
 
 
 class _Recording:
@@ -176,7 +164,7 @@ class CudaBackend:
 
     @contextmanager
     def on_stream(self, stream: int) -> Iterator[None]:
-        with self._gpu, _stream(self._index, stream):
+        with self._gpu, current_stream(external_stream(self._index, stream)):
             yield
 
     # What follows is public, and only this back end has it.

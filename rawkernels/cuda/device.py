@@ -14,6 +14,7 @@ from . import compiler
 from .cublas import Cublas
 from .kernel import Entry, Kernel, load_module
 from .products import Choices
+from .stream import current_stream
 from .timeline import Timeline
 
 #: The kernel families, by the architecture that they first run on. Those of 90 run on no other.
@@ -118,7 +119,7 @@ class Device:
             self.load(wanted)
             if self._capture_stream is None:
                 self._capture_stream = cupy.cuda.Stream(non_blocking=True)
-            with self._capture_stream as stream:
+            with current_stream(self._capture_stream) as stream:
                 stream.begin_capture()
                 try:
                     work()

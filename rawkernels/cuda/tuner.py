@@ -16,6 +16,7 @@ from .cublas import WORKSPACE_SIZE
 from .device import Device
 from .product_kernels import candidates, default_kernel, run
 from .products import Operands, Product
+from .stream import current_stream
 
 _ROUNDS, _REPEATS = 5, 4
 _MARGIN = 0.98  # a smaller gain than this may be noise, and would only change the results' last bits
@@ -83,7 +84,10 @@ def tune(device: Device, product: Product) -> None:
     size = WORKSPACE_SIZE + linear_hopper.scratch_size(extent) + activation.scratch_size(extent) + 1024
     cupy.cuda.runtime.deviceSynchronize()  # the caller's kernels would be in the first times
     pool = cupy.cuda.MemoryPool()  # its own, so that the memory goes back to the card
-    with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
+    with (
+        current_stream(cupy.cuda.Stream(non_blocking=True)) as stream,
+        cupy.cuda.using_allocator(pool.malloc),
+    ):
         scratch, x = cupy.empty(size, np.uint8), _operands(product, product.dtype, product.out_dtype)
 
         def queue(product: Product, kernel: str, x: Operands, repeats: int = 1) -> None:

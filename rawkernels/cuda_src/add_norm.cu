@@ -2,6 +2,9 @@
 //
 // One pass: the row stays in registers between the sum and the norm. BIAS, DROPOUT, RESIDUAL and NORM
 // say which parts exist; `total` and `stats` may be null.
+//
+// Rows go from last to first. The product before ends on the last rows and the one after begins on the
+// first, so both hand-overs find part of their data in L2.
 #include "dropout.cuh"
 #include "row.cuh"
 
@@ -9,13 +12,13 @@ KERNEL __launch_bounds__(TEAMS * TEAM) add_norm(
     const T* x, const T* bias, const T* residual, const T* gain, const T* shift, float eps,
     T* total, T* out, float2* stats, int rows, const __grid_constant__ Dropout dropout) {
     await_previous_kernel();
-    int row = blockIdx.x * TEAMS + team_id();
+    int row = (gridDim.x - 1 - blockIdx.x) * TEAMS + team_id();
     if (row >= rows) return;  // a team of several warps has its block to itself
 
     Chunk xs[CHUNKS], residuals[CHUNKS], biases[CHUNKS];
     FOR_CHUNKS(c) {
-        xs[c] = load_chunk(x, row, c);
-        if (RESIDUAL) residuals[c] = load_chunk(residual, row, c);
+        xs[c] = load_chunk_once(x, row, c);
+        if (RESIDUAL) residuals[c] = load_chunk_once(residual, row, c);
         if (BIAS) biases[c] = load_chunk(bias, 0, c);
     }
 
@@ -29,7 +32,7 @@ KERNEL __launch_bounds__(TEAMS * TEAM) add_norm(
             if (DROPOUT) value = bits.apply(value, keep, i);
             sum[c][i] = RESIDUAL ? value + residuals[c][i] : value;
         }
-        if (total) store_chunk(total, row, c, sum[c]);
+        if (total) store_chunk(total, row, c, sum[c], !NORM);
         if (BIAS || DROPOUT || RESIDUAL) round_to_storage(sum[c]);
     }
 

@@ -3,6 +3,7 @@
 // One pass. Blocks stay resident and stride over the rows, so each thread keeps its columns' three
 // sums in registers, and loads the next row while it works on this one. Each block leaves one row of
 // partial sums for finish_sums.cu. NORM, SKIP, DROPOUT and BIAS say which parts exist.
+// Rows go from last to first, as in add_norm.cu.
 #include "dropout.cuh"
 #include "row.cuh"
 
@@ -34,29 +35,29 @@ KERNEL __launch_bounds__(TEAMS * TEAM, RESIDENT) add_norm_backward(
     await_previous_kernel();
 
     auto load_row = [&](int row) {
-        Inputs in = {};  // a row past the end is zeros, and adds nothing
-        if (row < rows) {
+        Inputs in = {};  // a row before the first is zeros, and adds nothing
+        if (row >= 0) {
             FOR_CHUNKS(c) {
-                in.dout[c] = load_chunk(dout, row, c);
-                if (NORM) in.total[c] = load_chunk(total, row, c);
-                if (SKIP) in.dskip[c] = load_chunk(dskip, row, c);
+                in.dout[c] = load_chunk_once(dout, row, c);
+                if (NORM) in.total[c] = load_chunk_once(total, row, c);
+                if (SKIP) in.dskip[c] = load_chunk_once(dskip, row, c);
             }
             if (NORM) in.stats = stats[row];
         }
         return in;
     };
 
-    Inputs next = load_row(blockIdx.x * TEAMS + team_id());
+    int last = rows - 1 - blockIdx.x * TEAMS, stride = gridDim.x * TEAMS;
+    Inputs next = load_row(last - team_id());
     Chunk gains[CHUNKS];
     if (NORM) FOR_CHUNKS(c) gains[c] = load_chunk(gain, 0, c);
     DropoutBits bits(dropout);
     Row dgain = {}, dshift = {}, dbias = {};
 
-    int turn = 0;
-    for (int first = blockIdx.x * TEAMS; first < rows; first += gridDim.x * TEAMS, turn ^= 1) {
-        int row = first + team_id();
+    for (int turn = 0; last >= 0; last -= stride, turn ^= 1) {
+        int row = last - team_id();
         Inputs in = next;
-        next = load_row(row + gridDim.x * TEAMS);
+        next = load_row(row - stride);
 
         Row d, normed;
         FOR_CHUNKS(c) FOR_VECTOR(i) d[c][i] = in.dout[c][i];
@@ -73,11 +74,11 @@ KERNEL __launch_bounds__(TEAMS * TEAM, RESIDENT) add_norm_backward(
             float2 means = row_means(along_ones, along_normed, turn);
             FOR_CHUNKS(c) FOR_VECTOR(i) d[c][i] = (d[c][i] - means.x - normed[c][i] * means.y) * in.stats.y;
         }
-        if (row >= rows) continue;
+        if (row < 0) continue;
 
         FOR_CHUNKS(c) {
             if (SKIP) FOR_VECTOR(i) d[c][i] += in.dskip[c][i];
-            if (dtotal) store_chunk(dtotal, row, c, d[c]);
+            if (dtotal) store_chunk(dtotal, row, c, d[c], !DROPOUT);
             if (DROPOUT) {
                 u32 keep = bits.keep_columns(row, column_of(c));
                 FOR_VECTOR(i) d[c][i] = bits.apply(d[c][i], keep, i);

@@ -89,5 +89,5 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dkv_hopper(
         tile.store_column_sums(dv, g, VALUE, m.sums[turn ^= 1], sync_warpgroup);
     };
 
-    run_roles(m.rings, [&] { for_each_tile(a, produce); }, [&] { for_each_tile(a, consume); });
+    run_roles(m.rings, [&] { for_each_tile<FIRST_TO_LAST>(a, produce); }, [&] { for_each_tile<FIRST_TO_LAST>(a, consume); });
 }

@@ -88,5 +88,5 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dq_hopper(
         tile.store_column_sums(dq, g, QUERY, m.sums[turn ^= 1], sync_warpgroup);
     };
 
-    run_roles(m.rings, [&] { for_each_tile(a, produce); }, [&] { for_each_tile(a, consume); });
+    run_roles(m.rings, [&] { for_each_tile<LAST_TO_FIRST>(a, produce); }, [&] { for_each_tile<LAST_TO_FIRST>(a, consume); });
 }

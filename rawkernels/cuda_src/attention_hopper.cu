@@ -35,9 +35,21 @@ KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
         }
     };
 
+    // A warpgroup whose rows are all past the sequence's end keeps step, and saves the power.
+    auto sit_out = [&](const Tile& tile) {
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
+        for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
+            m.rings.steps.wait(stage);
+            take_turn(), pass_turn();
+            m.rings.steps.release(stage.index);
+        }
+    };
+
     auto consume = [&](const Tile& tile, const DropoutBits& source) {
         if (tile.empty()) return;
         m.rings.tiles.wait(buffer);
+        if (tile.first_row() + first_row >= tile.length) return sit_out(tile);
         RunningSoftmax softmax;
         QueryBits bits;
         Accumulator context = {};
@@ -83,10 +95,10 @@ KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
         tile.store_rows(context, out, tile.hidden());
     };
 
-    run_roles(m.rings, [&] { for_each_tile(a, produce); }, [&] {
+    run_roles(m.rings, [&] { for_each_tile<LAST_TO_FIRST>(a, produce); }, [&] {
         DropoutBits source(a.dropout);
         if (warp_id() / 4 == WARPGROUPS - 1) pass_turn();
-        for_each_tile(a, [&](const Tile& tile) { consume(tile, source); });
+        for_each_tile<LAST_TO_FIRST>(a, [&](const Tile& tile) { consume(tile, source); });
         if (warp_id() / 4 == 0) take_turn();  // leaves no arrival unanswered
     });
 }

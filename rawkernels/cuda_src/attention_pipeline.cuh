@@ -33,12 +33,16 @@ template <class Operand> DEVICE void load_head(Operand& to, const TensorMap& map
         load_box(to.panels[p], map, done, p * Operand::PANEL, third * tile.a.heads.value + tile.head, tile.start + row);
 }
 
-template <class Visit> DEVICE void for_each_tile(const Attention& a, Visit visit) {
+// Each kernel starts at the end of the tokens where the one before it stopped, which is still in L2.
+enum Order { FIRST_TO_LAST, LAST_TO_FIRST };
+
+template <Order order, class Visit> DEVICE void for_each_tile(const Attention& a, Visit visit) {
     u32 items = a.sequences * a.heads.value * a.tiles.value;
-    int2 next = Tile::bounds(a, blockIdx.x);  // loaded a tile ahead
-    for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
-        Tile tile(a, item, next);
-        next = Tile::bounds(a, min(item + gridDim.x, items - 1));
+    auto item = [&](u32 i) { return order == FIRST_TO_LAST ? i : items - 1 - i; };
+    int2 next = Tile::bounds(a, item(blockIdx.x));  // loaded a tile ahead
+    for (u32 i = blockIdx.x; i < items; i += gridDim.x) {
+        Tile tile(a, item(i), next);
+        next = Tile::bounds(a, item(min(i + gridDim.x, items - 1)));
         visit(tile);
     }
 }

@@ -102,6 +102,19 @@ template <int N, class E> DEVICE void store(E* to, const float* x) {
     *reinterpret_cast<Vector<E, N>*>(to) = v;
 }
 
+// For data that will not be wanted again soon, and should be the first to leave L2.
+template <int N, class E> DEVICE Vector<E, N> load_once(const E* from) {
+    if constexpr (N * sizeof(E) != 16) return load<N>(from);
+    else return __builtin_bit_cast(Vector<E, N>, __ldcs(reinterpret_cast<const uint4*>(from)));
+}
+
+template <int N, class E> DEVICE void store_for_later(E* to, const float* x) {
+    Vector<E, N> v;
+    v.set(x);
+    if constexpr (N * sizeof(E) != 16) *reinterpret_cast<Vector<E, N>*>(to) = v;
+    else __stcs(reinterpret_cast<uint4*>(to), __builtin_bit_cast(uint4, v));
+}
+
 DEVICE int lane_id() { return threadIdx.x % 32; }
 
 template <int LANES = 32, class F> DEVICE F warp_sum(F x) {

@@ -59,8 +59,9 @@ struct Barrier {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address()), "r"(bytes) : "memory");
     }
 
+    // The long time limit lets the thread sleep instead of polling.
     DEVICE void wait(u32 parity) {
-        asm volatile("{.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        asm volatile("{.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
                      "@!done bra again;}" :: "r"(address()), "r"(parity) : "memory");
     }
 };

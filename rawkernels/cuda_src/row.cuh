@@ -22,8 +22,14 @@ DEVICE Chunk load_chunk(const T* matrix, i64 row, int chunk) {
     return load<VECTOR>(matrix + row * COLUMNS + column_of(chunk));
 }
 
-DEVICE void store_chunk(T* matrix, i64 row, int chunk, const float* x) {
-    store<VECTOR>(matrix + row * COLUMNS + column_of(chunk), x);
+DEVICE Chunk load_chunk_once(const T* matrix, i64 row, int chunk) {
+    return load_once<VECTOR>(matrix + row * COLUMNS + column_of(chunk));
+}
+
+// `soon` says whether the next kernel reads it.
+DEVICE void store_chunk(T* matrix, i64 row, int chunk, const float* x, bool soon = true) {
+    T* to = matrix + row * COLUMNS + column_of(chunk);
+    soon ? store<VECTOR>(to, x) : store_for_later<VECTOR>(to, x);
 }
 
 // Two means over the row at once. Calls alternate `turn`, which saves a second barrier.

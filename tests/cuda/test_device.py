@@ -94,6 +94,25 @@ def test_two_threads_on_their_own_streams(cuda):
 
 
 @pytest.mark.gpu
+def test_the_callers_stream_stays_current(cuda):
+    out, mine, other = cuda.empty(4), cupy.cuda.Stream(), cupy.cuda.Stream()
+
+    def work():
+        with cuda.operations() as ops:
+            ops.zero(out)
+
+    mine.use()
+    try:
+        cuda.record(work)()
+        for handle in (other.ptr, 0):
+            with cuda.on_stream(handle):
+                assert cupy.cuda.get_current_stream().ptr == handle
+        assert cupy.cuda.get_current_stream().ptr == mine.ptr
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+@pytest.mark.gpu
 def test_profiled_work_may_use_another_thread(cuda):
     def work():
         thread = threading.Thread(target=cuda.zeros, args=(4,), daemon=True)
