@@ -20,6 +20,13 @@ from .tables import Example
 
 _SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 _ROBERTA_SPECIALS = {"pad": "<pad>", "unk": "<unk>", "cls": "<s>", "sep": "</s>", "mask": "<mask>"}
+_PLAIN_CLASSES = "PreTrainedTokenizerFast", "TokenizersBackend"  # which follow tokenizer.json alone
+_OVERRIDES = {
+    "do_lower_case": ("normalizer", "BertNormalizer", "lowercase"),
+    "strip_accents": ("normalizer", "BertNormalizer", "strip_accents"),
+    "tokenize_chinese_chars": ("normalizer", "BertNormalizer", "handle_chinese_chars"),
+    "add_prefix_space": ("pre_tokenizer", "ByteLevel", "add_prefix_space"),
+}
 _ALPHABET = 1000  # characters, or as many more as make up `_COVERAGE` of the text; the rest become [UNK]
 _COVERAGE = 0.9995
 _SAMPLE = 50_000_000  # characters to train on, which bounds the trainer's memory
@@ -44,6 +51,7 @@ class Tokenizer:
         self._files = {"tokenizer.json": pipeline.to_str().encode(), **files}
         self.size: int = max(pipeline.get_vocab().values()) + 1
         self.digest = hashlib.sha256(self._files["tokenizer.json"]).hexdigest()[:32]
+        self._cut_side = _config(files).get("truncation_side", "right")
         added = pipeline.get_added_tokens_decoder()
         self.special_ids = sorted(index for index, token in added.items() if token.special)
 
@@ -51,6 +59,7 @@ class Tokenizer:
     def load(cls, folder: Path) -> "Tokenizer":
         files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
         try:
+            _apply_config(files)
             pipeline = _pipeline_of(folder, files)
         except Exception as error:  # `tokenizers` raises no narrower type
             raise InputError(f"{folder}: cannot load the tokenizer: {error}") from None
@@ -131,7 +140,7 @@ class Tokenizer:
         """For use with another model, from whose type Transformers would guess the wrong class."""
         ids = {f"{role}_token": self.special_id(role) for role in _SPECIALS}
         config = {key: self._pipeline.id_to_token(index) for key, index in ids.items() if index is not None}
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"  # which follows tokenizer.json
+        config["tokenizer_class"] = _PLAIN_CLASSES[0]
         config |= {key: value for key, value in _config(self._files).items() if value is not None}
         config["model_input_names"] = ["input_ids", *["token_type_ids"] * with_types, "attention_mask"]
         self._files["tokenizer_config.json"] = json.dumps(config, indent=2).encode()
@@ -160,7 +169,7 @@ class Tokenizer:
         pipeline.no_truncation()
         texts = [text for e in itertools.compress(examples, long) for text in (e.text, e.pair)]
         halves = iter(pipeline.encode_batch_fast(texts, add_special_tokens=False) if texts else ())
-        pipeline.enable_truncation(max_length)
+        pipeline.enable_truncation(max_length, direction=self._cut_side)
         others = [e for e, is_long in zip(examples, long, strict=True) if not is_long]
         whole = iter(
             pipeline.encode_batch_fast([e.text if e.pair is None else (e.text, e.pair) for e in others])
@@ -169,8 +178,8 @@ class Tokenizer:
         def joined(first: Any, second: Any) -> Any:
             # The longer text gets the odd token, so it must stay the longer.
             for half, longer in (first, len(first) > len(second)), (second, len(second) > len(first)):
-                half.truncate(max_length + longer + 1)
-                half.truncate(max_length + longer)  # which forgets what the first cut left over
+                half.truncate(max_length + longer + 1, direction=self._cut_side)
+                half.truncate(max_length + longer, direction=self._cut_side)  # forgets the first's leftovers
             return pipeline.post_process(first, second)
 
         return [joined(next(halves), next(halves)) if is_long else next(whole) for is_long in long]
@@ -182,6 +191,19 @@ def _config(files: dict[str, bytes]) -> dict[str, Any]:
 
 def _unwrap(wrapper: Any) -> Any:
     return tokenizers.Tokenizer.from_str(wrapper.to_str())
+
+
+def _apply_config(files: dict[str, bytes]) -> None:
+    """Where tokenizer_config.json and tokenizer.json disagree, Transformers goes by the first."""
+    config = _config(files)
+    if "tokenizer.json" not in files or config.get("tokenizer_class") in _PLAIN_CLASSES:
+        return
+    stored = json.loads(files["tokenizer.json"])
+    for key, (stage, kind, name) in _OVERRIDES.items():
+        part = stored.get(stage) or {}
+        if key in config and part.get("type") == kind and part.get(name) != config[key]:
+            part[name] = config[key]
+            files["tokenizer.json"] = json.dumps(stored, ensure_ascii=False).encode()
 
 
 def _pipeline_of(folder: Path, files: dict[str, bytes]) -> Any:

@@ -12,6 +12,8 @@ from training_runs import labelled_rows, losses, small_run, weights, words, writ
 from rawkernels.model import Bert, predict, train
 from rawkernels.model._cli import main
 from rawkernels.model._training.evaluation import macro_f1
+from rawkernels.model._training.tables import Example
+from rawkernels.model._training.tokenizer import Tokenizer
 
 
 def opened_by_transformers(kind, folder):
@@ -121,6 +123,24 @@ def test_a_tokenizer_of_another_architecture(tmp_path, kind, name):
     assert tokenizer("Héllo there")["input_ids"] == original("Héllo there")["input_ids"]
     assert model.config.pad_token_id == tokenizer.pad_token_id == original.pad_token_id
     assert_transformers_logits(out, [("Héllo there", "東京"), ("a " * 30, "b")], "numpy")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("google-bert/bert-base-uncased", {"do_lower_case": False, "truncation_side": "left"}),
+        ("google-bert/bert-base-uncased", {"strip_accents": False, "tokenize_chinese_chars": False}),
+        ("FacebookAI/roberta-base", {"add_prefix_space": True}),
+    ],
+)
+def test_tokenizer_config_wins_as_in_transformers(tmp_path, name, changes):
+    for file in "config.json", "tokenizer.json":
+        (tmp_path / file).write_bytes((checkpoint(name, weights=False) / file).read_bytes())
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(changes))
+    ours, theirs = Tokenizer.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for texts in ("Héllo World 東京",), ("one two " * 30 + "end", "three " * 70 + "four"):
+        expected = theirs(*texts, truncation=True, max_length=16)["input_ids"]
+        assert ours.encode([Example(1, *texts)], 16).ids.tolist() == expected
 
 
 def test_text_that_the_tokenizer_cannot_read_is_reported(tmp_path, caplog):
