@@ -72,6 +72,8 @@ class NumpyBackend:
         if host is None:
             where = getattr(array, "device", "another device")
             raise ValueError(f"array: got an array on {where}, expected one on the host")
+        if host.dtype.kind not in "biuf" and host.dtype not in FLOATS:
+            raise TypeError(f"array: got dtype {host.dtype}, expected real numbers")
         return np.asarray(host, None if dtype is None else as_dtype(dtype), order="C")
 
     def to_numpy(self, array: object) -> Values:

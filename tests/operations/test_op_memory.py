@@ -100,3 +100,9 @@ def test_recorded_work_runs_only_when_replayed_and_sees_new_values(backend):
         backend.upload(VALUES * factor, x)
         replay()
         assert_same_bits("out", backend.to_numpy(out).astype(FLOAT32), VALUES * factor)
+
+
+@pytest.mark.parametrize("source", ["a", [None], [1j]])
+def test_asarray_refuses_what_is_no_real_number(backend, source):
+    with pytest.raises(TypeError, match="real numbers"):
+        backend.asarray(source)
