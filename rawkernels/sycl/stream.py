@@ -6,6 +6,7 @@ whatever the caller does to the same arrays.
 
 import ctypes
 import functools
+import itertools
 import struct
 import threading
 from collections import deque
@@ -26,6 +27,7 @@ Step: TypeAlias = Callable[[list[Any]], Any]
 
 _TENSOR = struct.Struct("Qq")
 _DROPOUT = struct.Struct("QIIf4x")
+_STEPS_BETWEEN_WAITS = 1024
 
 
 class LocalMemory(NamedTuple):
@@ -70,6 +72,7 @@ class Stream:
         self.on_host = on_host
         self._kernels: dict[str, Any] = {}
         self._running: deque[tuple[Any, Step]] = deque()
+        self._steps = itertools.count(1)
         self._lock = threading.Lock()
         self._thread = threading.local()
 
@@ -98,6 +101,8 @@ class Stream:
         if (recording := getattr(self._thread, "recording", None)) is not None:
             recording.append(step)
             return
+        if next(self._steps) % _STEPS_BETWEEN_WAITS == 0:
+            self.queue.wait()  # only this makes the runtime free its records of finished products
         order = dpctl.utils.SequentialOrderManager[self.queue]
         event = step(order.submitted_events)
         if event is None:  # it ran on this thread

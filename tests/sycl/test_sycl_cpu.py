@@ -137,3 +137,19 @@ def test_the_cpu_benchmarks_run_and_check_their_results_at_toy_size(cpu, capsys)
 
     assert benchmarks.main(["--smoke", "layer-short", "adam"]) == 0
     assert capsys.readouterr().out.count("ms, PyTorch") == 2
+
+
+def test_finished_products_leave_no_memory_behind(cpu):
+    """In a new process, which has no freed memory to hide a leak in."""
+    code = """
+import psutil, rawkernels as rk
+from rawkernels.sycl.onemkl import multiply
+backend = rk.get_backend("sycl:cpu")
+x, out = backend.zeros((8, 8)), backend.zeros((8, 8))
+for count in 3_000, 10_000:
+    for _ in range(count):
+        multiply(backend.stream, x, x, out, False, True)
+    print(psutil.Process().memory_info().rss)
+"""
+    before, after = map(int, printed(start_python(code)).split())
+    assert after - before < 2**20
