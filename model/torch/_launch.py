@@ -3,8 +3,8 @@
 Launching a layer's kernels from Python can take longer than running them. So a pass whose addresses
 recur is replayed as a graph, and two things make them recur:
 
-- The dropout key, the offsets and the mask are small, and their addresses wander. Each pass writes them
-  beside its scratch.
+- The dropout key, the offsets and the mask are small, and their addresses wander. Forward writes the
+  first two into a header, which backward finds in `saved`, and each pass prepares the mask in its scratch.
 - In a small batch everything wanders, and copies are cheap. Its tensors are staged beside the scratch
   too, which leaves a single address.
 """
@@ -25,6 +25,8 @@ from .._replay import Replays, Work
 from ._tensors import as_array, in_order, plain
 
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
+_OFFSETS_AT = 4  # in the header's int32 values, so that they are aligned
+_SAVED = 2  # its position among a pass's tensors
 
 #: The most bytes of tensors for each layer that are staged, by device type. A GPU copies these in a
 #: tenth of the time that the host takes to launch a layer.
@@ -43,16 +45,38 @@ class Problem(NamedTuple):
     max_length: int
     dropout: bool
 
+    @property
+    def header_size(self) -> int:
+        return 4 * (_OFFSETS_AT + self.sequences + 1)
+
+    @property
+    def saved_size(self) -> int:
+        """Bytes kept for backward: the layers' buffers, then the header."""
+        return self.layout.saved.size + self.header_size if self.layout.stack.for_backward else 0
+
+
+def _write_header(problem: Problem, memory: Tensor, offsets: Tensor | None, key: Tensor | None) -> None:
+    """The dropout key and the offsets, at the end of `memory`."""
+    header = memory[-problem.header_size :].view(torch.int32)
+    if key is not None:
+        header[:2].copy_(key)
+    if offsets is None:
+        torch.arange(0, problem.tokens + 1, problem.max_length, out=header[_OFFSETS_AT:])
+    else:
+        header[_OFFSETS_AT:].copy_(offsets)
+
 
 def _work(problem: Problem, addresses: Sequence[int]) -> Work:
-    scratch, key, offsets, x, weights, saved, *results = addresses
+    scratch, header, x, weights, saved, *results = addresses
     layout, backend = problem.layout, problem.layout.backend
+    if layout.stack.for_backward:
+        header = saved + layout.saved.size
     stack, mask = bind(layout, weights, saved, scratch)
     tokens = Tokens(
-        backend.wrap(offsets, (problem.sequences + 1,), _INT32, None),
+        backend.wrap(header + 4 * _OFFSETS_AT, (problem.sequences + 1,), _INT32, None),
         problem.max_length,
         mask if problem.form else None,
-        backend.wrap(key, (2,), _UINT32, None) if problem.dropout else None,
+        backend.wrap(header, (2,), _UINT32, None) if problem.dropout else None,
     )
     shape = problem.tokens, layout.config.hidden_size
     rows = [backend.wrap(address, shape, layout.dtype, None) for address in (x, *results[:2])]
@@ -81,24 +105,21 @@ def launch(
     sizes = [tensor.nbytes for tensor in tensors]
     staged = not capturing and sum(sizes) <= layout.layers * STAGED_BYTES.get(device.type, 0)
 
-    sizes = [layout.scratch.size, 8, 4 * (problem.sequences + 1), *(sizes if staged else ())]
+    sizes = [layout.scratch.size, problem.header_size, *(sizes if staged else ())]
     starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
-    block = torch.empty(starts.pop() // 4, dtype=torch.int32, device=device)
+    block = torch.empty(starts.pop(), dtype=torch.uint8, device=device)
     base = block.data_ptr()
     addresses = (*(base + start for start in starts), *(() if staged else map(Tensor.data_ptr, tensors)))
 
-    def part(index: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        first, whole = starts[index] // dtype.itemsize, block if dtype == block.dtype else block.view(dtype)
-        return whole[first : first + sizes[index] // dtype.itemsize]
+    def part(index: int, dtype: torch.dtype) -> Tensor:
+        return block[starts[index] : starts[index] + sizes[index]].view(dtype)
 
-    if key is not None:
-        part(1).copy_(key)
-    if offsets is None:
-        torch.arange(0, problem.tokens + 1, length, out=part(2))
-    else:
-        part(2).copy_(offsets)
     for i in read if staged else ():
-        part(3 + i, tensors[i].dtype).copy_(tensors[i].view(-1))
+        part(2 + i, tensors[i].dtype).copy_(tensors[i].view(-1))
+    if not layout.stack.for_backward:
+        _write_header(problem, part(1, torch.uint8), offsets, key)
+    elif _SAVED in written:
+        _write_header(problem, part(2 + _SAVED, torch.uint8) if staged else tensors[_SAVED], offsets, key)
     if mask is not None and form is not None:
         mask = plain(mask.reshape(form.given).expand(*form.given[:3], length))
 
@@ -108,9 +129,9 @@ def launch(
         work = _REPLAYS.get(backend, (problem, addresses), lambda: _work(problem, addresses))
     with in_order(backend, device):
         if mask is not None and form is not None:
-            _, prepared = bind(layout, addresses[4], addresses[5], base)
+            _, prepared = bind(layout, addresses[3], addresses[4], base)
             with backend.operations() as ops:
                 ops.prepare_mask(as_array(backend, mask), form.causal, prepared)
         work()
     for i in written if staged else ():
-        tensors[i].view(-1).copy_(part(3 + i, tensors[i].dtype))
+        tensors[i].view(-1).copy_(part(2 + i, tensors[i].dtype))

@@ -90,7 +90,7 @@ def _(
         size = torch.library.get_ctx().new_dynamic_size()  # the planner takes only real numbers
     else:
         problem = _passes.prepare(x, weights, mask, offsets, key, config, max_length, True)
-        size = problem.layout.saved.size if problem else 0
+        size = problem.saved_size if problem else 0
     return x.new_empty(x.shape), x.new_empty((size,), dtype=torch.uint8)
 
 

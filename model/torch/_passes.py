@@ -105,7 +105,7 @@ def forward(
     `Attention`, whose values are trusted. `key` is int32[2]; None turns dropout off.
     """
     problem = prepare(x, weights, mask, offsets, key, config, max_length, for_backward)
-    y, size = x.new_empty(x.shape), problem.layout.saved.size if problem else 0
+    y, size = x.new_empty(x.shape), problem.saved_size if problem else 0
     cleared = 0 < size <= _CLEARED_BYTES
     saved = (x.new_zeros if cleared else x.new_empty)(size, dtype=torch.uint8)
     if problem:
@@ -132,7 +132,7 @@ def backward(
     if problem is None:
         return dx, weights.new_zeros(weights.shape)
     layout = problem.layout
-    check_shape("saved", saved, (layout.saved.size,))
+    check_shape("saved", saved, (problem.saved_size,))
     has_gaps = gap_after(layout.config.hidden_size) or gap_after(layout.config.intermediate_size)
     dweights = (weights.new_zeros if has_gaps else weights.new_empty)(weights.shape)
     tensors = plain(x), plain(weights), plain(saved), plain(dy.to(x.dtype)), dx, dweights
