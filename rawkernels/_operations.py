@@ -113,6 +113,7 @@ class Operations(Protocol):
     ) -> None:
         """dqkv from dout and the arrays of `attention`;  dbias = Σ rows of dqkv
 
+        Softmax's row sums are taken as dout · out, so they carry the rounding of `out`.
         With dropout, `bits` is None only where their size is 0.
         """
 

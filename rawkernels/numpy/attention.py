@@ -86,6 +86,7 @@ def attention_backward(
 ) -> None:
     q, k, v = _by_head(load(qkv), 3, spec.heads)
     (dcontext,) = _by_head(load(dout), 1, spec.heads)
+    delta = (dcontext * _by_head(load(out), 1, spec.heads)[0]).sum(axis=-1, keepdims=True)
     gradient = np.zeros(qkv.shape, q.dtype)
     dq, dk, dv = _by_head(gradient, 3, spec.heads)
     for queries, keys, scores, dropout in _blocks(q, k, spec):
@@ -93,7 +94,7 @@ def attention_backward(
         dropped = weights * dropout
         dv[:, keys] += dropped.mT @ dcontext[:, queries]
         dscores = dropped * (dcontext[:, queries] @ v[:, keys].mT)
-        dscores -= weights * dscores.sum(axis=-1, keepdims=True)
+        dscores -= weights * delta[:, queries]
         dq[:, queries] = dscores @ k[:, keys]
         dk[:, keys] += dscores.mT @ q[:, queries]
     gradient[:, : 2 * dout.shape[1]] *= 1 / math.sqrt(q.shape[-1])

@@ -1,8 +1,11 @@
+import functools
+
 import numpy as np
 import pytest
 from closeness import assert_same_bits
-from conformance import TOLERANCES, conform
+from conformance import TOLERANCES, Rig, conform
 
+import rawkernels as rk
 from rawkernels._records import MASK_PADDING, Attention, Extent
 
 gpu = pytest.mark.gpu
@@ -17,7 +20,7 @@ def attention_case(
     tokens, hidden, longest = sum(lengths), heads * head_size, max_length or max(lengths)
     spread, accumulate = options.get("spread", 1.0), options.get("accumulate", False)
 
-    def case(rig):
+    def forward(rig):
         extent = Extent(tokens, len(lengths), longest, hidden, heads, 1, rig.dtype)
         qkv, dout = rig.normal(tokens, 3 * hidden, scale=spread), rig.normal(tokens, hidden)
         prepared = None
@@ -41,7 +44,17 @@ def attention_case(
             ops.attention(
                 qkv, spec, rig.output("out without bits", tokens, hidden, tolerance=tolerance), unused, None
             )
+        return extent, qkv, dout, spec, lse, bits, tolerance
 
+    @functools.cache
+    def exact_out(dtype):
+        rig = Rig(rk.get_backend("numpy"), dtype, reference=True)
+        forward(rig)
+        return rig.results()["out"]
+
+    def case(rig):
+        extent, qkv, dout, spec, lse, bits, tolerance = forward(rig)
+        out = rig.given(exact_out(rig.dtype))  # an input of backward, so both sides get the same rounding
         dqkv = rig.output("dqkv", tokens, 3 * hidden, tolerance=tolerance)
         dbias = rig.gradient(
             "dbias",
@@ -52,8 +65,8 @@ def attention_case(
             tolerance=tolerance,
         )
         with rig.operations(extent) as ops:
-            if size and options.get("draw_again"):
-                bits = rig.opaque("bits again", size, dtype=np.uint8)
+            if bits is not None and options.get("draw_again"):
+                bits = rig.opaque("bits again", bits.size, dtype=np.uint8)
                 ops.attention_bits(spec, tokens, bits)
             ops.attention_backward(dout, qkv, out, lse, bits, spec, dqkv, dbias, accumulate)
 
