@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from .plan import Settings, Side
 
 LOG = "output.log"
+WARM_UP_STEPS = 6  # so that whatever a side records or tunes on its first calls is behind it
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -123,7 +124,7 @@ def serve(connection: Connection, side: Side, settings: Settings, folder: Path) 
         bench = Bench(settings, folder, lambda state: connection.send((state, None)))
         work = pkgutil.resolve_name(side.function)(bench, **side.arguments)
         if isinstance(work, Loop):
-            burst(work, 1)
+            burst(work, 1 if settings.smoke else WARM_UP_STEPS)
         connection.send(("ready", dict(work.amounts) if isinstance(work, Loop) else None))
         while (steps := connection.recv()) is not None:
             connection.send(("answer", burst(work, steps)))

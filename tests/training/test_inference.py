@@ -130,7 +130,7 @@ def test_wrong_arguments_are_explained(classifier, tmp_path):
 
 def test_embed_matches_sentence_transformers(backend, tmp_path, sentence_transformers, caplog):
     folder = str(checkpoint("sentence-transformers/all-MiniLM-L6-v2"))
-    expected = sentence_transformers.SentenceTransformer(folder, device="cpu").encode(TEXTS)
+    expected = sentence_transformers.SentenceTransformer(folder, device="cpu").float().encode(TEXTS)
     path, out = write_csv(tmp_path / "a.csv", ["id", "text"], enumerate(TEXTS)), tmp_path / "vectors.npy"
     line = ["embed", folder, str(path), "--out", str(out), "--batch-size", "2", "--backend", backend.spec]
     assert main(line) == 0
