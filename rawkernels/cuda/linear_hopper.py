@@ -46,8 +46,11 @@ def _cycles(properties: Properties, product: Product, tile: Tile) -> float:
 
 def default_tile(properties: Properties, product: Product) -> Tile | None:
     """The tile with the fewest estimated cycles; None where cuBLASLt should be as fast or faster."""
+    slopes = product.kind == "grad_input" and product.activation  # they want the widest tile's registers
     # The last epilogue has no product to hide behind.
-    tile = min(TILES, key=lambda t: _cycles(properties, product, t) + t.rows * t.columns / 4)
+    tile = min(
+        TILES[1:] if slopes else TILES, key=lambda t: _cycles(properties, product, t) + t.rows * t.columns / 4
+    )
     if product.activation:  # cuBLASLt would need another pass over the result
         return tile
     full_rate = product.flops / 4096 / properties.multiprocessors

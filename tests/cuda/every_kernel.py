@@ -33,6 +33,8 @@ def main():
     Plan.bind = lambda plan, backend, _: {b.name: backend.empty(b.shape, b.dtype) for b in plan.buffers}
 
     backend = rk.get_backend("cuda")
+    # cuBLASLt is slow under racecheck and crashes if excluded from it. No address depends on its results.
+    backend._gpu.cublas.multiply = lambda product, algorithm, x, *_: x.out.data.memset(0, x.out.nbytes)
     # With two multiprocessors, resident blocks go round their rings of buffers even at these sizes.
     backend._gpu.properties = backend._gpu.properties._replace(multiprocessors=2)
     train_bert(backend)

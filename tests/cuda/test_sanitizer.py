@@ -7,9 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from rawkernels.cuda import compiler
-from rawkernels.cuda.signature import kernel_names
-
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
@@ -18,11 +15,9 @@ from rawkernels.cuda.signature import kernel_names
 def test_clean(cuda, tool, verdict):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the path")
-    names = [name for path in compiler.source_folder().iterdir() for name in kernel_names(path.read_text())]
-    ours = [word for name in names for word in ("--kernel-name", f"kne={name}")]
     script = Path(__file__).with_name("every_kernel.py")
     # The bindings ask the driver for functions that it may lack; every call that matters raises in Python.
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-    command = ["compute-sanitizer", *options, *ours, sys.executable, script]
+    command = ["compute-sanitizer", *options, sys.executable, script]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and verdict in result.stdout, result.stdout[:6000] + result.stderr[-2000:]
