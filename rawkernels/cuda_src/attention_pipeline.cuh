@@ -49,8 +49,8 @@ template <Order order, class Visit> DEVICE void for_each_tile(const Attention& a
 
 template <class Produce, class Consume> DEVICE void run_roles(Rings& rings, Produce produce, Consume consume) {
     if (threadIdx.x == 0) {
-        rings.tiles.init(WARPS);
-        rings.steps.init(WARPS);
+        rings.tiles.init(32 * WARPS);
+        rings.steps.init(32 * WARPS);
         rings.landmark.init();
         publish_barriers();
     }

@@ -92,12 +92,12 @@ template <int N> struct Cursor {
     }
 };
 
-// The barriers of such a ring: `full` counts the producer's bytes, and `empty` the consumers' warps.
+// The barriers of such a ring: `full` counts the producer's bytes, and `empty` the consumers' arrivals.
 template <int N> struct Ring {
     Barrier full[N], empty[N];
 
-    DEVICE void init(int warps) {
-        for (int i = 0; i < N; i++) full[i].init(1), empty[i].init(warps);
+    DEVICE void init(int arrivals) {
+        for (int i = 0; i < N; i++) full[i].init(1), empty[i].init(arrivals);
     }
 
     // For the producer: waits until the buffer is free, and returns the barrier that its copies signal.
@@ -109,10 +109,8 @@ template <int N> struct Ring {
 
     DEVICE void wait(Cursor<N> at) { full[at.index].wait(at.parity); }
 
-    DEVICE void release(u32 index) {
-        __syncwarp();
-        if (lane_id() == 0) empty[index].arrive();
-    }
+    // Every thread arrives for its own reads.
+    DEVICE void release(u32 index) { empty[index].arrive(); }
 };
 
 // Coordinates come innermost first. What lies outside the tensor loads as zeros and is not stored.
