@@ -73,11 +73,14 @@ class Figure(NamedTuple):
             return "–" if value is None else pattern.format(value)
 
         bounds = {"≥": row.at_least, "≤": row.at_most}
+        reached = result
+        if self.met is False and show(result, self.value) in [show(result, b) for b in bounds.values()]:
+            reached = "{:.5g}×" if result.endswith("×") else "{:g}"  # rounding must not hide a miss
         return (
             row.work,
             show(plain, self.ours),
             f"{show(plain, self.theirs)}, {row.against_name}" if row.against else "",
-            show(result, self.value) if row.against else "",
+            show(reached, self.value) if row.against else "",
             ", ".join(
                 f"{sign} {result.format(bound)}" for sign, bound in bounds.items() if bound is not None
             ),

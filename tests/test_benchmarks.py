@@ -114,3 +114,9 @@ def test_bad_arguments_are_refused(words, capsys):
     with pytest.raises(SystemExit):
         command.main(words)
     assert words[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_rounding_does_not_hide_a_miss():
+    row = Row("work", against=("peer",), against_name="peer", form="speed-up", at_least=1.4)
+    assert results.Figure(row, 1.0, 1.3996).cells()[3:] == ("1.3996×", "≥ 1.4×", "no")
+    assert results.Figure(row, 1.0, 1.4004).cells()[3:] == ("1.4×", "≥ 1.4×", "yes")
