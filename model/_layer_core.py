@@ -194,7 +194,15 @@ def backward(
             bits = b["bits_again"]
             ops.attention_bits(spec, x.shape[0], bits)
         ops.attention_backward(
-            b["d_branch"], b["qkv"], b["context"], b["lse"], bits, spec, b["d_qkv"], g["attn_qkvb"], accumulate
+            b["d_branch"],
+            b["qkv"],
+            b["context"],
+            b["lse"],
+            bits,
+            spec,
+            b["d_qkv"],
+            g["attn_qkvb"],
+            accumulate,
         )
         attn_in = _normed(ops, layer, "attn_in", x, norm) if pre_norm else x
         ops.linear_grad_weight(b["d_qkv"], attn_in, g["attn_qkvw"], accumulate)
