@@ -4,10 +4,11 @@ import struct
 from typing import NamedTuple
 
 from .._records import Array, Attention
+from .._rounding import ceil_div, round_up
 from .arrays import address
 from .block import Block, Scratch
 from .prepare_mask import broadcast_strides
-from .shapes import Shapes, divide_up, round_up
+from .shapes import Shapes
 from .stream import LocalMemory, dropout_bytes
 
 PADDING = 16  # as in tiles.hpp
@@ -70,7 +71,7 @@ def launch_tiled(
 
 def attention(block: Block, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None) -> None:
     tiling = choose_tiling(block.shapes, _FOOTPRINT, out.shape[1] // spec.heads)
-    tasks = (spec.offsets.size - 1) * spec.heads * divide_up(spec.max_length, tiling.tile)
+    tasks = (spec.offsets.size - 1) * spec.heads * ceil_div(spec.max_length, tiling.tile)
     launch_tiled(block, "attention", spec, tiling, tasks, block.scratch(), out, qkv, lse)
 
 

@@ -1,10 +1,11 @@
 """Attention's gradients."""
 
 from .._records import Array, Attention, Extent
+from .._rounding import round_up
 from .attention import PADDING, Footprint, choose_tiling, launch_tiled
 from .block import Block, scratch_bytes
 from .column_sum import column_sum
-from .shapes import Shapes, round_up
+from .shapes import Shapes
 
 _FOOTPRINT = Footprint(heads=6, scores=2, rows=6)
 

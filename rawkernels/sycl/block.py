@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from .._dtypes import FLOAT32
 from .._records import Array
+from .._rounding import ceil_div, round_up
 from .arrays import view
-from .shapes import divide_up, round_up
 from .stream import Stream
 
 
@@ -47,4 +47,4 @@ class Block:
 
     def rows(self, count: int, columns: int) -> Rows:
         run = self.shapes.run(count)
-        return Rows(divide_up(count, run), struct.pack("3q", count, columns, run))
+        return Rows(ceil_div(count, run), struct.pack("3q", count, columns, run))

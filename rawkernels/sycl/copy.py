@@ -4,9 +4,9 @@ import math
 import struct
 
 from .._records import Array
+from .._rounding import ceil_div
 from .arrays import strides
 from .block import Block
-from .shapes import divide_up
 
 _AXES = 8  # as in copy.cpp
 _MOST_TEAMS = 2**16
@@ -33,16 +33,16 @@ def copy(block: Block, x: Array, out: Array) -> None:
         for i in range(out.shape[0]):
             copy(block, x[i], out[i])
         return
-    tasks = divide_up(axes[0][0], span) * math.prod(axis[0] for axis in axes[1:])
+    tasks = ceil_div(axes[0][0], span) * math.prod(axis[0] for axis in axes[1:])
     padded = axes + [(0, 0, 0)] * (_AXES - len(axes))
     layout = struct.pack(f"{1 + 3 * _AXES}q", len(axes), *(axis[i] for i in range(3) for axis in padded))
-    teams = min(tasks, divide_up(out.size, span), _MOST_TEAMS)
+    teams = min(tasks, ceil_div(out.size, span), _MOST_TEAMS)
     block.launch("copy.copy", teams, x, out, layout, span, tasks)
 
 
 def zero(block: Block, out: Array) -> None:
     size, span = out.size * out.dtype.itemsize, 4 * block.shapes.span
-    block.launch("copy.zero", divide_up(size, span), out, size, span)
+    block.launch("copy.zero", ceil_div(size, span), out, size, span)
 
 
 def take_rows(block: Block, x: Array, index: Array, out: Array) -> None:

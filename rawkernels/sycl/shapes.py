@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from .._rounding import ceil_div
+
 
 class Shapes(NamedTuple):
     target: str  # which build of the kernels
@@ -15,15 +17,7 @@ class Shapes(NamedTuple):
     resident_teams: int  # teams that keep the device busy, where each needs scratch of its own
 
     def run(self, rows: int) -> int:
-        return max(self.least_run, divide_up(rows, self.most_teams))
-
-
-def divide_up(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return divide_up(a, b) * b
+        return max(self.least_run, ceil_div(rows, self.most_teams))
 
 
 def cpu_shapes(device: Any) -> Shapes:

@@ -5,7 +5,6 @@ A module's file name holds a digest of its source, headers and options, so a sta
 
 import hashlib
 import os
-import re
 import struct
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._cache import cache_root
+from .._includes import source_and_headers
 from . import compiler
 from .runtime import installed_library
 
@@ -55,7 +55,7 @@ class Module(NamedTuple):
     @property
     def shipped(self) -> Path:
         """Where the SPIR-V of the source as it now stands would be shipped."""
-        digest = hashlib.sha256(repr((self.options, _texts(self.source, {}))).encode()).hexdigest()
+        digest = hashlib.sha256(repr((self.options, source_and_headers(self.source))).encode()).hexdigest()
         return self.source.parent / "spirv" / f"{self.source.stem}.{self.target}.{digest[:16]}.spv"
 
     def load(self) -> bytes:
@@ -113,15 +113,6 @@ def _marked_as_vectorised(binary: bytes) -> bytes:
         elif hints:
             break
     return binary[:place] + hints + binary[place:]
-
-
-def _texts(path: Path, found: dict[str, str]) -> dict[str, str]:
-    """The text of `path` and of every header beside it that it reaches, by name."""
-    found[path.name] = path.read_text(encoding="utf-8")
-    for name in re.findall(r'^\s*#\s*include\s*"(.+?)"', found[path.name], re.MULTILINE):
-        if name not in found and (path.parent / name).exists():
-            _texts(path.parent / name, found)
-    return found
 
 
 def cache_folder() -> Path:
