@@ -4,15 +4,15 @@ import json
 import os
 import re
 import shutil
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
+
+from rawkernels._files import replacing
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
@@ -108,27 +108,13 @@ def open_weights(folder: Path) -> dict[str, Any]:
     return files
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A new file that takes the place of `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def write_model(
     folder: Path, config: Mapping[str, Any], tensors: dict[str, NDArray[Any]], files: Mapping[Path, bytes]
 ) -> None:
     """The configuration and the weights are both written before either replaces an older file."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"folder: got the file {folder}, expected a folder")
-    with _replacing(folder / CONFIG) as config_path, _replacing(folder / WEIGHTS) as weights_path:
+    with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
         config_path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         try:
             safetensors.numpy.save_file(tensors, weights_path, metadata={"format": "pt"})
@@ -136,5 +122,5 @@ def write_model(
             raise OSError(f"{folder / WEIGHTS}: could not be written: {error}") from None
         shutil.copymode(config_path, weights_path)  # safetensors leaves it readable by its owner alone
     for name, contents in files.items():
-        with _replacing(folder / name) as path:
+        with replacing(folder / name) as path:
             path.write_bytes(contents)
