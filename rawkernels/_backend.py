@@ -85,5 +85,11 @@ class Backend(Protocol):
         allocate, upload or wait, and the caller keeps its arrays alive.
         """
 
+    def follow(self, earlier: Any) -> Any:
+        """The current stream, whose next work now runs after all that is queued on `earlier`.
+
+        `earlier` is None or what another call returned. The host does not wait.
+        """
+
     def on_stream(self, stream: int) -> AbstractContextManager[object]:
         """Queue work on a framework's stream, given by its raw handle. Ignored without streams."""

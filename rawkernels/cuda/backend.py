@@ -162,6 +162,17 @@ class CudaBackend:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return _Recording(self._gpu, work)
 
+    def follow(self, earlier: Any) -> Any:
+        stream = cupy.cuda.get_current_stream(self._index)
+        if earlier is not None and earlier.ptr != stream.ptr:
+            with self._gpu:
+                # A capture may not be tied to work outside it.
+                if not any(each.ptr and runtime.streamIsCapturing(each.ptr) for each in (stream, earlier)):
+                    done = cupy.cuda.Event(disable_timing=True)
+                    runtime.eventRecord(done.ptr, earlier.ptr)
+                    runtime.streamWaitEvent(stream.ptr, done.ptr)
+        return stream
+
     @contextmanager
     def on_stream(self, stream: int) -> Iterator[None]:
         with self._gpu, current_stream(external_stream(self._index, stream)):

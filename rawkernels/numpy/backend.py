@@ -117,5 +117,8 @@ class NumpyBackend:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 
+    def follow(self, earlier: Any) -> Any:
+        return None
+
     def on_stream(self, stream: int) -> AbstractContextManager[object]:
         return nullcontext()

@@ -200,6 +200,9 @@ class SyclBackend:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return self.stream.record(work)
 
+    def follow(self, earlier: Any) -> Any:
+        return None  # all threads share dpnp's order manager
+
     def on_stream(self, stream: int) -> AbstractContextManager[object]:
         return nullcontext()
 
