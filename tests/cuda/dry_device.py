@@ -51,7 +51,7 @@ class DryBackend(CudaBackend):
         properties = Properties(0, "no GPU", capability, 132, kernel_family(capability))
         super().__init__(DryDevice(properties, DryCublas()))
         self._addresses = itertools.count(1 << 40, 1 << 40)
-        monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
+        monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda device=-1: cupy.cuda.Stream.null)
         monkeypatch.setattr(Block, "_fork", lambda block: 1)
         for name in ("memcpyAsync", "memsetAsync"):
             monkeypatch.setattr(runtime, name, lambda *arguments: None)
