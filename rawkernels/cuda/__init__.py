@@ -3,16 +3,22 @@
 Nothing here imports CuPy until a back end is opened.
 """
 
+import atexit
 import ctypes
 import functools
 import importlib
 import os
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .._backend import Backend
 from .._select import BackendUnavailableError
 
 _MODULES = ("cupy", "cuda.bindings.nvrtc", "nvmath.bindings.cublasLt")
+_CUPY_CACHE = "CUPY_CACHE_DIR"
 
 
 def _driver_version() -> int | None:
@@ -30,46 +36,86 @@ def hardware_present() -> bool:
     return _driver_version() is not None and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
+def device_count() -> int:
+    """0 if CUDA cannot run here; `open_backend` then says why."""
+    try:
+        _require_libraries()
+        return int(sys.modules["cupy"].cuda.runtime.getDeviceCount())
+    except RuntimeError:
+        return 0
+
+
 def open_backend(device: str) -> Backend:
     if device and not device.isdecimal():
         raise ValueError(f"backend: got 'cuda:{device}', expected 'cuda' or a device number such as 'cuda:1'")
-    return _open(int(device) if device else _cupy_device())
-
-
-@functools.cache
-def _require_libraries() -> str:
-    """The advice to give if one of them turns out to be broken."""
-    version = _driver_version()
-    if version is None:
-        raise BackendUnavailableError(
-            'CUDA needs an NVIDIA GPU and its driver, which was not found, and `pip install ".[cuda13]"`'
-        )
-    advice = f'run `pip install ".[cuda{13 if version >= 13000 else 12}]"` in the project folder'
-    for name in _MODULES:
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            raise BackendUnavailableError(f"CUDA needs {name} ({error}); {advice}") from error
-    return advice
-
-
-def _cupy_device() -> int:
     _require_libraries()
+    from .context import current_device
+
     try:
-        return int(sys.modules["cupy"].cuda.runtime.getDevice())
-    except RuntimeError as error:
-        raise BackendUnavailableError(f"CUDA found no usable GPU: {error}") from error
+        return _open(int(device) if device else current_device())
+    except BackendUnavailableError:
+        raise
+    except (RuntimeError, OSError, MemoryError) as error:
+        raise BackendUnavailableError(f"CUDA could not start: {error}{_advice_for(error)}") from error
 
 
 @functools.cache
 def _open(index: int) -> Backend:
-    advice = _require_libraries()
     from .backend import CudaBackend
     from .device import open_device
 
+    return CudaBackend(open_device(index))
+
+
+def _install_advice() -> str:
+    major = 13 if (_driver_version() or 0) >= 13000 else 12
+    return f'run `pip install ".[cuda{major}]"` in the project folder'
+
+
+def _advice_for(error: Exception) -> str:
+    from .errors import is_out_of_memory
+
+    if is_out_of_memory(error):
+        return "; other programs hold all of the GPU's memory"
+    if "cudaErrorNoDevice" in str(error) or "forked" in str(error):
+        return ""
+    return f"; {_install_advice()}"
+
+
+@functools.cache
+def _require_libraries() -> None:
+    if _driver_version() is None:
+        raise BackendUnavailableError(
+            'CUDA needs an NVIDIA GPU and its driver, which was not found, and `pip install ".[cuda13]"`'
+        )
+    for name in _MODULES:
+        try:
+            with _somewhere_for_cupy_to_cache():
+                importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            raise BackendUnavailableError(f"CUDA needs {name} ({error}); {_install_advice()}") from error
+
+
+@contextmanager
+def _somewhere_for_cupy_to_cache() -> Iterator[None]:
+    """Importing CuPy fails unless it can make a folder in the home, although we compile nothing with it."""
+    folder = os.path.expanduser("~/.cupy/kernel_cache")
+    if "cupy" in sys.modules or _CUPY_CACHE in os.environ or _can_make(folder):
+        yield
+        return
+    os.environ[_CUPY_CACHE] = tempfile.mkdtemp(prefix="cupy-")
+    atexit.register(shutil.rmtree, os.environ[_CUPY_CACHE], ignore_errors=True)
     try:
-        return CudaBackend(open_device(index))
-    except BackendUnavailableError:
-        raise
-    except (RuntimeError, OSError) as error:
-        raise BackendUnavailableError(f"CUDA could not start ({error}); {advice}") from error
+        yield
+    finally:
+        del os.environ[_CUPY_CACHE]
+
+
+def _can_make(folder: str) -> bool:
+    if not os.path.isabs(folder):  # there is no home
+        return False
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError:
+        return False
+    return True

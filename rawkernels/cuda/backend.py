@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -17,11 +18,13 @@ from .._host import as_host, detached
 from .._operations import Operations
 from .._records import Array, Extent
 from . import attention, profile
-from .device import AMPERE, Device
+from .context import on_device
+from .device import AMPERE, CaptureSpoiledError, Device
+from .errors import explained, free_memory, is_out_of_memory
 from .operations import CudaOperations, scratch_size
 from .product_kernels import candidates
-from .products import Product
-from .stream import current_stream, external_stream
+from .products import Product, Times
+from .stream import current_stream, external_stream, is_capturing
 from .tensor_table import TensorTable
 from .timeline import Launch
 from .upload import Uploader
@@ -40,12 +43,21 @@ class _Recording:
     def __call__(self) -> None:
         gpu = self._gpu
         with gpu:
-            if gpu.timeline or gpu.tuning is not None:  # both must see each launch
+            # Profiles and the tuner must see each launch, and a graph cannot be launched into a capture.
+            if gpu.timeline or gpu.tuning is not None or is_capturing(cupy.cuda.get_current_stream().ptr):
                 self._work()
                 return
             if self._generation != gpu.generation:
-                self._graph, self._generation = gpu.capture(self._work), gpu.generation
-            self._graph.launch()
+                try:
+                    self._graph, self._generation = gpu.capture(self._work), gpu.generation
+                except CaptureSpoiledError as error:
+                    warnings.warn(f"{error}. This call runs without one.", stacklevel=2)
+                    self._work()
+                    return
+            try:
+                self._graph.launch()
+            except runtime.CUDARuntimeError as error:
+                raise explained(error, "launching a graph") from error
 
 
 class CudaBackend:
@@ -66,11 +78,11 @@ class CudaBackend:
         with self._gpu:
             try:
                 return cupy.ndarray(sizes, as_dtype(dtype))
-            except cupy.cuda.memory.OutOfMemoryError:
-                size, (free, total) = math.prod(sizes) * as_dtype(dtype).itemsize, runtime.memGetInfo()
-                raise MemoryError(
-                    f"Could not allocate {size:,} bytes on {self.spec}, where {free:,} of {total:,} are free"
-                ) from None
+            except (MemoryError, runtime.CUDARuntimeError) as error:  # the second without CuPy's pool
+                if not is_out_of_memory(error):
+                    raise
+                size = math.prod(sizes) * as_dtype(dtype).itemsize
+                raise MemoryError(f"Could not allocate {size:,} bytes on {free_memory()}") from None
 
     def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
         array = self.empty(shape, dtype)
@@ -104,18 +116,17 @@ class CudaBackend:
     def to_numpy(self, array: Array) -> NDArray[Any]:
         array = self.asarray(array)
         host = np.empty(array.shape, array.dtype)
-        with self._gpu:
+        with on_device(self._index):  # without the lock, so that other threads can queue work meanwhile
             stream = cupy.cuda.get_current_stream()
             if host.size:
                 runtime.memcpyAsync(
                     host.ctypes.data, array.data.ptr, host.nbytes, runtime.memcpyDeviceToHost, stream.ptr
                 )
-        stream.synchronize()
+            stream.synchronize()
         return host
 
     def synchronize(self) -> None:
-        with cupy.cuda.Device(self._index):
-            runtime.deviceSynchronize()
+        self._gpu.synchronize()
 
     def borrow(self, array: Any) -> Array | None:
         if isinstance(array, cupy.ndarray):
@@ -167,7 +178,7 @@ class CudaBackend:
         if earlier is not None and earlier.ptr != stream.ptr:
             with self._gpu:
                 # A capture may not be tied to work outside it.
-                if not any(each.ptr and runtime.streamIsCapturing(each.ptr) for each in (stream, earlier)):
+                if not (is_capturing(stream.ptr) or is_capturing(earlier.ptr)):
                     done = cupy.cuda.Event(disable_timing=True)
                     runtime.eventRecord(done.ptr, earlier.ptr)
                     runtime.streamWaitEvent(stream.ptr, done.ptr)
@@ -193,17 +204,14 @@ class CudaBackend:
         """The rates of a large product and a large copy on this card, measured now."""
         return profile.measure_limits(self)
 
-    def tune(self, work: Callable[[], object]) -> dict[str, dict[str, float]]:
+    def tune(self, work: Callable[[], object]) -> Times:
         """Call `work`, and store the fastest kernel for each of its products.
 
         Returns the microseconds of every candidate, by product and kernel.
         """
-        times: dict[str, dict[str, float]] = {}
-        self._gpu.tuning = times  # without the lock: a framework may do part of the work on another thread
-        try:
+        times: Times = {}
+        with self._gpu.observed(tuning=times):
             work()
-        finally:
-            self._gpu.tuning = None
         return times
 
     def product_kernels(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Summing gradients over GPUs with NCCL, beside the backward pass that is still running."""
 
+import weakref
 from collections.abc import Callable
 
 import cupy
@@ -7,6 +8,7 @@ from cupy.cuda import nccl
 
 from .._records import Array
 from .._select import BackendUnavailableError
+from .context import on_device
 
 
 class NcclSum:
@@ -16,16 +18,20 @@ class NcclSum:
         if not nccl.available:
             major = cupy.cuda.runtime.runtimeGetVersion() // 1000
             raise BackendUnavailableError(f"several GPUs need NCCL: pip install nvidia-nccl-cu{major}")
-        self._device = cupy.cuda.Device(device)
-        with self._device:
-            self._communicator = nccl.NcclCommunicator(size, share(nccl.get_unique_id()), rank)
+        self._device = device
+        with on_device(device):
+            # Making an id starts a listener for the ranks to meet at, so only one of them does.
+            unique_id = share(nccl.get_unique_id() if rank == 0 else b"")
+            self._communicator = nccl.NcclCommunicator(size, unique_id, rank)
+            # CuPy would destroy it, which waits for the other ranks: for ever, if this one has failed.
+            weakref.finalize(self, self._communicator.abort)
             # A high priority lets the few blocks of a reduction start between those of a large kernel.
             self._stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
             self._event = cupy.cuda.Event(disable_timing=True)
 
     def reduce(self, values: Array) -> None:
         """Sum contiguous float32 `values` over the ranks, in place, after the work queued so far."""
-        with self._device:
+        with on_device(self._device):
             # A wait refers to the event's latest recording, so one event serves every hand-over.
             self._event.record(cupy.cuda.get_current_stream())
             self._stream.wait_event(self._event)
@@ -36,6 +42,7 @@ class NcclSum:
 
     def wait(self) -> None:
         """Make work that is queued from now on see the sums. The host does not wait."""
-        with self._device:
+        self._communicator.check_async_error()  # a broken link shows in no other call
+        with on_device(self._device):
             self._event.record(self._stream)
             cupy.cuda.get_current_stream().wait_event(self._event)

@@ -1,11 +1,8 @@
 """From kernel source to a cubin with NVRTC, through a cache on disk. Needs no GPU."""
 
-import contextlib
 import functools
 import hashlib
 import os
-import re
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +10,8 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from .._cache import cache_root
-
-_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
-_DIGEST_SIZE = hashlib.sha256().digest_size
+from .._includes import source_and_headers
+from .._kernel_cache import cached
 
 
 class CompileError(RuntimeError):
@@ -51,13 +47,7 @@ def cache_folder() -> Path:
 
 def read_sources(source: str) -> dict[str, str]:
     """The text of a source file, and then of every header that it may include, by name."""
-    texts: dict[str, str] = {}
-    names = [f"{source}.cu"]
-    for name in names:
-        if name not in texts:
-            texts[name] = (source_folder() / name).read_text(encoding="utf-8")
-            names += _INCLUDE.findall(texts[name])
-    return texts
+    return source_and_headers(source_folder() / f"{source}.cu")
 
 
 def _call(function: Any, *arguments: Any) -> list[Any]:
@@ -67,6 +57,10 @@ def _call(function: Any, *arguments: Any) -> list[Any]:
     return list(results)
 
 
+def nvrtc_major() -> int:
+    return int(_call(nvrtc.nvrtcVersion)[0])
+
+
 @functools.cache
 def nvrtc_version() -> str:
     """NVRTC does not tell its patch level, which may mend a miscompilation, so its size stands in."""
@@ -74,20 +68,33 @@ def nvrtc_version() -> str:
     return "{}.{}, {} bytes".format(*_call(nvrtc.nvrtcVersion), os.path.getsize(path) if path else "unknown")
 
 
+def target_for(capability: int) -> str:
+    """Such as "sm_86". A GPU that is newer than NVRTC gets PTX, such as "compute_121", for its driver."""
+    (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
+    if capability in known:
+        return f"sm_{capability}"
+    return f"compute_{max(older for older in known if older < capability)}"
+
+
+def _fetch(get_size: Any, get: Any, program: Any) -> bytes:
+    contents = bytearray(*_call(get_size, program))
+    _call(get, program, contents)
+    return bytes(contents)
+
+
 def compile_sources(texts: dict[str, str], options: list[str]) -> tuple[bytes, str]:
-    """The cubin of the first text, and the compiler's log."""
+    """The cubin of the first text (its PTX if the target has no cubin), and the compiler's log."""
     (name, *header_names), (text, *headers) = ([s.encode() for s in part] for part in (texts, texts.values()))
     (program,) = _call(nvrtc.nvrtcCreateProgram, text, name, len(headers), headers, header_names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = bytes(*_call(nvrtc.nvrtcGetProgramLogSize, program))
-        _call(nvrtc.nvrtcGetProgramLog, program, log)
+        log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
         report = log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"{name.decode()} {' '.join(options)}\n{report}")
-        cubin = bytes(*_call(nvrtc.nvrtcGetCUBINSize, program))
-        _call(nvrtc.nvrtcGetCUBIN, program, cubin)
-        return cubin, report
+            raise CompileError(f"{status.name} in {name.decode()} {' '.join(options)}\n{report}")
+        if any(option.startswith("-arch=compute_") for option in options):
+            return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program).rstrip(b"\0"), report
+        return _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -98,28 +105,8 @@ def options_for(kernel: Variant, target: str) -> list[str]:
     return [f"-arch={target}", "-std=c++17", "-default-device", *extra, *kernel.definitions()]
 
 
-def write_atomically(path: Path, contents: bytes) -> None:
-    """Readers see the old file or the new one, whoever else writes or is killed meanwhile."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, name = tempfile.mkstemp(dir=path.parent, suffix=".part")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(contents)
-        os.replace(name, path)
-    finally:
-        Path(name).unlink(missing_ok=True)
-
-
 def cubin(kernel: Variant, target: str) -> bytes:
-    """From the cache, where its name covers all that shaped it and a digest shows it to be whole."""
+    """From the cache, where its name covers all that shaped it. The driver has no part in that."""
     texts, options = read_sources(kernel.source), options_for(kernel, target)
     key = hashlib.sha256(repr((texts, options, nvrtc_version())).encode()).hexdigest()[:32]
-    path = cache_folder() / f"{kernel.source}-{key}.bin"
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_DIGEST_SIZE] == hashlib.sha256(entry[_DIGEST_SIZE:]).digest():
-            return entry[_DIGEST_SIZE:]
-    binary, _ = compile_sources(texts, options)
-    with contextlib.suppress(OSError):  # without a cache, the next process only compiles again
-        write_atomically(path, hashlib.sha256(binary).digest() + binary)
-    return binary
+    return cached(cache_folder() / f"{kernel.source}-{key}.bin", lambda: compile_sources(texts, options)[0])

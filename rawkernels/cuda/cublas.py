@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublasLt as lt
 
+from .._checks import ARRAY_ALIGNMENT
+from .errors import explained, free_memory, is_out_of_memory
 from .products import Operands, Product
 
 WORKSPACE_SIZE = 16 << 20
@@ -30,6 +32,13 @@ def _destroy(description: int, layouts: list[int]) -> None:
         lt.matrix_layout_destroy(layout)
 
 
+def _failure(error: Exception, product: Product) -> Exception:
+    """cuBLASLt loads kernels at their first use, and does not always say that memory was what it lacked."""
+    if is_out_of_memory(error):
+        return explained(error, f"starting the product {product}")
+    return RuntimeError(f"cuBLASLt failed with {error} in the product {product} on {free_memory()}")
+
+
 class _Plan:
     """cuBLASLt is column-major, so it is asked for the transposed result: outᵀ = op(b) op(a)."""
 
@@ -45,13 +54,11 @@ class _Plan:
         self.layouts = [lt.matrix_layout_create(_DATA_TYPES[t], tall, wide, tall) for t, tall, wide in shapes]
         weakref.finalize(self, _destroy, self.description, self.layouts).atexit = False
 
-        self.set(lt.MatmulDescAttribute.TRANSA, ctypes.c_int(product.kind == "forward"))
-        self.set(lt.MatmulDescAttribute.TRANSB, ctypes.c_int(product.kind == "grad_weight"))
+        self._set(lt.MatmulDescAttribute.TRANSA, ctypes.c_int(product.kind == "forward"))
+        self._set(lt.MatmulDescAttribute.TRANSB, ctypes.c_int(product.kind == "grad_weight"))
         if product.bias:
-            self.set(lt.MatmulDescAttribute.EPILOGUE, ctypes.c_int(lt.Epilogue.BIAS))
-            self.set(
-                lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(16)
-            )  # only its alignment counts yet
+            self._set(lt.MatmulDescAttribute.EPILOGUE, ctypes.c_int(lt.Epilogue.BIAS))
+            self.set_bias(ARRAY_ALIGNMENT)  # the heuristic looks only at its alignment
 
         self._results = np.zeros(CANDIDATES, lt.matmul_heuristic_result_dtype)
         count, start = ctypes.c_int(), self._results.ctypes.data
@@ -61,7 +68,10 @@ class _Plan:
             raise RuntimeError(f"cuBLASLt has no algorithm for the product {product}")
         self.algorithms = [start + i * self._results.itemsize for i in range(count.value)]
 
-    def set(self, attribute: int, value: Any) -> None:
+    def set_bias(self, address: int) -> None:
+        self._set(lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(address))
+
+    def _set(self, attribute: int, value: Any) -> None:
         _set(lt.matmul_desc_set_attribute, self.description, attribute, value)
 
 
@@ -69,46 +79,38 @@ class Cublas:
     def __init__(self) -> None:
         self.version: int = lt.get_version()
         self.allow_tf32 = os.environ.get("RAWKERNELS_TF32") == "1"
-        self._handle = lt.create()
+        try:
+            self._handle = lt.create()
+        except lt.cuBLASLtError as error:
+            raise explained(error, "starting cuBLASLt") from error
         preference, attribute = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
         prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
         prefer(attribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(WORKSPACE_SIZE))
         # Of the ways to split the inner dimension, only this one sums in float32 and in a fixed order.
         prefer(attribute.REDUCTION_SCHEME_MASK, ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE))
         for matrix in "ABCD":
-            prefer(attribute[f"MIN_ALIGNMENT_{matrix}_BYTES"], ctypes.c_uint32(16))
+            prefer(attribute[f"MIN_ALIGNMENT_{matrix}_BYTES"], ctypes.c_uint32(ARRAY_ALIGNMENT))
         self._plan = functools.lru_cache(maxsize=4096)(functools.partial(_Plan, self._handle, preference))
 
     def algorithms(self, product: Product) -> int:
         """How many its heuristic offers, best guess first."""
-        return len(self._plan(product, self.allow_tf32).algorithms)
+        try:
+            return len(self._plan(product, self.allow_tf32).algorithms)
+        except lt.cuBLASLtError as error:
+            raise _failure(error, product) from error
 
     def multiply(self, product: Product, algorithm: int, x: Operands, workspace: int, stream: int) -> None:
-        """out = product + bias + add. The caller holds the device's lock."""
-        plan = self._plan(product, self.allow_tf32)
-        if x.bias is not None:
-            plan.set(lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(x.bias.data.ptr))
-        b_layout, a_layout, out_layout = plan.layouts
+        """out = product + bias + add. The caller holds the device's lock, and each stream has a workspace."""
         out = x.out.data.ptr
         beta, add = (_ZERO, out) if x.add is None else (_ONE, x.add.data.ptr)
-        operands = (
-            _ONE,
-            x.b.data.ptr,
-            b_layout,
-            x.a.data.ptr,
-            a_layout,
-            beta,
-            add,
-            out_layout,
-            out,
-            out_layout,
-        )
-        lt.matmul(
-            self._handle,
-            plan.description,
-            *operands,
-            plan.algorithms[algorithm],
-            workspace,
-            WORKSPACE_SIZE,
-            stream,
-        )
+        try:
+            plan = self._plan(product, self.allow_tf32)
+            if x.bias is not None:
+                plan.set_bias(x.bias.data.ptr)
+            b_layout, a_layout, out_layout = plan.layouts
+            factors = _ONE, x.b.data.ptr, b_layout, x.a.data.ptr, a_layout
+            result = beta, add, out_layout, out, out_layout
+            method = plan.algorithms[algorithm], workspace, WORKSPACE_SIZE
+            lt.matmul(self._handle, plan.description, *factors, *result, *method, stream)
+        except lt.cuBLASLtError as error:
+            raise _failure(error, product) from error

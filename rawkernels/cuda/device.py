@@ -1,9 +1,11 @@
 """One GPU: what it can run, and the kernels that are loaded on it."""
 
+import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cupy
@@ -11,14 +13,22 @@ from cupy.cuda import runtime
 
 from .._select import BackendUnavailableError
 from . import compiler
+from .context import make_current, on_device, restore
 from .cublas import Cublas
+from .errors import with_room
 from .kernel import Entry, Kernel, load_module
-from .products import Choices
+from .products import Choices, Times
 from .stream import current_stream
 from .timeline import Timeline
 
 #: The kernel families, by the architecture that they first run on. Those of 90 run on no other.
 PLAIN, AMPERE, HOPPER = 75, 80, 90
+
+_EARLY_START_DRIVER = 12030  # the first whose graphs can hold a kernel that starts early
+
+
+class CaptureSpoiledError(RuntimeError):
+    """CUDA gave up a capture, as it does when any thread waits for the whole device meanwhile."""
 
 
 class Properties(NamedTuple):
@@ -30,7 +40,7 @@ class Properties(NamedTuple):
 
     @property
     def target(self) -> str:
-        return f"sm_{self.capability}" + "a" * (self.family == HOPPER)
+        return "sm_90a" if self.family == HOPPER else compiler.target_for(self.capability)
 
 
 def kernel_family(capability: int, forced: str = "") -> int:
@@ -54,9 +64,19 @@ def open_device(index: int) -> "Device":
     if capability < PLAIN:
         raise BackendUnavailableError(f"{name} is sm_{capability}, and the kernels need sm_{PLAIN} or later")
     family = kernel_family(capability, os.environ.get("RAWKERNELS_CUDA_ARCH", ""))
-    compiler.nvrtc_version()  # a missing library should show now
-    with cupy.cuda.Device(index):
+    if (major := compiler.nvrtc_major()) > (driver := runtime.driverGetVersion() // 1000):
+        raise RuntimeError(f"this driver runs CUDA {driver}, and cannot load the kernels of NVRTC {major}")
+    with on_device(index):
         return Device(Properties(index, name, capability, found["multiProcessorCount"], family), Cublas())
+
+
+def _end_capture(stream: Any) -> Any:
+    try:
+        return stream.end_capture()
+    except runtime.CUDARuntimeError as error:
+        if "cudaErrorStreamCaptureInvalidated" in str(error):
+            raise CaptureSpoiledError(f"A graph could not be recorded: {error}") from error
+        raise
 
 
 class Device:
@@ -68,7 +88,7 @@ class Device:
         self.choices = Choices(f"{properties.name} sm_{properties.family} {library}")
         self.timeline: Timeline | None = None  # while a profile is taken
         self.wanted: set[Entry] | None = None  # while launches are only collected
-        self.tuning: dict[str, dict[str, float]] | None = None  # while tuning: times by product and kernel
+        self.tuning: Times | None = None  # while tuning
         self.generation = 0  # rises when kernels or choices change, so that graphs are recorded again
         self._modules: dict[compiler.Variant, Any] = {}
         self._kernels: dict[Entry, Kernel] = {}
@@ -76,19 +96,36 @@ class Device:
         self._side_streams: dict[int, tuple[Any, Any]] = {}
         self._capture_stream: Any = None
         self._lock = threading.RLock()
-        self._previous: list[int] = []
+        self._capture_lock = threading.RLock()
+        self._previous: list[Any] = []
 
     def __enter__(self) -> None:
-        previous = runtime.getDevice()
-        runtime.setDevice(self.properties.number)  # even if equal: it gives a new thread its context
+        previous = make_current(self.properties.number)
         self._lock.acquire()
         self._previous.append(previous)
 
     def __exit__(self, *error: object) -> None:
         previous = self._previous.pop()
         self._lock.release()
-        if previous != self.properties.number:
-            runtime.setDevice(previous)
+        restore(previous)
+
+    def synchronize(self) -> None:
+        """Waiting for the whole device would spoil another thread's capture, so that ends first."""
+        with on_device(self.properties.number), self._capture_lock:
+            runtime.deviceSynchronize()
+
+    @contextmanager
+    def observed(self, timeline: Timeline | None = None, tuning: Times | None = None) -> Iterator[None]:
+        """Profile or tune the block's work. The lock is not kept: a framework may use another thread."""
+        with self:
+            if self.timeline or self.tuning is not None:
+                raise RuntimeError(f"cuda:{self.properties.number} is being profiled or tuned already")
+            self.timeline, self.tuning = timeline, tuning
+        try:
+            yield
+        finally:
+            with self:
+                self.timeline = self.tuning = None
 
     def kernel(self, entry: Entry) -> Kernel:
         if entry not in self._kernels:
@@ -99,13 +136,14 @@ class Device:
         """Compiles what is missing, side by side."""
         missing = [entry for entry in entries if entry not in self._kernels]
         variants = list({entry.variant for entry in missing} - self._modules.keys())
+        compile_one = functools.partial(compiler.cubin, target=self.properties.target)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            cubins = pool.map(lambda variant: compiler.cubin(variant, self.properties.target), variants)
-            self._modules.update(zip(variants, map(load_module, variants, cubins), strict=True))
+            for variant, cubin in zip(variants, pool.map(compile_one, variants), strict=True):
+                load = functools.partial(load_module, variant, cubin)
+                self._modules[variant] = with_room(f"loading {variant.source}.cu", load)
+        early_start = self.properties.family == HOPPER and runtime.driverGetVersion() >= _EARLY_START_DRIVER
         for entry in missing:
-            self._kernels[entry] = Kernel(
-                entry, self._modules[entry.variant], self.properties.family == HOPPER
-            )
+            self._kernels[entry] = Kernel(entry, self._modules[entry.variant], early_start)
 
     def capture(self, work: Callable[[], None]) -> Any:
         """`work` as a graph. A first pass only collects its kernels, so that they compile side by side."""
@@ -117,14 +155,18 @@ class Device:
             finally:
                 self.wanted = None
             self.load(wanted)
-            if self._capture_stream is None:
-                self._capture_stream = cupy.cuda.Stream(non_blocking=True)
-            with current_stream(self._capture_stream) as stream:
-                stream.begin_capture()
-                try:
-                    work()
-                finally:
-                    graph = stream.end_capture()
+            with self._capture_lock:
+                return with_room("recording a graph", lambda: self._capture(work))
+
+    def _capture(self, work: Callable[[], None]) -> Any:
+        if self._capture_stream is None:
+            self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+        with current_stream(self._capture_stream) as stream:
+            stream.begin_capture()  # CuPy's mode is the relaxed one, in which any thread may allocate
+            try:
+                work()
+            finally:
+                graph = _end_capture(stream)
         return graph
 
     def choose(self, product: str, kernel: str | None) -> None:

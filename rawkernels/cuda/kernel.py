@@ -10,6 +10,7 @@ from cuda.bindings import driver
 
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from .compiler import Variant, read_sources
+from .errors import check
 from .signature import Signature, kernel_names
 
 #: What kernel source calls each type.
@@ -39,11 +40,6 @@ def ceil_div(a: int, b: int) -> int:
 def vector_width(columns: int) -> int:
     """How many neighbouring values a thread can move at once in every row."""
     return min(columns & -columns, 8)
-
-
-def check(status: Any, doing: str) -> None:
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"CUDA failed with {status.name} while {doing}")
 
 
 def load_module(variant: Variant, cubin: bytes) -> dict[str, Any]:

@@ -22,12 +22,10 @@ def _multiply(block: Block, kind: Kind, x: Operands, activation: Activation | No
     if device.tuning is not None:
         tune(device, product)
     kernel = device.choices.kernels.get(str(product)) if device.choices.kernels else None
-    if kernel is None:
-        kernel = default_kernel(block.properties, product)
-    elif kernel not in (known := candidates(device, product)):
-        raise ValueError(
-            f"{device.choices.path}: got {kernel!r} for {product}, expected one of {', '.join(known)}"
-        )
+    if kernel is not None and kernel not in candidates(device, product):
+        device.choices.ignore(str(product))
+        kernel = None
+    kernel = kernel or default_kernel(block.properties, product)
     if device.timeline:
         device.timeline.describe_next(f"{product} [{kernel}]")
     run(block, product, kernel, x, beside=kind == "grad_weight" and product.flops < _FILLS_THE_CARD)

@@ -6,11 +6,17 @@ import warnings
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from .._files import writing
 from .._records import Activation, Array
-from .compiler import cache_folder, write_atomically
+from .compiler import cache_folder
 
 #: forward: a bᵀ;  grad_input: a b;  grad_weight: aᵀ b
 Kind = Literal["forward", "grad_input", "grad_weight"]
+
+#: Microseconds, by the names of product and kernel.
+Times = dict[str, dict[str, float]]
+
+_LOCK_SECONDS = 10
 
 _SIZE, _TYPE = r"([1-9]\d*)", "(float32|float16|bfloat16)"
 _NAME = re.compile(
@@ -76,25 +82,30 @@ class Choices:
 
     def _read(self) -> dict[str, str]:
         try:
-            return {
-                str(product): str(kernel) for product, kernel in json.loads(self.path.read_bytes()).items()
-            }
+            stored = json.loads(self.path.read_bytes())
+            return {str(product): str(kernel) for product, kernel in stored.items()}
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return {}
         except (OSError, ValueError, AttributeError) as error:
             warnings.warn(f"Ignoring the tuned products in {self.path}: {error}", stacklevel=2)
             return {}
 
+    def ignore(self, product: str) -> None:
+        """For a stored name that is no kernel's, as after an upgrade that changed them."""
+        kernel = self.kernels.pop(product)
+        warnings.warn(f"Ignoring {kernel!r} for {product} in {self.path}: no such kernel", stacklevel=2)
+
     def store(self, product: str, kernel: str | None) -> None:
-        """None returns the product to the fixed rule. What other processes stored meanwhile stays."""
-        on_disk = self._read()
-        for kernels in (on_disk, self.kernels):
-            kernels.pop(product, None)
-            if kernel is not None:
-                kernels[product] = kernel
+        """None returns the product to the fixed rule. What other processes store meanwhile stays."""
+        from filelock import FileLock  # slow to import
+
+        def changed(kernels: dict[str, str]) -> dict[str, str]:
+            return {name: one for name, one in {**kernels, product: kernel}.items() if one is not None}
+
+        self.kernels = changed(self.kernels)
         try:
-            write_atomically(self.path, json.dumps(on_disk, indent=2, sort_keys=True).encode())
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path.with_suffix(".lock"), _LOCK_SECONDS), writing(self.path, "w") as file:
+                json.dump(changed(self._read()), file, indent=2, sort_keys=True)
         except OSError as error:
-            warnings.warn(
-                f"Choices for products will last only as long as this process: {error}", stacklevel=2
-            )
+            warnings.warn(f"Choices of kernels will last only as long as this process: {error}", stacklevel=2)

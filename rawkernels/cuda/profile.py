@@ -35,11 +35,10 @@ def time_kernels(device: Device, work: Callable[[], object]) -> list[Launch]:
         with Block(device, None) as block:
             block.launch(_DELAY, 1, int(1e9 * min(1.5 * host_seconds, _LONGEST_DELAY)))
             timeline.mark(block.stream)
-        device.timeline, start = timeline, time.perf_counter()
-        try:
-            work()  # without the lock: a framework may do part of it on another thread
-        finally:
-            device.timeline, host_seconds = None, time.perf_counter() - start
+        start = time.perf_counter()
+        with device.observed(timeline=timeline):
+            work()
+        host_seconds = time.perf_counter() - start
         launches = timeline.launches()
     return launches
 

@@ -1,4 +1,4 @@
-"""Changing CuPy's current stream for a while."""
+"""Streams by their raw handles, and changing CuPy's current stream for a while."""
 
 import functools
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cupy
+from cupy.cuda import runtime
 
 
 class _RawStream(NamedTuple):
@@ -18,6 +19,11 @@ class _RawStream(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def external_stream(device: int, handle: int) -> Any:
     return cupy.cuda.Stream.from_external(_RawStream(handle)) if handle else cupy.cuda.Stream.null
+
+
+def is_capturing(handle: int) -> bool:
+    """The default stream never is, and asking it during another's capture may be an error."""
+    return bool(handle and runtime.streamIsCapturing(handle))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import operator
 
 from cuda.bindings import driver
 
-from .kernel import check
+from .errors import check
 
 #: All the shared memory that one block can have.
 HOPPER_SHARED_BYTES = 227 << 10
@@ -15,7 +15,10 @@ HOPPER_SHARED_BYTES = 227 << 10
 
 @functools.lru_cache(maxsize=8192)
 def tensor_map(address: int, sizes: tuple[int, ...], box: tuple[int, ...]) -> bytes:
-    """For a contiguous array, innermost axis first. A box's rows, of 64 or 128 bytes, are swizzled."""
+    """For a contiguous array, innermost axis first. A box's rows, of 64 or 128 bytes, are swizzled.
+
+    The result depends on the arguments alone, so it holds for any later array at the same address.
+    """
     strides = list(itertools.accumulate(sizes[:-1], operator.mul, initial=2))[1:]
     swizzle = driver.CUtensorMapSwizzle
     status, result = driver.cuTensorMapEncodeTiled(

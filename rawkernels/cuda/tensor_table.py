@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._dtypes import FLOATS
+from .._rounding import round_up
 from .compiler import variant
 from .kernel import Entry
 
@@ -20,11 +21,13 @@ _TYPES = ("grad_type", "param_type", "moment_type", "working_type")
 
 @functools.cache
 def _entry(source: str, name: str, types: tuple[int, ...]) -> Entry:
-    return Entry(
-        variant(source, **{key.upper(): code for key, code in zip(_TYPES, types, strict=True)}),
-        _THREADS,
-        name,
-    )
+    constants = {key.upper(): code for key, code in zip(_TYPES, types, strict=True)}
+    return Entry(variant(source, **constants), _THREADS, name)
+
+
+def _common_type(codes: NDArray[Any]) -> int:
+    distinct = np.unique(codes)
+    return int(distinct[0]) if len(distinct) == 1 else _MIXED
 
 
 class TensorTable:
@@ -33,12 +36,12 @@ class TensorTable:
         self.count, self.chunks = len(rows), int(chunks.sum())
         self.has_counters = bool(rows["step"].any())
         self._rows = rows.copy()
-        self._types = tuple(int(c[0]) if len(c := np.unique(rows[key])) == 1 else _MIXED for key in _TYPES)
+        self._types = tuple(_common_type(rows[key]) for key in _TYPES)
 
         first_chunk = np.concatenate([[0], chunks.cumsum()]).astype(np.int32)
         chunk_row = np.repeat(np.arange(self.count, dtype=np.int32), chunks)
         host = np.concatenate([part.view(np.uint8) for part in (self._rows, first_chunk, chunk_row)])
-        partial = host.size + -host.size % 8
+        partial = round_up(host.size, 8)
         self._memory = backend.empty(partial + 8 * self.chunks, np.uint8)
         backend.upload(host, self._memory[: host.size])
         offsets = 0, rows.nbytes, rows.nbytes + first_chunk.nbytes, partial

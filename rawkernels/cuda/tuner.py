@@ -14,6 +14,7 @@ from . import activation, linear_hopper
 from .block import Block
 from .cublas import WORKSPACE_SIZE
 from .device import Device
+from .errors import with_room
 from .product_kernels import candidates, default_kernel, run
 from .products import Operands, Product
 from .stream import current_stream
@@ -76,41 +77,40 @@ def _time(graphs: dict[str, Any]) -> dict[str, float]:
     return {kernel: statistics.median(values) for kernel, values in times.items()}
 
 
+def _queue(device: Device, scratch: Array, product: Product, kernel: str, x: Operands, repeats: int) -> None:
+    for _ in range(repeats):
+        with Block(device, scratch) as block:
+            run(block, product, kernel, x)
+
+
+def _race(device: Device, product: Product) -> tuple[str, dict[str, float]]:
+    """The winner, checked against cuBLASLt in float32, and every candidate's time."""
+    extent = Extent(product.rows, 1, 1, 1, 1, product.columns, FLOAT32)
+    size = WORKSPACE_SIZE + linear_hopper.scratch_size(extent) + activation.scratch_size(extent) + 1024
+    queue = functools.partial(_queue, device, cupy.empty(size, np.uint8))
+    x = _operands(product, product.dtype, product.out_dtype)
+    graphs = {
+        kernel: device.capture(functools.partial(queue, product, kernel, x, _REPEATS))
+        for kernel in candidates(device, product)
+    }
+    times, default = _time(graphs), default_kernel(device.properties, product)
+    winner = min(times, key=lambda kernel: times[kernel] * (_MARGIN if kernel == default else 1))
+
+    wide = product._replace(dtype="float32", out_dtype="float32")
+    exact = _operands(product, "float32", "float32")
+    expected = _results(exact, lambda: queue(wide, "cublaslt:0", exact, 1))
+    for got, wanted in zip(_results(x, graphs[winner].launch), expected, strict=True):
+        if not np.abs(got - wanted).max() <= _TOLERANCES[product.dtype] * np.abs(wanted).max():
+            raise RuntimeError(f"{winner} gave a wrong result for {product}; the choice was not stored")
+    return winner, times
+
+
 def tune(device: Device, product: Product) -> None:
     """Works on arrays of its own, and records the times in `device.tuning`."""
     if device.tuning is None or str(product) in device.tuning:
         return
-    extent = Extent(product.rows, 1, 1, 1, 1, product.columns, FLOAT32)
-    size = WORKSPACE_SIZE + linear_hopper.scratch_size(extent) + activation.scratch_size(extent) + 1024
-    cupy.cuda.runtime.deviceSynchronize()  # the caller's kernels would be in the first times
+    device.synchronize()  # the caller's kernels would be in the first times
     pool = cupy.cuda.MemoryPool()  # its own, so that the memory goes back to the card
-    with (
-        current_stream(cupy.cuda.Stream(non_blocking=True)) as stream,
-        cupy.cuda.using_allocator(pool.malloc),
-    ):
-        scratch, x = cupy.empty(size, np.uint8), _operands(product, product.dtype, product.out_dtype)
-
-        def queue(product: Product, kernel: str, x: Operands, repeats: int = 1) -> None:
-            for _ in range(repeats):
-                with Block(device, scratch) as block:
-                    run(block, product, kernel, x)
-
-        kernels = candidates(device, product)
-        graphs = {
-            kernel: device.capture(functools.partial(queue, product, kernel, x, _REPEATS))
-            for kernel in kernels
-        }
-        times = device.tuning[str(product)] = _time(graphs)
-        default = default_kernel(device.properties, product)
-        winner = min(times, key=lambda kernel: times[kernel] * (_MARGIN if kernel == default else 1))
-
-        wide, exact = (
-            product._replace(dtype="float32", out_dtype="float32"),
-            _operands(product, "float32", "float32"),
-        )
-        expected = _results(exact, lambda: queue(wide, "cublaslt:0", exact))
-        for got, wanted in zip(_results(x, graphs[winner].launch), expected, strict=True):
-            if not np.abs(got - wanted).max() <= _TOLERANCES[product.dtype] * np.abs(wanted).max():
-                raise RuntimeError(f"{winner} gave a wrong result for {product}; the choice was not stored")
-        stream.synchronize()
+    with current_stream(cupy.cuda.Stream(non_blocking=True)), cupy.cuda.using_allocator(pool.malloc):
+        winner, device.tuning[str(product)] = with_room(f"tuning {product}", lambda: _race(device, product))
     device.choose(str(product), winner)

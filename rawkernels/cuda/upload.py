@@ -9,9 +9,12 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from .._rounding import round_up
 from .block import Block
 from .compiler import variant
+from .errors import with_room
 from .kernel import Entry
+from .stream import is_capturing
 
 _UPLOAD = Entry(variant("upload"), 256)
 _PAYLOAD = 1024
@@ -29,7 +32,7 @@ class Uploader:
     def upload(self, block: Block, host: NDArray[Any], address: int) -> None:
         data = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
         # A graph would read the ring again at each replay, long after it was reused.
-        if data.size <= _PAYLOAD or (block.stream and runtime.streamIsCapturing(block.stream)):
+        if data.size <= _PAYLOAD or is_capturing(block.stream):
             for start in range(0, data.size, _PAYLOAD):
                 piece = data[start : start + _PAYLOAD].tobytes()
                 block.launch(_UPLOAD, 1, address + start, len(piece), piece)
@@ -51,10 +54,11 @@ class Uploader:
     def _reserve(self, size: int) -> int:
         """Waits only if the host is a whole ring ahead of the device."""
         if self._ring is None:
-            self._ring = cupy.cuda.PinnedMemory(_RING_SIZE)
-        start = self._position + -self._position % 256
+            doing = f"pinning {_RING_SIZE:,} bytes of host memory"
+            self._ring = with_room(doing, lambda: cupy.cuda.PinnedMemory(_RING_SIZE))
+        start = round_up(self._position, 256)
         if start % _RING_SIZE + size > _RING_SIZE:
-            start += -start % _RING_SIZE
+            start = round_up(start, _RING_SIZE)
         self._position = start + size
         while self._in_flight and self._in_flight[0][0] < self._position - _RING_SIZE:
             _, copied = self._in_flight.popleft()

@@ -36,7 +36,7 @@ def test_no_toolkit_and_two_processes_after_one_was_killed_compiling(backend, tm
 
     victim = start(f"import rawkernels.cuda.backend; {DIE_BEFORE_STORING}{ADAM_STEP}")
     assert victim.communicate()[0] == "" and victim.returncode == -9
-    assert any(tmp_path.rglob("*.part")) and not any(tmp_path.rglob("*.bin"))
+    assert any(tmp_path.rglob("*.partial")) and not any(tmp_path.rglob("*.bin"))
     for process in [start(ADAM_STEP), start(ADAM_STEP)]:
         assert process.communicate()[0].split() == ["0.9"] * len(backend.dtypes)
 

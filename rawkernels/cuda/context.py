@@ -1,0 +1,63 @@
+"""Making a GPU current in this thread for a while.
+
+`cudaSetDevice` creates a context, of some hundred megabytes. Going back with it would leave one on
+GPU 0 for each process that uses another GPU, so the driver's own contexts are swapped instead.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver
+from cupy.cuda import runtime
+
+from .errors import check
+
+
+def current_device() -> int:
+    try:
+        return int(runtime.getDevice())
+    except runtime.CUDARuntimeError as error:
+        if "cudaErrorInitializationError" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error}. A process that was forked after its parent used CUDA cannot use it; "
+            "start processes with multiprocessing's 'spawn' method"
+        ) from None
+
+
+@functools.cache
+def _primary_context(number: int) -> Any:
+    """The one that the runtime uses, and so CuPy, PyTorch and JAX."""
+    status, device = driver.cuDeviceGet(number)
+    check(status, f"finding cuda:{number}")
+    status, context = driver.cuDevicePrimaryCtxRetain(device)
+    if status != driver.CUresult.CUDA_SUCCESS:  # `check` would need a context to say what is free
+        raise RuntimeError(f"CUDA failed with {status.name} while starting cuda:{number}")
+    return context
+
+
+def make_current(number: int) -> Any:
+    """Returns what `restore` takes."""
+    if current_device() == number:
+        runtime.setDevice(number)  # it gives a new thread its context
+        return None
+    status, previous = driver.cuCtxGetCurrent()
+    check(status, "asking for the current context")
+    check(*driver.cuCtxSetCurrent(_primary_context(number)), f"making cuda:{number} current")
+    return previous
+
+
+def restore(previous: Any) -> None:
+    if previous is not None:
+        check(*driver.cuCtxSetCurrent(previous), "returning to the caller's GPU")
+
+
+@contextmanager
+def on_device(number: int) -> Iterator[None]:
+    previous = make_current(number)
+    try:
+        yield
+    finally:
+        restore(previous)
