@@ -49,10 +49,8 @@ def open_backend(device: str) -> Backend:
     if device and not device.isdecimal():
         raise ValueError(f"backend: got 'cuda:{device}', expected 'cuda' or a device number such as 'cuda:1'")
     _require_libraries()
-    from .context import current_device
-
     try:
-        return _open(int(device) if device else current_device())
+        return _open(int(device) if device else sys.modules["cupy"].cuda.runtime.getDevice())
     except BackendUnavailableError:
         raise
     except (RuntimeError, OSError, MemoryError) as error:
@@ -73,13 +71,13 @@ def _install_advice() -> str:
 
 
 def _advice_for(error: Exception) -> str:
-    from .errors import is_out_of_memory
+    from .errors import FORK_ADVICE, is_after_fork, is_out_of_memory
 
     if is_out_of_memory(error):
         return "; other programs hold all of the GPU's memory"
-    if "cudaErrorNoDevice" in str(error) or "forked" in str(error):
-        return ""
-    return f"; {_install_advice()}"
+    if is_after_fork(error):
+        return f"; {FORK_ADVICE}"
+    return "" if "cudaErrorNoDevice" in str(error) else f"; {_install_advice()}"
 
 
 @functools.cache

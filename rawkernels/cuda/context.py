@@ -12,19 +12,7 @@ from typing import Any
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from .errors import check
-
-
-def current_device() -> int:
-    try:
-        return int(runtime.getDevice())
-    except runtime.CUDARuntimeError as error:
-        if "cudaErrorInitializationError" not in str(error):
-            raise
-        raise RuntimeError(
-            f"{error}. A process that was forked after its parent used CUDA cannot use it; "
-            "start processes with multiprocessing's 'spawn' method"
-        ) from None
+from .errors import FORK_ADVICE, check, is_after_fork
 
 
 @functools.cache
@@ -40,9 +28,14 @@ def _primary_context(number: int) -> Any:
 
 def make_current(number: int) -> Any:
     """Returns what `restore` takes."""
-    if current_device() == number:
-        runtime.setDevice(number)  # it gives a new thread its context
-        return None
+    try:
+        if runtime.getDevice() == number:
+            runtime.setDevice(number)  # it gives a new thread its context
+            return None
+    except runtime.CUDARuntimeError as error:
+        if is_after_fork(error):
+            raise RuntimeError(f"{error}; {FORK_ADVICE}") from None
+        raise
     status, previous = driver.cuCtxGetCurrent()
     check(status, "asking for the current context")
     check(*driver.cuCtxSetCurrent(_primary_context(number)), f"making cuda:{number} current")

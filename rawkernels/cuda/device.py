@@ -70,6 +70,10 @@ def open_device(index: int) -> "Device":
         return Device(Properties(index, name, capability, found["multiProcessorCount"], family), Cublas())
 
 
+def _stream_and_event() -> tuple[Any, Any]:
+    return cupy.cuda.Stream(non_blocking=True), cupy.cuda.Event(disable_timing=True)
+
+
 def _end_capture(stream: Any) -> Any:
     try:
         return stream.end_capture()
@@ -143,7 +147,8 @@ class Device:
                 self._modules[variant] = with_room(f"loading {variant.source}.cu", load)
         early_start = self.properties.family == HOPPER and runtime.driverGetVersion() >= _EARLY_START_DRIVER
         for entry in missing:
-            self._kernels[entry] = Kernel(entry, self._modules[entry.variant], early_start)
+            prepare = functools.partial(Kernel, entry, self._modules[entry.variant], early_start)
+            self._kernels[entry] = with_room(f"loading {entry.function}", prepare)
 
     def capture(self, work: Callable[[], None]) -> Any:
         """`work` as a graph. A first pass only collects its kernels, so that they compile side by side."""
@@ -181,6 +186,5 @@ class Device:
     def side_stream(self, stream: int) -> tuple[Any, Any]:
         """A stream's partner and an event to order the two. A shared one would be drawn into captures."""
         if stream not in self._side_streams:
-            event = cupy.cuda.Event(disable_timing=True)
-            self._side_streams[stream] = cupy.cuda.Stream(non_blocking=True), event
+            self._side_streams[stream] = with_room("making a stream", _stream_and_event)
         return self._side_streams[stream]

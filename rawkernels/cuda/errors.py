@@ -12,6 +12,12 @@ T = TypeVar("T")
 #: What the runtime, the driver and cuBLASLt call it. Their errors have only these names in common.
 _OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "ALLOC_FAILED")
 
+FORK_ADVICE = "CUDA does not survive a fork, so start processes with multiprocessing's 'spawn' method"
+
+
+def is_after_fork(error: Exception) -> bool:
+    return "cudaErrorInitializationError" in str(error)
+
 
 def is_out_of_memory(error: object) -> bool:
     return isinstance(error, MemoryError) or any(name in str(error) for name in _OUT_OF_MEMORY)

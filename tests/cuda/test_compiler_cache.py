@@ -35,6 +35,14 @@ def test_a_second_use_compiles_nothing(compilations):
     assert len(compilations) == 1
 
 
+def test_a_header_of_a_header_recompiles_it(compilations):
+    append("common.cuh", '# include "inner.cuh"\n')
+    for text in "// one", "// another":
+        (compiler.source_folder() / "inner.cuh").write_text(text)
+        compiler.cubin(KERNEL, "sm_80")
+    assert len(compilations) == 2
+
+
 def test_what_shapes_a_kernel_recompiles_it(compilations, monkeypatch):
     compiler.cubin(KERNEL, "sm_80")
     append("dropout.cuh", "// not included\n")
@@ -46,7 +54,9 @@ def test_what_shapes_a_kernel_recompiles_it(compilations, monkeypatch):
     compiler.cubin(compiler.variant("take_rows", WORD="u8"), "sm_80")
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: "99.0")
     compiler.cubin(KERNEL, "sm_80")
-    assert len(compilations) == 5
+    monkeypatch.setenv("RAWKERNELS_NVRTC_OPTIONS", "-lineinfo")
+    compiler.cubin(KERNEL, "sm_80")
+    assert len(compilations) == 6
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:200] + b"oops" + b[204:]])

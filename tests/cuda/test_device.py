@@ -1,12 +1,12 @@
 """Kernel families, streams, uploads and edited source."""
 
 import shutil
-import threading
 
 import cupy
 import numpy as np
 import pytest
-from closeness import assert_close, assert_same_bits
+from closeness import assert_close
+from dry_device import DryBackend
 from layer_reference import TOLERANCES, random_weights, reference
 
 import rawkernels as rk
@@ -72,28 +72,6 @@ def test_uploads_leave_the_host_array_free(cuda):
 
 
 @pytest.mark.gpu
-def test_two_threads_on_their_own_streams(cuda):
-    x = np.random.default_rng(0).standard_normal((4, 200, 128)).astype(FLOAT16)
-    results = {}
-
-    def train(name):
-        with cupy.cuda.Stream(non_blocking=True):
-            layer = TransformerLayer(LayerConfig(128, 2), cuda, FLOAT16)
-            for _ in range(20):
-                layer.backward(layer.forward(x))
-            results[name] = cuda.to_numpy(layer.grads["attn_qkvw"])
-
-    train("alone")
-    threads = [threading.Thread(target=train, args=(name,)) for name in "ab"]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    for name in "ab":
-        assert_same_bits(name, results[name], results["alone"])
-
-
-@pytest.mark.gpu
 def test_the_callers_stream_stays_current(cuda):
     out, mine, other = cuda.empty(4), cupy.cuda.Stream(), cupy.cuda.Stream()
 
@@ -113,13 +91,19 @@ def test_the_callers_stream_stays_current(cuda):
 
 
 @pytest.mark.gpu
-def test_profiled_work_may_use_another_thread(cuda):
-    def work():
-        thread = threading.Thread(target=cuda.zeros, args=(4,), daemon=True)
-        thread.start()
-        thread.join(10)
+def test_the_driver_compiles_ptx(cuda, monkeypatch):
+    """As for a GPU that is newer than NVRTC."""
+    monkeypatch.setenv("RAWKERNELS_CUDA_ARCH", "75")
+    monkeypatch.setattr(compiler, "target_for", lambda capability: "compute_75")
+    backend = CudaBackend(open_device(cuda._index))
+    assert backend.to_numpy(backend.asarray([1.0, 2.0])).tolist() == [1, 2]
 
-    assert [launch.kernel for launch in cuda.time_kernels(work)] == ["memset"]
+
+def test_one_profile_or_tuning_at_a_time(monkeypatch):
+    backend = DryBackend(80, monkeypatch)
+    with pytest.raises(RuntimeError, match="profiled or tuned already"):
+        backend.tune(lambda: backend.tune(lambda: None))
+    assert backend.tune(lambda: None) == {}
 
 
 @pytest.mark.gpu

@@ -1,11 +1,13 @@
 """Each kernel that can compute a product, the choice among them, and the tuner."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from closeness import assert_close
 from conformance import conform
+from dry_device import DryBackend
 
 from rawkernels.cuda import linear, linear_hopper, tuner
 from rawkernels.cuda.device import HOPPER
@@ -40,6 +42,27 @@ def test_choices_are_stored_by_card_and_library(tmp_path, monkeypatch):
     first.path.write_text("[1")
     with pytest.warns(UserWarning, match="Ignoring"):
         assert Choices("card 1").kernels == {}
+
+
+def test_two_writers_lose_no_choice(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(tmp_path))
+    products = [str(i) for i in range(8)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda product: Choices("card").store(product, "cublaslt:1"), products))
+    assert sorted(Choices("card").kernels) == products
+
+
+@pytest.mark.parametrize("stored", ["hopper:1x1", "cublaslt:7", ""])
+def test_a_stored_kernel_that_is_gone_yields_to_the_rule(stored, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(tmp_path))
+    DryBackend(90, monkeypatch)._gpu.choose("forward 8x8x8 float16", stored)
+    backend, used = DryBackend(90, monkeypatch), []
+    monkeypatch.setattr(linear, "run", lambda block, product, kernel, *_, **__: used.append(kernel))
+    x = backend.empty((8, 8), "float16")
+    with pytest.warns(UserWarning, match="no such kernel") as warned, backend.operations() as ops:
+        for _ in range(2):
+            ops.linear(x, x, None, x)
+    assert used == ["cublaslt:0"] * 2 and len(warned) == 1
 
 
 def test_choices_that_cannot_be_stored_still_hold(tmp_path, monkeypatch):
