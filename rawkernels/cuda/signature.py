@@ -66,8 +66,10 @@ class Signature:
         parameters = dict(_KERNEL.findall(source))
         if name not in parameters:
             raise ValueError(f"The source has no kernel called {name}")
+        self._name = name
         codes, self.offsets, _ = _layout(parameters[name].split(","), source, 1)
         values = [code for code in codes if not code.endswith("x")]
+        self._count = len(values)
         self._pointers = [i for i, code in enumerate(values) if code == _POINTER]
         self._struct = struct.Struct("".join(codes))
         self.buffer = ctypes.create_string_buffer(self._struct.size)
@@ -77,11 +79,16 @@ class Signature:
     def pack(self, arguments: Sequence[Any]) -> int:
         """The `void**` for a launch. A pointer is given as an array, an address or None."""
         values = list(arguments)
+        if len(values) != self._count:
+            raise TypeError(f"{self._name}: got {len(values)} values, expected {self._count}")
         for i in self._pointers:
             value = values[i]
             if value is None:
                 values[i] = 0
             elif type(value) is not int:
                 values[i] = value.data.ptr
-        self._struct.pack_into(self.buffer, 0, *values)
+        try:
+            self._struct.pack_into(self.buffer, 0, *values)
+        except struct.error as error:
+            raise ValueError(f"{self._name}: got a value that does not fit: {error}") from None
         return ctypes.addressof(self._addresses)

@@ -27,12 +27,15 @@ def test_layout():
     assert packed.buffer[64:70] == b"hello\0"
 
 
-@pytest.mark.parametrize(
-    "arguments", [[1, 0], [2**31, 0, 0.5, 1, 1, 1, 1, b""], [0.5, 0, 0.5, 1, 1, 1, 1, b""]]
-)
-def test_wrong_arguments_raise(arguments):
-    with pytest.raises(struct.error):
-        Signature("example", SOURCE).pack(arguments)
+@pytest.mark.parametrize("first", [2**31, 0.5])
+def test_a_value_that_does_not_fit_names_its_kernel(first):
+    with pytest.raises(ValueError, match="example: got a value that does not fit"):
+        Signature("example", SOURCE).pack([first, 0, 0.5, 1, 1, 1, 1, b""])
+
+
+def test_too_few_values_name_their_kernel():
+    with pytest.raises(TypeError, match="example: got 1 values, expected 8"):
+        Signature("example", SOURCE).pack([1])
 
 
 def test_an_unknown_type_is_named():
