@@ -1,17 +1,14 @@
 """BERT, RoBERTa and XLM-R, with no head or one for classification or masked language modelling."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from numpy.typing import NDArray
-
 from rawkernels._backend import Backend
-from rawkernels._checks import as_choice, as_compute_dtype, as_flag, as_integer
+from rawkernels._checks import as_choice, as_flag, as_integer, check_hook
 from rawkernels._dtypes import FLOATS, as_dtype, wide
 from rawkernels._records import Array, dropout_key
-from rawkernels._select import get_backend
 
 from . import _hub as hub
 from ._bert_batch import Batch, Goal, Rows, all_rows, first_rows, pack, scored_rows
@@ -27,19 +24,35 @@ from ._bert_config import (
 )
 from ._bert_pass import BertPass, Network
 from ._bert_runner import Bound, Runner
-from ._bert_weights import CLASSIFIER, empty_parameters, starting_weights, stored_weights, to_transformers
+from ._bert_weights import (
+    CLASSIFIER,
+    empty_parameters,
+    starting_weights,
+    stored_weights,
+    to_transformers,
+    weight_shapes,
+)
+from ._download import HUB_OPTIONS
+from ._guards import Awaiting, exclusive, fixed
+from ._limits import FOR_A_RESULT, MAX_TOKENS, allocate, check_batch
+from ._model import Model
+from ._optimizer_state import ScaledParameters
 
 _HEADS: tuple[Head, ...] = (None, "classify", "mlm")
 _OUTDATED_KEYS = "id2label", "label2id", "num_labels", "torch_dtype", "transformers_version", "_name_or_path"
 
 
-class Bert:
+@fixed("config", "head", "label_names")
+class Bert(Model):
     """A new model has random weights and is in training mode.
 
     Calls take `input_ids` [B, S] with an optional `attention_mask`, or packed `input_ids` [tokens]
     with `lengths`. Indices are best given on the host, since those on the device are waited for.
     Results are arrays of the back end that stay valid.
     """
+
+    params: ScaledParameters
+    _CONNECTED = "_turns", "_runner", "_awaiting"
 
     def __init__(
         self,
@@ -52,43 +65,37 @@ class Bert:
         dtype: object = "float32",
         seed: int = 0,
     ) -> None:
-        self._set_up(config, head, checked_labels(head, num_labels, label_names), backend, dtype, seed, None)
+        if not isinstance(config, BertConfig):
+            raise TypeError(f"config: got a {type(config).__name__}, expected a BertConfig")
+        super().__init__(backend, dtype, seed)
+        self._set_up(config, as_choice("head", head, _HEADS), checked_labels(head, num_labels, label_names))
 
     def _set_up(
         self,
         config: BertConfig,
         head: Head,
         label_names: tuple[str, ...],
-        backend: Backend | str | None,
-        dtype: object,
-        seed: int,
-        load: Callable[[], Iterable[tuple[str, NDArray[Any]]]] | None,
+        source: Path | None = None,
+        skipped: tuple[str, ...] = (),
     ) -> None:
-        if not isinstance(config, BertConfig):
-            raise TypeError(f"config: got a {type(config).__name__}, expected a BertConfig")
-        self.config, self.head, self.label_names = config, as_choice("head", head, _HEADS), label_names
-        self.backend = get_backend(backend)
-        self.dtype = as_compute_dtype(self.backend, dtype)
-        self.seed = as_integer("seed", seed, 0)
-        self.passes = 0  # forward passes with dropout so far; with `seed`, it decides the next one's bits
-        self.training = True
-        self.source: Path | None = None
+        """The weights come from the folder `source`, but for those that it lacks and the `skipped`."""
+        self.config, self.head, self.label_names, self.source = config, head, label_names, source
         self._stored_config: dict[str, Any] = {}
         self._stored_files: dict[Path, bytes] = {}
+        shapes = weight_shapes(config, head, len(label_names))
+        stored = stored_weights(source, shapes, config, head, skipped) if source else None
+        self.params = empty_parameters(self.backend, self.dtype, shapes)
+        loaded = set(self.params.fill(stored) if stored else ())
+        self.initialized = tuple(name for name in shapes if name not in loaded)
+        self.params.fill(starting_weights(shapes, config, self.initialized, self.seed))
+        self._connect()
 
-        self.params = empty_parameters(self.backend, self.dtype, config, head, len(label_names))
-        self.grads = self.params.grads
-        unset = self.params.views(self.params.flat_master)
-        self._fill(unset, load() if load else ())
-        self.initialized = tuple(unset)  # the weights that no checkpoint gave
-        self._fill(unset, starting_weights(self.params, config, self.initialized, self.seed))
-        self.params.refresh(force=True)
-        self._runner = Runner(Network(config, head, self.params))
-        self._awaiting_backward: tuple[BertPass, bool] | None = None
-
-    def _fill(self, unset: dict[str, Array], weights: Iterable[tuple[str, NDArray[Any]]]) -> None:
-        for name, values in weights:
-            self.backend.upload(values.astype(wide(self.dtype), copy=False), unset.pop(name))
+    def _connect(self) -> None:
+        self._turns = self.params.turns
+        self._runner = Runner(Network(self.config, self.head, self.params))
+        self._awaiting: Awaiting[tuple[BertPass, bool]] = Awaiting(
+            self._turns, "forward with labels as the call just before it"
+        )
 
     @classmethod
     def from_pretrained(
@@ -103,12 +110,17 @@ class Bert:
         seed: int = 0,
         **overrides: Any,
     ) -> Self:
-        """A Hugging Face model, in evaluation mode. `overrides` replace fields of its `BertConfig`.
+        """A Hugging Face model, in evaluation mode.
 
-        By default it has the checkpoint's own head. A head that the checkpoint lacks, or a classifier
-        for other labels, starts from `seed`; `initialized` names those weights.
+        `overrides` replace fields of its `BertConfig`, but for the Hub's own `revision`, `token`,
+        `cache_dir` and `local_files_only`. By default it has the checkpoint's own head. A head that the
+        checkpoint lacks, or a classifier for other labels, starts from `seed`; `initialized` names those.
         """
-        stored = hub.read_json(hub.model_folder(name_or_folder, weights=False) / hub.CONFIG)
+        self = cls.__new__(cls)
+        Model.__init__(self, backend, dtype, seed)
+        options = {name: overrides.pop(name) for name in HUB_OPTIONS if name in overrides}
+        folder = hub.model_folder(name_or_folder, weights=False, **options)
+        stored = hub.read_json(folder / hub.CONFIG)
         config = config_from_json(stored, overrides)
         labelled = num_labels is not None or label_names is not None
         if head == "auto":
@@ -125,19 +137,13 @@ class Bert:
             keeps_classifier = known in (labels, default_labels(len(labels)))
         skipped = CLASSIFIER if chosen == "classify" and not keeps_classifier else ()
 
-        folder = hub.model_folder(name_or_folder)
-        self = cls.__new__(cls)
-
-        def load() -> Iterable[tuple[str, NDArray[Any]]]:
-            return stored_weights(folder, self.params, config, chosen, skipped)
-
-        self._set_up(config, chosen, labels, backend, dtype, seed, load)
+        # A download's folder is named after its commit, and the branch may have moved meanwhile.
+        folder = hub.model_folder(name_or_folder, **options | {"revision": folder.name})
+        files = hub.read_files(folder, hub.TOKENIZER_FILES + (() if chosen else hub.SENTENCE_FILES))
+        self._set_up(config, chosen, labels, folder, skipped)
         outdated = _OUTDATED_KEYS if keeps_classifier else (*_OUTDATED_KEYS, "problem_type")
         self._stored_config = {key: value for key, value in stored.items() if key not in outdated}
-        self._stored_files = hub.read_files(
-            folder, hub.TOKENIZER_FILES + (() if chosen else hub.SENTENCE_FILES)
-        )
-        self.source = folder
+        self._stored_files = files
         return self.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str], dtype: object = None) -> None:
@@ -166,20 +172,6 @@ class Bert:
     def num_labels(self) -> int:
         return len(self.label_names)
 
-    def train(self, mode: bool = True) -> Self:
-        """Turn dropout on."""
-        self.training = as_flag("mode", mode)
-        return self
-
-    def eval(self) -> Self:
-        return self.train(False)
-
-    def state_dict(self) -> dict[str, NDArray[Any]]:
-        return self.params.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:
-        self.params.load_state_dict(state, strict)
-
     def workspace_size(
         self, batch_size: int, seq_length: int, scored: int | None = None, tokens: int | None = None
     ) -> int:
@@ -190,20 +182,22 @@ class Bert:
         """
         sequences, longest = as_integer("batch_size", batch_size, 0), as_integer("seq_length", seq_length, 0)
         count = sequences * longest if tokens is None else as_integer("tokens", tokens, 0)
+        check_batch("batch", self.config.num_attention_heads, count, sequences, longest)
         if self.head is None:
             return self._runner.size_for("hidden", count, sequences, longest, sequences * longest)
-        rows = count // 5 if scored is None else as_integer("scored", scored, 0)
+        rows = count // 5 if scored is None else as_integer("scored", scored, 0, MAX_TOKENS)
         rows = rows if self.head == "mlm" else sequences
         return self._runner.size_for("gradients", count, sequences, longest, rows)
 
+    @exclusive
     def reserve(
         self, batch_size: int, seq_length: int, scored: int | None = None, tokens: int | None = None
     ) -> None:
         """Allocate `workspace_size` now, so that no later batch moves the workspace and its graphs."""
         size = self.workspace_size(batch_size, seq_length, scored, tokens)
         if size > self._runner.workspace.size:
-            self._awaiting_backward = None
-            self._runner.workspace.reserve(size)
+            self._awaiting.drop()
+            self._runner.reserve("gradients" if self.head else "hidden", size)
 
     def _pack(self, input_ids: object, mask: object, token_type_ids: object, lengths: object) -> Batch:
         return pack(self.backend, self.config, input_ids, mask, token_type_ids, lengths)
@@ -212,7 +206,7 @@ class Bert:
         return scored_rows(self.backend, batch, self.head, self._runner.network.classes, labels, loss_weight)
 
     def _load(self, goal: Goal, batch: Batch, rows: Rows, dropping: bool) -> Bound:
-        self._awaiting_backward = None
+        self._awaiting.drop()
         bound = self._runner.load(goal, batch, rows, dropout_key(self.seed, self.passes))
         self.passes += dropping
         if goal == "gradients":
@@ -224,6 +218,7 @@ class Bert:
         work.forward(dropping)
         return work
 
+    @exclusive
     def encode(
         self,
         input_ids: object,
@@ -234,7 +229,7 @@ class Bert:
     ) -> Array:
         """The last layer's hidden states, [B, S, H] or [tokens, H], with zeros at padding."""
         batch = self._pack(input_ids, attention_mask, token_type_ids, lengths)
-        out = self.backend.empty((*batch.given_shape, self.config.hidden_size), self.dtype)
+        out = allocate(self.backend, (*batch.given_shape, self.config.hidden_size), self.dtype, FOR_A_RESULT)
         if out.size:
             rows = all_rows(batch)
             work, count = self._run("hidden", batch, rows, self.training), len(rows.tokens)
@@ -242,6 +237,7 @@ class Bert:
                 ops.take_rows(work.buffers["y"], work.inputs["rows"][:count], out.reshape(count, -1))
         return out
 
+    @exclusive
     def logits(
         self,
         input_ids: object,
@@ -257,13 +253,14 @@ class Bert:
         rows = all_rows(batch) if self.head == "mlm" else first_rows(batch)
         count, classes = len(rows.tokens), self._runner.network.classes
         leading = batch.given_shape if self.head == "mlm" else (count,)
-        out = self.backend.empty((*leading, classes), wide(self.dtype))
+        out = allocate(self.backend, (*leading, classes), wide(self.dtype), FOR_A_RESULT)
         if count:
             work = self._run("logits", batch, rows, self.training)
             with self.backend.operations() as ops:
                 ops.copy(work.buffers["logits"][:count, :classes], out.reshape(count, classes))
         return out
 
+    @exclusive
     def evaluate(
         self,
         input_ids: object,
@@ -299,12 +296,18 @@ class Bert:
             predict = self.logits if self.head else self.encode
             return predict(input_ids, attention_mask, token_type_ids=token_type_ids, lengths=lengths)
         batch = self._pack(input_ids, attention_mask, token_type_ids, lengths)
-        work = self._run("gradients", batch, self._score(batch, labels, loss_weight), self.training)
-        self._awaiting_backward = work, self.training
-        return self._runner.keep_loss(work)
+        return self._loss_for_backward(batch, self._score(batch, labels, loss_weight))
 
     __call__ = forward
 
+    @exclusive
+    def _loss_for_backward(self, batch: Batch, rows: Rows) -> Array:
+        dropping = self.training
+        work = self._run("gradients", batch, rows, dropping)
+        self._awaiting.keep((work, dropping))
+        return self._runner.keep_loss(work)
+
+    @exclusive
     def backward(
         self, accumulate: bool = False, on_gradients: Callable[[Array], object] | None = None
     ) -> None:
@@ -313,9 +316,9 @@ class Bert:
         `on_gradients` gets each slice of the flat gradient once the work that finishes it is queued.
         """
         accumulate = as_flag("accumulate", accumulate)
-        if self._awaiting_backward is None:
-            raise RuntimeError("backward: expected forward with labels as the call just before it")
-        (work, dropping), self._awaiting_backward = self._awaiting_backward, None
+        check_hook("on_gradients", on_gradients)
+        work, dropping = self._awaiting.get()
+        self._awaiting.finish()
         for stage in work.backward_stages(dropping, accumulate):
             stage.run()
             if on_gradients is not None:

@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawkernels._backend import Backend
-from rawkernels._checks import as_number, check_shape, host_integers
+from rawkernels._checks import as_lengths, as_number, check_shape, host_integers, locate
 from rawkernels._dtypes import DType
+from rawkernels._rounding import ceil_div, round_up
 
 from ._bert_config import BertConfig, Head
+from ._limits import check_batch
 
 UNSCORED = -100
 
@@ -68,6 +70,17 @@ def _offsets(lengths: Integers) -> Integers:
     return offsets
 
 
+def _kept_places(backend: Backend, attention_mask: object, shape: tuple[int, ...]) -> Integers:
+    mask, _ = locate(backend, "attention_mask", attention_mask)
+    if mask.ndim > 2:
+        raise ValueError(
+            f"attention_mask: got shape {list(mask.shape)}, expected {list(shape)}: Bert drops the tokens"
+            " that its mask hides, and only TransformerLayer and Encoder take a mask of scores"
+        )
+    check_shape("attention_mask", mask, shape)
+    return np.flatnonzero(host_integers(backend, "attention_mask", mask, allow_bool=True) != 0)
+
+
 def pack(
     backend: Backend,
     config: BertConfig,
@@ -79,20 +92,18 @@ def pack(
     ids = host_integers(backend, "input_ids", input_ids)
     check_shape("input_ids", ids, ("batch", "sequence") if lengths is None else ("tokens",))
     given_shape, kept, types = ids.shape, None, None
+    if lengths is None:
+        check_batch("input_ids", config.num_attention_heads, ids.size, *given_shape)
+        spans = np.full(*given_shape)
+    elif attention_mask is not None:
+        raise ValueError("attention_mask: got one with lengths, expected None for packed tokens")
+    else:
+        spans = as_lengths(backend, lengths, ids.size, "input_ids")
+        check_batch("input_ids", config.num_attention_heads, ids.size, len(spans), int(spans.max(initial=0)))
     if token_type_ids is not None:
         types = host_integers(backend, "token_type_ids", token_type_ids)
         check_shape("token_type_ids", types, given_shape)
         types = types.reshape(-1)
-    if lengths is None:
-        spans = np.full(given_shape[0], given_shape[1])
-    else:
-        spans = host_integers(backend, "lengths", lengths).astype(np.int64)
-        check_shape("lengths", spans, ("batch",))
-        _check_range("lengths", spans, ids.size + 1)
-        if spans.sum() != ids.size:
-            raise ValueError(f"lengths: got a sum of {spans.sum()}, expected the {ids.size} of input_ids")
-        if attention_mask is not None:
-            raise ValueError("attention_mask: got one with lengths, expected None for packed tokens")
 
     # Positions follow Transformers: BERT counts columns, RoBERTa the tokens that are not padding.
     ids, offsets = ids.reshape(-1), _offsets(spans)
@@ -104,17 +115,10 @@ def pack(
         positions = np.arange(ids.size) - offsets[:-1].repeat(spans)
 
     if attention_mask is not None:
-        mask = host_integers(backend, "attention_mask", attention_mask, allow_bool=True)
-        check_shape("attention_mask", mask, given_shape)
-        places = np.flatnonzero(mask != 0)
+        places = _kept_places(backend, attention_mask, given_shape)
         if places.size < ids.size:
-            kept, ids, positions, offsets = (
-                places,
-                ids[places],
-                positions[places],
-                places.searchsorted(offsets),
-            )
-            types = None if types is None else types[kept]
+            kept, ids, positions = places, ids[places], positions[places]
+            offsets, types = kept.searchsorted(offsets), None if types is None else types[kept]
 
     _check_range("input_ids", ids, config.vocab_size)
     if types is not None:
@@ -174,13 +178,13 @@ def _granule(count: int) -> int:
 
 @functools.lru_cache(4096)
 def _bucket(count: int) -> int:
-    return max(-(-count // _granule(count)), 1) * _granule(count)
+    return round_up(max(count, 1), _granule(count))
 
 
 def shape_of(goal: Goal, tokens: int, sequences: int, longest: int, rows: int) -> Shape:
-    padded, max_length = _bucket(tokens), _bucket(max(-(-longest // 128), 1) * 128)
+    padded, max_length = _bucket(tokens), _bucket(round_up(max(longest, 1), 128))
     if not padded == tokens == sequences * max_length:
-        sequences = -(-(sequences - (-_granule(padded) // max_length)) // 8) * 8  # room for the filling
+        sequences = round_up(sequences + ceil_div(_granule(padded), max_length), 8)  # room for the filling
     return Shape(goal, padded, sequences, max_length, _bucket(rows))
 
 
@@ -194,7 +198,7 @@ def sections(shape: Shape) -> tuple[dict[str, slice], int]:
     places, end = {}, 0
     for name, size in sizes.items():
         places[name] = slice(end, end + size)
-        end += -(-size // 4) * 4  # 16 bytes
+        end += round_up(size, 4)  # 16 bytes
     return places, end
 
 

@@ -1,15 +1,18 @@
 """What defines a BERT, under the names that Transformers uses."""
 
 import os
+import reprlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set, Sized
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias
 
 from rawkernels._checks import as_choice, as_integer, as_number
 
+from ._download import HUB_OPTIONS
 from ._hub import CONFIG, model_folder, read_json
 from ._layer_config import LayerConfig
+from ._limits import MAX_HIDDEN, MAX_INNER, MAX_LAYERS, MAX_ROWS
 
 Head: TypeAlias = Literal["classify", "mlm"] | None
 
@@ -22,15 +25,15 @@ _GELU_FORMS: dict[str, Literal["tanh", "erf"]] = {
     "gelu_fast": "tanh",
     "gelu_pytorch_tanh": "tanh",
 }
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "max_position_embeddings",
-    "type_vocab_size",
-)
+_LARGEST = {
+    "vocab_size": MAX_ROWS,
+    "hidden_size": MAX_HIDDEN,
+    "num_hidden_layers": MAX_LAYERS,
+    "num_attention_heads": MAX_HIDDEN,
+    "intermediate_size": MAX_INNER,
+    "max_position_embeddings": MAX_ROWS,
+    "type_vocab_size": MAX_ROWS,
+}
 _LAYER_FLAGS = "normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint", "stochastic_mode"
 
 #: Settings of Transformers that would change the result, and the only values that we compute.
@@ -70,7 +73,9 @@ class BertConfig:
     def __post_init__(self) -> None:
         as_choice("model_type", self.model_type, tuple(_CLASS_PREFIXES))
         as_choice("hidden_act", self.hidden_act, tuple(_GELU_FORMS))
-        checked: dict[str, float] = {name: as_integer(name, getattr(self, name), 1) for name in _SIZES}
+        checked: dict[str, float] = {
+            name: as_integer(name, getattr(self, name), 1, most) for name, most in _LARGEST.items()
+        }
         for name in "hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout":
             if name != "classifier_dropout" or self.classifier_dropout is not None:
                 checked[name] = as_number(name, getattr(self, name), 0, below=1)
@@ -104,8 +109,10 @@ class BertConfig:
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **overrides: Any) -> "BertConfig":
-        """The configuration of a Hugging Face model. No weights are fetched."""
-        return config_from_json(read_json(model_folder(name_or_folder, weights=False) / CONFIG), overrides)
+        """The configuration of a Hugging Face model, as in `Bert.from_pretrained`. No weights are fetched."""
+        options = {name: overrides.pop(name) for name in HUB_OPTIONS if name in overrides}
+        folder = model_folder(name_or_folder, weights=False, **options)
+        return config_from_json(read_json(folder / CONFIG), overrides)
 
 
 def layer_config(config: BertConfig) -> LayerConfig:
@@ -134,7 +141,13 @@ def config_from_json(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
         if stored.get(name) not in (None, supported):
             raise ValueError(f"{name}: got {stored[name]!r} in {CONFIG}, expected {supported!r}")
     defaults: dict[str, Any] = {} if kind == "bert" else {"pad_token_id": 1}
-    return BertConfig(**defaults | {name: stored[name] for name in names if name in stored} | dict(overrides))
+    read = {name: stored[name] for name in names if name in stored and name not in overrides}
+    try:
+        return BertConfig(**defaults | read | dict(overrides))
+    except (TypeError, ValueError) as error:
+        if str(error).partition(":")[0] not in read:
+            raise
+        raise ValueError(f"{CONFIG}: {error}") from None
 
 
 def config_to_json(config: BertConfig, head: Head, label_names: tuple[str, ...]) -> dict[str, Any]:
@@ -147,14 +160,17 @@ def config_to_json(config: BertConfig, head: Head, label_names: tuple[str, ...])
 
 
 def stored_head(stored: Mapping[str, Any]) -> Head:
-    architecture = "".join(stored.get("architectures") or ())
+    names = stored.get("architectures") or []
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise ValueError(f"architectures: got {reprlib.repr(names)} in {CONFIG}, expected a list of names")
+    architecture = "".join(names)
     if architecture.endswith(_CLASS_SUFFIXES["classify"]):
         return "classify"
     return "mlm" if architecture.endswith((_CLASS_SUFFIXES["mlm"], "ForPreTraining")) else None
 
 
 def default_labels(count: object) -> tuple[str, ...]:
-    return tuple(f"LABEL_{i}" for i in range(as_integer("num_labels", count, 1)))
+    return tuple(f"LABEL_{i}" for i in range(as_integer("num_labels", count, 1, MAX_ROWS)))
 
 
 def stored_labels(stored: Mapping[str, Any]) -> tuple[str, ...]:
@@ -162,7 +178,9 @@ def stored_labels(stored: Mapping[str, Any]) -> tuple[str, ...]:
     if not names:
         return default_labels(stored.get("num_labels", 2))
     if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
-        raise ValueError(f"id2label: got {names!r} in {CONFIG}, expected a name for each number from 0")
+        got = reprlib.repr(names)
+        raise ValueError(f"id2label: got {got} in {CONFIG}, expected a name for each number from 0")
+    as_integer("num_labels", len(names), 1, MAX_ROWS)
     return tuple(str(names[str(i)]) for i in range(len(names)))
 
 
@@ -174,14 +192,10 @@ def checked_labels(head: Head, num_labels: object, label_names: Any) -> tuple[st
         return ()
     if label_names is None:
         return default_labels(2 if num_labels is None else num_labels)
-    unordered = isinstance(label_names, Mapping | set | frozenset)
-    if (
-        unordered
-        or isinstance(label_names, str)
-        or not hasattr(label_names, "__len__")
-        or not len(label_names)
-    ):
+    is_list = isinstance(label_names, Sized) and not isinstance(label_names, str | Mapping | Set)
+    if not (is_list and len(label_names)):
         raise TypeError(f"label_names: got {label_names!r}, expected a list of names")
+    as_integer("num_labels", len(label_names), 1, MAX_ROWS)
     names = tuple(map(str, label_names))
     if len(set(names)) < len(names):
         raise ValueError(

@@ -12,6 +12,7 @@ from rawkernels._records import Array
 
 from ._bert_batch import Batch, Goal, Rows, Shape, lay_out, shape_of
 from ._bert_pass import BertPass, Network, plan_pass
+from ._limits import FOR_INFERENCE, FOR_TRAINING
 from ._workspace import Workspace
 
 _LOSSES_PER_SLAB = 2**16
@@ -45,10 +46,13 @@ class Runner:
         shapes = {shape_of(goal, count, sequences, longest, rows) for count in (tokens, max(tokens - 1, 0))}
         return _with_headroom(max(plan_pass(self.network, shape)[0].size for shape in shapes))
 
+    def reserve(self, goal: Goal, size: int) -> None:
+        self.workspace.reserve(size, FOR_TRAINING if goal == "gradients" else FOR_INFERENCE)
+
     def _bind(self, shape: Shape) -> Bound:
         plan, stack = plan_pass(self.network, shape)
         if plan.size > self.workspace.size:
-            self.workspace.reserve(_with_headroom(plan.size))
+            self.reserve(shape.goal, _with_headroom(plan.size))
         return self.workspace.bind(
             shape, plan, lambda views: Bound(BertPass(self.network, shape, stack, views), WeakKeyDictionary())
         )

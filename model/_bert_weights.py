@@ -4,19 +4,23 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rawkernels._backend import Backend
 from rawkernels._dtypes import DType
+from rawkernels._rounding import round_up
 
 from ._bert_config import BertConfig, Head, layer_config
-from ._hub import CONFIG, open_weights
+from ._hub import CONFIG, open_weights, read_tensor
 from ._layer_config import parameter_shapes
 from ._optimizer_state import ScaledParameters
 from ._stack import layer_prefixes, stack_shapes
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+Weights: TypeAlias = Iterator[tuple[str, NDArray[Any]]]
 
 TABLES = "embeddings.words", "embeddings.positions", "embeddings.types"
 CLASSIFIER = "head.out_w", "head.out_b"
@@ -47,9 +51,7 @@ _HEAD_MODULES: dict[tuple[bool, Head], dict[str, str]] = {  # by whether the mod
 }
 
 
-def empty_parameters(
-    backend: Backend, dtype: DType, config: BertConfig, head: Head, num_labels: int
-) -> ScaledParameters:
+def weight_shapes(config: BertConfig, head: Head, num_labels: int) -> Shapes:
     """Embeddings, layers and head, in that order. Without a head the pooler is kept, to be saved again."""
     hidden = config.hidden_size
     rows = config.vocab_size, config.max_position_embeddings, config.type_vocab_size
@@ -61,21 +63,20 @@ def empty_parameters(
         shapes |= {"head.norm_w": (hidden,), "head.norm_b": (hidden,), "head.out_b": (config.vocab_size,)}
     elif head == "classify":
         shapes |= {"head.out_w": (num_labels, hidden), "head.out_b": (num_labels,)}
-    padded = {
-        name: -(-shapes[name][0] // _CLASS_ALIGNMENT) * _CLASS_ALIGNMENT
-        for name in (TABLES[0], *CLASSIFIER)
-        if name in shapes
-    }
+    return shapes
+
+
+def empty_parameters(backend: Backend, dtype: DType, shapes: Shapes) -> ScaledParameters:
+    names = {TABLES[0], *CLASSIFIER} & shapes.keys()
+    padded = {name: round_up(shapes[name][0], _CLASS_ALIGNMENT) for name in names}
     return ScaledParameters(backend, dtype, shapes, padded)
 
 
-def starting_weights(
-    params: ScaledParameters, config: BertConfig, names: Collection[str], seed: int
-) -> Iterator[tuple[str, NDArray[Any]]]:
+def starting_weights(shapes: Shapes, config: BertConfig, names: Collection[str], seed: int) -> Weights:
     """Transformers' initialisation. A tensor's values depend only on the seed and its name."""
 
     def draw(name: str) -> NDArray[Any]:
-        shape = params.slots[name].shape
+        shape = shapes[name]
         if len(shape) == 1:
             return np.full(shape, name.endswith(_GAINS), np.float32)
         values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
@@ -126,26 +127,37 @@ def _plain(name: str) -> str:
     return name.replace(".gamma", ".weight").replace(".beta", ".bias").replace(".decoder.bias", ".bias")
 
 
+def _check_tensor(folder: Path, files: Mapping[str, Any], key: str, expected: list[int]) -> None:
+    if key not in files:
+        raise ValueError(f"{folder}: found no tensor {key}, which {CONFIG} calls for")
+    header = files[key].get_slice(key)
+    shape, dtype = header.get_shape(), header.get_dtype()
+    if shape != expected:
+        raise ValueError(f"{folder}: {key} has shape {shape}, expected {expected} from {CONFIG}")
+    if dtype not in ("F32", "F16", "BF16", "F64"):
+        raise ValueError(f"{folder}: {key} has type {dtype}, expected 16, 32 or 64-bit floats")
+
+
 def stored_weights(
-    folder: Path, params: ScaledParameters, config: BertConfig, head: Head, skipped: Collection[str]
-) -> Iterator[tuple[str, NDArray[Any]]]:
-    """The folder's weights under our names. Only a head's may be absent."""
+    folder: Path, shapes: Shapes, config: BertConfig, head: Head, skipped: Collection[str]
+) -> Weights:
+    """The folder's weights under our names. Only a head's may be absent.
+
+    All headers are checked at once, so that nothing is allocated for sizes that the files do not bear out.
+    """
     files = open_weights(folder)
     stored = {_plain(name): name for name in files}
-    names = transformers_names(config, head)
-    for ours, slot in params.slots.items():
+    names, found = transformers_names(config, head), {}
+    for ours, shape in shapes.items():
         keys = [stored.get(_plain(name), name) for name in names[ours]]
         if ours in skipped or (ours.startswith("head.") and keys[0] not in files):
             continue
-        expected, parts = [slot.shape[0] // len(keys), *slot.shape[1:]], []
         for key in keys:
-            if key not in files:
-                raise ValueError(f"{folder}: found no tensor {key}, which {CONFIG} calls for")
-            header = files[key].get_slice(key)
-            shape, dtype = header.get_shape(), header.get_dtype()
-            if shape != expected:
-                raise ValueError(f"{folder}: {key} has shape {shape}, expected {expected} from {CONFIG}")
-            if dtype not in ("F32", "F16", "BF16", "F64"):
-                raise ValueError(f"{folder}: {key} has type {dtype}, expected 16, 32 or 64-bit floats")
-            parts.append(files[key].get_tensor(key))
-        yield ours, parts[0] if len(parts) == 1 else np.concatenate(parts)
+            _check_tensor(folder, files, key, [shape[0] // len(keys), *shape[1:]])
+        found[ours] = keys
+
+    def read(keys: list[str]) -> NDArray[Any]:
+        parts = [read_tensor(folder, files[key], key) for key in keys]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    return ((ours, read(keys)) for ours, keys in found.items())

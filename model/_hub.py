@@ -1,9 +1,11 @@
-"""Hugging Face model folders: finding, reading and writing them."""
+"""Hugging Face model folders: finding, reading and writing them. Their contents are not trusted."""
 
+import glob
 import json
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from rawkernels._files import replacing
+
+from ._download import download
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
@@ -34,10 +38,11 @@ SENTENCE_FILES = (  # what Sentence Transformers adds
     "[0-9]_*/model.safetensors",
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LARGEST_FILE = 2**30  # of those that are read whole
 
 
-def model_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) -> Path:
-    """A local folder as it is, or the hub's model of that name, downloaded into the hub's cache."""
+def model_folder(name_or_folder: str | os.PathLike[str], weights: bool = True, **options: Any) -> Path:
+    """A local folder as it is, or the Hub's model of that name, downloaded with the Hub's `options`."""
     if not isinstance(name_or_folder, str | os.PathLike):
         raise TypeError(f"model: got {name_or_folder!r}, expected a folder or a name on the Hugging Face Hub")
     name, folder = os.fspath(name_or_folder), Path(name_or_folder).expanduser()
@@ -48,34 +53,60 @@ def model_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) -
     if not (isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(name)):
         raise FileNotFoundError(f"model: got {name!r}, which is neither a folder nor a name on the Hub")
 
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+    patterns = [CONFIG, *TOKENIZER_FILES, *SENTENCE_FILES, *([WEIGHTS, WEIGHTS_INDEX] if weights else [])]
+    folder = download(name, patterns, **options)
+    if weights and not (folder / WEIGHTS).is_file() and (folder / WEIGHTS_INDEX).is_file():
+        download(name, list(map(glob.escape, _shard_names(folder))), **options | {"revision": folder.name})
+    return folder
 
-    patterns = [CONFIG, *TOKENIZER_FILES, *SENTENCE_FILES]
-    if weights:
-        patterns += [WEIGHTS, WEIGHTS_INDEX, "model-*.safetensors"]
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # the hub's own errors and its HTTP library's share no base class
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise OSError(
-            f"model: {name!r} is not a folder, and could not be fetched from the Hugging Face Hub: {cause}"
-        ) from error
+
+def _read(path: Path) -> bytes:
+    if (size := path.stat().st_size) > _LARGEST_FILE:
+        raise ValueError(f"{path}: got {size:,} bytes, expected at most {_LARGEST_FILE:,}")
+    return path.read_bytes()
 
 
 def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent}: found no {path.name}, expected a Hugging Face model folder")
+    text = _read(path)
     try:
-        contents = json.loads(path.read_bytes())
-    except ValueError as error:
+        contents = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: got a damaged file ({error}), expected JSON") from None
     if not isinstance(contents, dict):
         raise ValueError(f"{path}: got a {type(contents).__name__}, expected a JSON object")
     return contents
 
 
+def _is_the_models_own(folder: Path, path: Path) -> bool:
+    """False for a link to some other file on this machine, which saving the model would give away."""
+    folder, target = folder.resolve(), path.resolve()
+    blobs = [parent / "blobs" for parent in folder.parents[1:3]]  # the Hub's cache links to these
+    return target.name == path.name or any(map(target.is_relative_to, [folder, *blobs]))
+
+
 def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[Path, bytes]:
-    return {path.relative_to(folder): path.read_bytes() for glob in patterns for path in folder.glob(glob)}
+    files = {}
+    for path in (path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
+        if _is_the_models_own(folder, path):
+            files[path.relative_to(folder)] = _read(path)
+        else:
+            warnings.warn(
+                f"{path} links to {path.resolve()}, so it will not be saved with the model", stacklevel=3
+            )
+    return files
+
+
+def _shard_names(folder: Path) -> list[str]:
+    index = folder / WEIGHTS_INDEX
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ValueError(f"{index}: got no 'weight_map', expected each tensor's file")
+    for name in shards.values():
+        if not (isinstance(name, str) and re.fullmatch(r"[^/\\:\0]+\.safetensors", name)):
+            raise ValueError(f"{index}: got the shard {name!r}, expected a .safetensors file in this folder")
+    return sorted(set(shards.values()))
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -86,10 +117,7 @@ def _weight_files(folder: Path) -> list[Path]:
             f"{folder}: found no {WEIGHTS}. Pickled weights such as pytorch_model.bin are not read; "
             "Transformers' save_pretrained converts them"
         )
-    shards = read_json(folder / WEIGHTS_INDEX).get("weight_map")
-    if not isinstance(shards, dict):
-        raise ValueError(f"{folder / WEIGHTS_INDEX}: got no 'weight_map', expected each tensor's file")
-    return [folder / Path(name).name for name in sorted(set(map(str, shards.values())))]
+    return [folder / name for name in _shard_names(folder)]
 
 
 def open_weights(folder: Path) -> dict[str, Any]:
@@ -99,13 +127,22 @@ def open_weights(folder: Path) -> dict[str, Any]:
         if not path.is_file():
             raise FileNotFoundError(f"{folder}: found no {path.name}, which {WEIGHTS_INDEX} lists")
         try:
-            file: Any = safetensors.safe_open(path, framework="np")
+            # A mapped file that shrinks meanwhile would end the process.
+            file: Any = safetensors.safe_open(path, framework="np", backend="pread")
         except safetensors.SafetensorError as error:
             raise ValueError(
                 f"{path}: got a damaged or partial file ({error}), expected safetensors"
             ) from None
         files |= dict.fromkeys(file.keys(), file)
     return files
+
+
+def read_tensor(folder: Path, file: Any, name: str) -> NDArray[Any]:
+    try:
+        tensor: NDArray[Any] = file.get_tensor(name)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{folder}: {name} could not be read: {error}") from None
+    return tensor
 
 
 def write_model(

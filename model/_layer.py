@@ -1,24 +1,28 @@
 """The public layer and stack of layers: checks, copies where needed, and the workspace."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rawkernels import _checks as checks
 from rawkernels._backend import Backend
-from rawkernels._dtypes import FLOATS, DType, wide
+from rawkernels._dtypes import FLOATS, wide
+from rawkernels._host import storage_of
 from rawkernels._records import Array, dropout_key
-from rawkernels._select import get_backend
+from rawkernels._tables import hand_back
 
+from ._guards import Awaiting, exclusive, fixed
 from ._layer_config import LayerConfig, initial_weights
 from ._layer_core import Tokens
-from ._layer_memory import BYTE, layer_extent
+from ._layer_memory import layer_extent
+from ._limits import FOR_A_RESULT, FOR_INFERENCE, FOR_TRAINING, MAX_LAYERS, allocate, check_batch
 from ._masks import MaskForm, mask_form
+from ._model import Model
 from ._parameters import Parameters
 from ._planner import Buffer, Plan
+from ._spares import Spares
 from ._stack import EMBED, EMBED_BACKWARD, Stack, StackPlan, layer_prefixes, per_layer, stack_shapes
 from ._workspace import Workspace
 
@@ -47,15 +51,21 @@ class _Pending(NamedTuple):
 
     x: Array
     run: tuple[Stack, Tokens] | None
+    lender: object = None  # the user's array, if `x` is on its memory
+    storage: object = None  # the lender's at that time
 
 
-class Encoder:
+@fixed("config", "num_layers")
+class Encoder(Model):
     """A stack of `num_layers` transformer layers. Parameters are named `layers.<depth>.<name>`.
 
     It starts in training mode, with weights drawn from `seed`. Dropout is a function of `seed` and
     `passes`, the number of training passes so far; set both to repeat or resume a run.
-    A CUDA graph that is captured around `forward` replays that one pass's dropout.
+    A CUDA graph that is captured around `forward` replays that one pass's dropout, and is valid until
+    a larger batch moves the workspace.
     """
+
+    _CONNECTED = "_turns", "_weights", "_grads", "_workspace", "_spares", "_awaiting"
 
     def __init__(
         self,
@@ -70,24 +80,30 @@ class Encoder:
     ) -> None:
         if not isinstance(config, LayerConfig):
             raise TypeError(f"config: got a {type(config).__name__}, expected a LayerConfig")
+        super().__init__(backend, dtype, seed)
         self.config = config
-        self.num_layers = checks.as_integer("num_layers", num_layers, 1)
-        self.backend = get_backend(backend)
-        self.dtype = checks.as_compute_dtype(self.backend, dtype)
-        self.seed, self.passes, self.training = checks.as_integer("seed", seed, 0), 0, True
+        self.num_layers = checks.as_integer("num_layers", num_layers, 1, MAX_LAYERS)
         deviation = checks.as_number("initializer_range", initializer_range, 0)
         depth = self.num_layers * checks.as_flag("adjust_init_range", adjust_init_range)
 
         prefixes, random = self._prefixes(), np.random.default_rng(self.seed)
         self.params = Parameters(self.backend, self.dtype, stack_shapes(config, prefixes))
-        for prefix in prefixes:
-            weights = initial_weights(config, random, deviation, depth)
-            self.params.load_state_dict({prefix + name: w for name, w in weights.items()}, strict=False)
-        self._weights = per_layer(self.params.kernel_weights, config, prefixes)
-        self._grads = per_layer(self.params.kernel_grads, config, prefixes)
+        self.params.fill(
+            (prefix + name, values)
+            for prefix in prefixes
+            for name, values in initial_weights(config, random, deviation, depth).items()
+        )
+        self._connect()
+
+    def _connect(self) -> None:
+        self._turns = self.params.turns
+        self._weights = per_layer(self.params.kernel_weights, self.config, self._prefixes())
+        self._grads = per_layer(self.params.kernel_grads, self.config, self._prefixes())
         self._workspace: Workspace[_Bound] = Workspace(self.backend)
-        self._spares: dict[str, Array] = {}
-        self._pending: _Pending | None = None
+        self._spares = Spares(self.backend)
+        self._awaiting: Awaiting[_Pending] = Awaiting(
+            self._turns, "a forward pass in training mode before each call"
+        )
 
     def _prefixes(self) -> list[str]:
         return layer_prefixes(self.num_layers)
@@ -100,33 +116,17 @@ class Encoder:
             f" {self.dtype} on {self.backend.spec}, {'training' if self.training else 'eval'} mode>"
         )
 
-    @property
-    def grads(self) -> Mapping[str, Array]:
-        """The gradients by name, as views that `backward` overwrites. They are float32 in a 16-bit model."""
-        return self.params.grads
-
-    def state_dict(self) -> dict[str, NDArray[Any]]:
-        """Copies of the master weights, as NumPy arrays."""
-        return self.params.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:
-        """Set the weights from floating-point arrays of any library. On an error none has changed."""
-        self.params.load_state_dict(state, strict)
-
-    def train(self, mode: bool = True) -> Self:
-        self.training = checks.as_flag("mode", mode)
-        return self
-
-    def eval(self) -> Self:
-        """Turn dropout off, and keep nothing for backward."""
-        return self.train(False)
-
     def workspace_size(self, batch_size: int, seq_length: int) -> int:
         """Bytes of workspace for this batch in the current mode, with at most a mask of keys."""
         batch = checks.as_integer("batch_size", batch_size, 0)
         length = checks.as_integer("seq_length", seq_length, 0)
-        return self._plan(self._shape(batch * length, batch, length, None))[0].size if batch * length else 0
+        return (
+            self._plan(self._shape(batch * length, batch, length, None, self.training))[0].size
+            if batch * length
+            else 0
+        )
 
+    @exclusive
     def forward(
         self, x: object, mask: object = None, *, lengths: Sequence[int] | None = None, out: object = None
     ) -> Array:
@@ -135,76 +135,81 @@ class Encoder:
         A bool or integer `mask` says which keys to keep ([batch, sequence] or 4-D); a 4-D float one is
         added to the scores. In training mode `x` is kept, not copied: leave it as it is until `backward`.
         """
-        backend, hidden = self.backend, self.config.hidden_size
+        backend, spares, hidden, training = self.backend, self._spares, self.config.hidden_size, self.training
         axes = ("batch", "sequence", hidden) if lengths is None else ("tokens", hidden)
         source, on_device = self._checked("x", x, axes)
         tokens = source.size // hidden
-        sizes = (
-            np.full(*source.shape[:2]) if lengths is None else self._checked_lengths(lengths, mask, tokens)
-        )
-        longest = source.shape[1] if lengths is None else int(sizes.max(initial=0))
+        sizes, longest = self._checked_lengths(source.shape, lengths, mask)
         form = None
         if mask is not None:
             given, mask_on_device = checks.locate(backend, "mask", mask)
             form = mask_form("mask", given.shape, given.dtype in FLOATS, self.config, len(sizes), longest)
         result = self._result(out, source.shape)
-        self._pending = None
+        self._awaiting.drop()
         if not tokens:
-            self._pending = _Pending(source, None) if self.training else None
+            if training:
+                self._awaiting.keep(_Pending(source, None))
             return result
 
-        bound = self._bind(self._shape(tokens, len(sizes), longest, form))
+        bound = self._bind(self._shape(tokens, len(sizes), longest, form, training))
         header = np.zeros(bound.header.size, _INT32)
         np.cumsum(sizes, out=header[_OFFSETS_AT + 1 :])
-        if self.training:
+        if training:
             header[:2] = dropout_key(self.seed, self.passes).view(_INT32)
-            self.passes += 1
         backend.upload(header, bound.header)
         if form is not None:
             self._prepare_mask(given, mask_on_device, form, longest, bound.mask)
-        shared = Tokens(
-            bound.offsets, longest, bound.mask if form else None, bound.key if self.training else None
-        )
+        shared = Tokens(bound.offsets, longest, bound.mask if form else None, bound.key if training else None)
         self.params.refresh()
 
-        overwritten = out is not None and on_device and checks.may_overlap(backend, source, result)
-        source = self._plain("x", source, on_device, overwritten)
-        target = result if out is None or checks.is_plain(backend, result) else self._spare("out", result)
-        bound.stack.forward(shared, source.reshape(tokens, hidden), target.reshape(tokens, hidden))
-        self._copy(target, result)
-        if self.training:
-            self._pending = _Pending(source, (bound.stack, shared))
+        overwritten = on_device and (
+            self.params.among_gradients(source)
+            or (out is not None and checks.may_overlap(backend, source, result))
+        )
+        kept = spares.plain("x", source, on_device, overwritten)
+        target = result if out is None or checks.is_plain(backend, result) else spares.like("out", result)
+        bound.stack.forward(shared, kept.reshape(tokens, hidden), target.reshape(tokens, hidden))
+        spares.copy(target, result)
+        hand_back(backend, x, mask, out)
+        if training:
+            self.passes += 1
+            lender = x if on_device and kept is source else None
+            self._awaiting.keep(_Pending(kept, (bound.stack, shared), lender, storage_of(lender)))
         return result
 
     __call__ = forward
 
+    @exclusive
     def backward(self, dy: object, *, out: object = None, accumulate: bool = False) -> Array:
         """The gradient of the last `forward`'s input. `grads` are overwritten, or added to."""
-        if self._pending is None:
-            raise RuntimeError("backward: expected a forward pass in training mode before each call")
-        backend, (x, run) = self.backend, self._pending
+        backend, spares = self.backend, self._spares
+        x, run, lender, storage = self._awaiting.get()
+        if storage_of(lender) != storage:
+            raise RuntimeError("backward: x has been resized or given other memory; run forward again")
         source, on_device = self._checked("dy", dy, x.shape)
         accumulate = checks.as_flag("accumulate", accumulate)
-        result = self._result(out, x.shape)
-        self._pending = None
+        result = target = self._result(out, x.shape)
         if run is None:
+            self._awaiting.finish()
             if not accumulate:
                 with backend.operations() as ops:
                     ops.zero(self.params.flat_grad)
             return result
 
-        source, target = self._plain("dy", source, on_device), result
+        source = spares.plain("dy", source, on_device, on_device and self.params.among_gradients(source))
         if out is not None and (
             not checks.is_plain(backend, result)
             or checks.may_overlap(backend, result, source)
             or checks.may_overlap(backend, result, x)
         ):
-            target = self._spare("out", result)
+            target = spares.like("out", result)
+        self._awaiting.finish()
         (stack, shared), rows = run, (-1, self.config.hidden_size)
         stack.backward(
             shared, x.reshape(rows), source.reshape(rows), target.reshape(rows), self._grads, accumulate
         )
-        self._copy(target, result)
+        spares.copy(target, result)
+        hand_back(backend, lender, dy, out)
         return result
 
     # Checks
@@ -217,69 +222,50 @@ class Encoder:
         checks.check_dtype(name, array, self.dtype)
         return array, on_device
 
-    def _checked_lengths(self, lengths: object, mask: object, tokens: int) -> NDArray[Any]:
+    def _checked_lengths(
+        self, shape: Sequence[int], lengths: object, mask: object
+    ) -> tuple[NDArray[Any], int]:
+        """Each sequence's length and the longest, for an `x` of this shape."""
+        if lengths is None:
+            check_batch("x", self.config.num_heads, shape[0] * shape[1], shape[0], shape[1])
+            return np.full(shape[0], shape[1]), shape[1]
         if mask is not None:
             raise ValueError(
                 "mask: got one together with lengths, expected none: packed tokens have no padding"
             )
-        sizes = checks.host_integers(self.backend, "lengths", lengths).astype(np.int64)
-        checks.check_shape("lengths", sizes, ("sequences",))
-        if sizes.min(initial=0) < 0:
-            raise ValueError(f"lengths: got {sizes.min()}, expected no negative length")
-        if sizes.sum() != tokens or sizes.max(initial=0) > tokens:
-            raise ValueError(
-                f"lengths: got a sum of {sum(sizes.tolist())}, expected the {tokens} tokens of x"
-            )
-        return sizes
+        sizes = checks.as_lengths(self.backend, lengths, shape[0], "x")
+        longest = int(sizes.max(initial=0))
+        check_batch("x", self.config.num_heads, shape[0], len(sizes), longest)
+        return sizes, longest
 
     def _result(self, out: object, shape: Sequence[int]) -> Array:
         if out is None:
-            return self.backend.empty(shape, self.dtype)
+            return allocate(self.backend, shape, self.dtype, FOR_A_RESULT)
         array = checks.writable(self.backend, "out", out)
         checks.check_shape("out", array, shape)
         checks.check_dtype("out", array, self.dtype)
+        if self.params.among_weights(array) or self.params.among_gradients(array):
+            raise ValueError("out: got a view of this model's params or grads, expected a separate array")
         return array
 
-    # Arrays that kernels cannot take as they are go through spares, which are kept for the next call.
-
-    def _spare(self, role: str, like: Array) -> Array:
-        dtype: DType = like.dtype
-        size = math.prod(like.shape) * dtype.itemsize
-        if role not in self._spares or self._spares[role].size < size:
-            self._spares[role] = self.backend.empty(size, BYTE)
-        return self.backend.view(self._spares[role], 0, like.shape, dtype)
-
-    def _copy(self, source: Array, target: Array) -> None:
-        if source is not target:
-            with self.backend.operations() as ops:
-                ops.copy(source, target)
-
-    def _plain(self, role: str, array: Array, on_device: bool, force_copy: bool = False) -> Array:
-        if on_device and not force_copy and checks.is_plain(self.backend, array):
-            return array
-        spare = self._spare(role, array)
-        if on_device:
-            self._copy(array, spare)
-        else:
-            self.backend.upload(np.ascontiguousarray(array), spare)
-        return spare
+    # The workspace
 
     def _prepare_mask(self, mask: Array, on_device: bool, form: MaskForm, length: int, out: Array) -> None:
         if form.given[3] != length:  # one value for all keys, which is too rare to deserve a kernel
             host = self.backend.to_numpy(mask) if on_device else mask
             mask, on_device = np.broadcast_to(host, (*form.given[:3], length)), False
         if not on_device:
-            mask = self._plain("mask", mask, False)
+            mask = self._spares.plain("mask", mask, False)
         with self.backend.operations() as ops:
             ops.prepare_mask(mask.reshape(*form.given[:3], length), form.causal, out)
 
-    # The workspace
-
-    def _shape(self, tokens: int, sequences: int, longest: int, form: MaskForm | None) -> _Shape:
+    def _shape(
+        self, tokens: int, sequences: int, longest: int, form: MaskForm | None, training: bool
+    ) -> _Shape:
         """A dense batch always has room for a mask of keys, so that giving one moves nothing."""
         if form is None and tokens == sequences * longest:
             form = mask_form("mask", (sequences, longest), False, self.config, sequences, longest)
-        return _Shape(tokens, sequences, longest, form.prepared if form else (0,), self.training)
+        return _Shape(tokens, sequences, longest, form.prepared if form else (0,), training)
 
     def _plan(self, shape: _Shape) -> tuple[Plan, StackPlan]:
         extent = layer_extent(self.config, self.dtype, shape.tokens, shape.sequences, shape.max_length)
@@ -292,6 +278,7 @@ class Encoder:
         if (bound := self._workspace.get(shape)) is not None:
             return bound
         plan, stack = self._plan(shape)
+        self._workspace.reserve(plan.size, FOR_TRAINING if shape.training else FOR_INFERENCE)
 
         def build(views: dict[str, Array]) -> _Bound:
             header = views["header"]

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from rawkernels._checks import as_choice, as_flag, as_integer, as_number
 from rawkernels._records import Activation
 
+from ._limits import MAX_HIDDEN, MAX_INNER
+
 _FLAGS = (
     "pre_layer_norm",
     "causal",
@@ -39,11 +41,11 @@ class LayerConfig:
     stochastic_mode: bool = False  # allow sums in an order that changes from run to run
 
     def __post_init__(self) -> None:
-        hidden = as_integer("hidden_size", self.hidden_size, 1)
+        hidden = as_integer("hidden_size", self.hidden_size, 1, MAX_HIDDEN)
         heads = as_integer("num_heads", self.num_heads, 1)
         if hidden % heads:
             raise ValueError(f"num_heads: got {heads}, expected a divisor of hidden_size, which is {hidden}")
-        inner = as_integer("intermediate_size", self.intermediate_size or 4 * hidden, 1)
+        inner = as_integer("intermediate_size", self.intermediate_size or 4 * hidden, 1, MAX_INNER)
         checked = {
             "hidden_size": hidden,
             "num_heads": heads,

@@ -9,6 +9,7 @@ from rawkernels._dtypes import DType, wide
 from rawkernels._records import Extent
 
 from ._layer_config import LayerConfig
+from ._limits import check_batch
 from ._planner import Buffer, Plan
 
 BYTE = np.dtype(np.uint8)
@@ -23,6 +24,7 @@ class LayerMemory(NamedTuple):
 
 
 def layer_extent(config: LayerConfig, dtype: DType, tokens: int, sequences: int, max_length: int) -> Extent:
+    check_batch("batch", config.num_heads, tokens, sequences, max_length)
     return Extent(
         tokens, sequences, max_length, config.hidden_size, config.num_heads, config.intermediate_size, dtype
     )

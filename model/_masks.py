@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rawkernels._records import MASK_PADDING
+from rawkernels._rounding import round_up
 
 from ._layer_config import LayerConfig
 
@@ -33,5 +34,5 @@ def mask_form(
         )
     # Rows are lowered by their maximum, and under `causal` each query has its own.
     causal = config.causal and is_float
-    padded = -(-length // MASK_PADDING) * MASK_PADDING
+    padded = round_up(length, MASK_PADDING)
     return MaskForm(given, (*given[:2], length if causal else given[2], padded), causal)

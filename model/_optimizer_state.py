@@ -7,12 +7,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rawkernels._checks import check_shape, locate
+from rawkernels._checks import check_dtype, check_shape, locate
 from rawkernels._dtypes import FLOAT32, FLOAT64
-from rawkernels._records import GRAD_SCALE, GRADIENT_STATE_SIZE, LOSS_SCALE, Array
+from rawkernels._host import storage_of
+from rawkernels._records import LOSS_SCALE, Array
 from rawkernels._tables import Staging, backend_of, borrow_tensor, check_disjoint, settle, table_rows
 
-from ._parameters import Parameters
+from ._guards import Turns
+from ._limits import allocate
+from ._parameters import Parameters, fresh_gradient_state
 from ._planner import Buffer
 
 Name: TypeAlias = Any  # a string, or a position in a list
@@ -25,6 +28,8 @@ class ScaledParameters(Parameters):
     scale_in_use: float | None = None  # the scale that the optimizer had set at the last forward pass
     initial_scale = 1.0
 
+    _SETTINGS = *Parameters._SETTINGS, "scale_in_use", "initial_scale"
+
 
 def by_name(argument: str, arrays: Arrays) -> dict[Name, Any]:
     if isinstance(arrays, Mapping):
@@ -34,12 +39,18 @@ def by_name(argument: str, arrays: Arrays) -> dict[Name, Any]:
     raise TypeError(f"{argument}: got a {type(arrays).__name__}, expected a list or a mapping of arrays")
 
 
+def _is_usable(key: str, values: NDArray[Any]) -> bool:
+    """A negative counter, or a loss scale of 0, would turn the next step's weights into NaN."""
+    return bool(0 < values[LOSS_SCALE] < np.inf if key == "gradient_state" else values[0] >= 0)
+
+
 class OptimizerState:
     """A model's `Parameters` or plain arrays, with flat moments and a counter for each tensor."""
 
     def __init__(self, params: Arrays) -> None:
         self.model = params if isinstance(params, Parameters) else None
         self.working: dict[Name, Array] = {}
+        self.given: dict[Name, Any] = {}  # the user's arrays
         self.sample: object = None  # one of the user's arrays, which tells whose stream to use
         self.params: dict[Name, Array]
         if self.model is not None:
@@ -47,16 +58,17 @@ class OptimizerState:
             self.params = self.model.views(self.model.flat_master)
             if self.model.flat_working is not None:
                 self.working = self.model.views(self.model.flat_working)
-            self.gradient_state = self.model.gradient_state
+            self.gradient_state, self.turns = self.model.gradient_state, self.model.turns
         else:
-            given = by_name("params", params)
+            self.given = given = by_name("params", params)
             if not given:
                 raise ValueError("params: got no arrays, expected at least one")
             first, self.sample = next(iter(given.items()))
             self.backend = backend = backend_of(f"params[{first!r}]", self.sample)
             self.params = {n: borrow_tensor(backend, f"params[{n!r}]", p, True) for n, p in given.items()}
             check_disjoint(backend, self._labelled("params", self.params), {})
-            self.gradient_state = backend.zeros(GRADIENT_STATE_SIZE, FLOAT32)
+            self.gradient_state, self.turns = backend.asarray(fresh_gradient_state(1)), Turns(backend)
+        self._storage = {name: storage_of(array) for name, array in self.given.items()}
 
         dtype = FLOAT64 if any(p.dtype == FLOAT64 for p in self.params.values()) else FLOAT32
         self.m, self.v = self._flat_like_params(dtype), self._flat_like_params(dtype)
@@ -69,7 +81,8 @@ class OptimizerState:
     def _flat_like_params(self, dtype: Any) -> dict[Name, Array]:
         buffers = [Buffer(str(name), tuple(p.shape), dtype) for name, p in self.params.items()]
         offsets = np.cumsum([0, *(buffer.size for buffer in buffers)]).tolist()
-        flat = self.backend.zeros(offsets[-1] // dtype.itemsize, dtype)
+        advice = f"The optimizer's two moments need {2 * offsets[-1]:,} bytes in all; choose a smaller model"
+        flat = allocate(self.backend, offsets[-1] // dtype.itemsize, dtype, advice, zeros=True)
         return {
             name: self.backend.view(flat, offset, buffer.shape, dtype)
             for name, buffer, offset in zip(self.params, buffers, offsets, strict=False)
@@ -80,9 +93,7 @@ class OptimizerState:
         return {f"{argument}[{name!r}]": array for name, array in arrays.items()}
 
     def start_scale(self, scale: float) -> None:
-        state = np.zeros(GRADIENT_STATE_SIZE, FLOAT32)
-        state[[LOSS_SCALE, GRAD_SCALE]] = scale
-        self.backend.upload(state, self.gradient_state)
+        self.backend.upload(fresh_gradient_state(scale), self.gradient_state)
         if isinstance(self.model, ScaledParameters):
             self.model.initial_scale = scale
 
@@ -92,6 +103,16 @@ class OptimizerState:
             raise RuntimeError(
                 "step: the gradients are older than this optimizer's loss scale; compute them again"
             )
+
+    def follow_storage(self) -> None:
+        """Borrow again each tensor whose memory PyTorch has swapped, since the old may be freed."""
+        for name, tensor in self.given.items():
+            if (storage := storage_of(tensor)) != self._storage[name]:
+                label = f"params[{name!r}]"
+                array = borrow_tensor(self.backend, label, tensor, written=True)
+                check_shape(label, array, self.params[name].shape)
+                check_dtype(label, array, self.params[name].dtype)
+                self.params[name], self._storage[name] = array, storage
 
     def borrow_grads(self, grads: Arrays) -> dict[Name, Array]:
         """The user's gradients, checked, without those that are None."""
@@ -140,6 +161,9 @@ class OptimizerState:
             staged[key] = np.array(
                 self.backend.to_numpy(array) if on_device else array, target.dtype, order="C", copy=None
             )
+        for key, host in staged.items():
+            if not key.startswith("exp_avg") and not _is_usable(key, host):
+                raise ValueError(f"state[{key!r}]: got {host.tolist()}, expected what state_dict gave")
         for key, host in staged.items():
             if host.size:
                 self.backend.upload(host, targets[key])

@@ -22,6 +22,7 @@ from rawkernels._records import (
 )
 from rawkernels._tables import Staging, callers_stream
 
+from ._guards import exclusive, fixed
 from ._optimizer_state import Arrays, Name, OptimizerState, ScaledParameters
 
 INITIAL_LOSS_SCALE = 2.0**16
@@ -63,10 +64,12 @@ class Tables(NamedTuple):
     names: list[list[Name]]
 
 
+@fixed("params", "backend", "groups")
 class Optimizer(ABC):
     """What `Adam` and `Lamb` share. `prepare` and `queue` are for `TrainStep`, and may change."""
 
     _OPTIONS: tuple[str, ...] = ("bias_correction", "max_grad_norm")
+    _CONNECTED: tuple[str, ...] = "_state", "_turns", "_rates", "_uploaded_rates", "_own_tables"
 
     def __init__(
         self,
@@ -89,8 +92,8 @@ class Optimizer(ABC):
         self.bias_correction, self.max_grad_norm, self.schedule = bias_correction, max_grad_norm, schedule
         self.steps = 0  # calls of `step`, skipped ones included
         self.params = params
-        self._state = state = OptimizerState(params)
-        self.backend = state.backend
+        self._state = OptimizerState(params)
+        self.backend = self._state.backend
         self.groups = self._checked_groups(groups)
         self._members = [list(group["params"]) for group in self.groups]
 
@@ -103,22 +106,39 @@ class Optimizer(ABC):
         self._always_measures = as_flag("skip_nonfinite", skip_nonfinite) or loss_scale is not None
         self._checked = self._given(), self._settings(), self._base_rates()
 
-        state.start_scale(self._first_scale)
+        self._connect()
+        with self._turns:
+            self._state.start_scale(self._first_scale)
+
+    def _connect(self) -> None:
+        """Make all that holds addresses, for `_state`."""
+        self._turns, model = self._state.turns, self._state.model
         self._rates = self.backend.zeros(len(self.groups), FLOAT32)
         self._uploaded_rates: list[float] = []
-        self._own_tables = None
-        if state.model is not None:
-            self._own_tables = self._tables(state.model.grads, Staging(self.backend))
+        self._own_tables = None if model is None else self._tables(model.grads, Staging(self.backend))
+
+    def __getstate__(self) -> tuple[dict[str, Any], Arrays, dict[str, NDArray[Any]]]:
+        settings = {name: value for name, value in vars(self).items() if name not in self._CONNECTED}
+        with self._turns:
+            return settings, self._state.given or self.params, self._state.to_host()
+
+    def __setstate__(self, state: tuple[dict[str, Any], Arrays, dict[str, NDArray[Any]]]) -> None:
+        settings, params, contents = state
+        self._state = OptimizerState(params)
+        vars(self).update(settings, backend=self._state.backend)
+        self._connect()
+        self._state.from_host(contents)
 
     def _checked_groups(self, groups: Iterable[Mapping[str, Any]]) -> tuple[dict[str, Any], ...]:
         """The user's groups, then one of the parameters that they leave."""
         rest, result = dict.fromkeys(self._state.params), []
         for i, group in enumerate(groups):
-            if not isinstance(group, Mapping) or isinstance(group.get("params", ""), str):
+            names = group.get("params") if isinstance(group, Mapping) else None
+            if isinstance(names, str) or not isinstance(names, Iterable):
                 raise TypeError(f"groups[{i}]: got {group!r}, expected a mapping with a list under 'params'")
             for key in group.keys() - {"params"}:
                 as_choice(f"groups[{i}]", key, _GROUP_SETTINGS)
-            names = tuple(group["params"])
+            names = tuple(names)
             for name in names:
                 if not isinstance(name, str | int) or name not in rest:
                     got = repr(name) if isinstance(name, str | int) else f"a {type(name).__name__}"
@@ -174,6 +194,9 @@ class Optimizer(ABC):
 
     def prepare(self) -> Settings:
         """Check the settings and upload the next step's learning rates."""
+        model = self._state.model
+        if isinstance(model, ScaledParameters) and model.initial_scale != self._first_scale:
+            raise RuntimeError("step: a newer optimizer has set this model's loss scale; use that one")
         given = self._given()
         if given is None or given != self._checked[0]:
             self._checked = given, self._settings(), self._base_rates()
@@ -183,6 +206,7 @@ class Optimizer(ABC):
         if rates != self._uploaded_rates:
             self.backend.upload(np.array(rates, FLOAT32), self._rates)
             self._uploaded_rates = rates
+        self._turns.updates += 1
         return settings
 
     def queue(self, settings: Settings, tables: Tables | None = None) -> None:
@@ -206,15 +230,25 @@ class Optimizer(ABC):
         """
         if grads is not None:
             with callers_stream(self.backend, self._state.sample):
-                staging = Staging(self.backend)
-                arrays = self._state.borrow_grads(grads)
-                settings, tables = self.prepare(), self._tables(arrays, staging)
-                staging.run(lambda: self.queue(settings, tables))
+                self._step_from(grads)
         elif self._own_tables is None:
             raise ValueError("grads: got None, expected gradients, since the parameters are plain arrays")
         else:
-            self._state.check_scale()
-            self.queue(self.prepare())
+            self._step_own()
+
+    @exclusive
+    def _step_own(self) -> None:
+        self._state.check_scale()
+        self.queue(self.prepare())
+        self.steps += 1
+
+    @exclusive
+    def _step_from(self, grads: Arrays) -> None:
+        self._state.follow_storage()
+        staging = Staging(self.backend)
+        arrays = self._state.borrow_grads(grads)
+        tables, settings = self._tables(arrays, staging), self.prepare()
+        staging.run(lambda: self.queue(settings, tables))
         self.steps += 1
 
     @property
@@ -222,8 +256,12 @@ class Optimizer(ABC):
         """`lr` times the schedule's factor for the next step."""
         return float(self.lr) * self._factor()
 
+    def _fetch(self, array: Array) -> NDArray[Any]:
+        with self._turns:
+            return self.backend.to_numpy(array)
+
     def _read(self, position: int) -> float:
-        return float(self.backend.to_numpy(self._state.gradient_state)[position])
+        return float(self._fetch(self._state.gradient_state)[position])
 
     @property
     def grad_norm(self) -> float | None:
@@ -241,13 +279,15 @@ class Optimizer(ABC):
     @property
     def counters(self) -> dict[Name, int]:
         """How many updates each parameter has had."""
-        counts = self.backend.to_numpy(self._state.counters)
+        counts = self._fetch(self._state.counters)
         return dict(zip(self._state.params, map(int, counts), strict=True))
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Moments, counters, the loss scale and the schedule's position, as NumPy arrays."""
-        return self._state.to_host() | {"steps": np.array(self.steps, np.int64)}
+        with self._turns:
+            return self._state.to_host() | {"steps": np.array(self.steps, np.int64)}
 
+    @exclusive
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Continue from `state_dict`, which may come from another back end."""
         if not isinstance(state, Mapping):
@@ -285,6 +325,7 @@ class Lamb(Optimizer):
     """LAMB: each tensor's step is scaled by ‖weights‖ / ‖update‖, within limits. Otherwise like `Adam`."""
 
     _OPTIONS = (*Optimizer._OPTIONS, "eps_inside_sqrt", "min_coeff", "max_coeff")
+    _CONNECTED = (*Optimizer._CONNECTED, "_ratios", "_rated")
 
     def __init__(
         self,
@@ -297,6 +338,9 @@ class Lamb(Optimizer):
     ) -> None:
         self.eps_inside_sqrt, self.min_coeff, self.max_coeff = eps_inside_sqrt, min_coeff, max_coeff
         super().__init__(params, *args, **options)
+
+    def _connect(self) -> None:
+        super()._connect()
         self._ratios = [self.backend.zeros(len(names), FLOAT32) for names in self._members]
         self._rated: list[list[Name]] = [[] for _ in self._members]
 
@@ -314,5 +358,5 @@ class Lamb(Optimizer):
         return {
             name: float(ratio)
             for names, ratios in zip(self._rated, self._ratios, strict=True)
-            for name, ratio in zip(names, self.backend.to_numpy(ratios), strict=False)
+            for name, ratio in zip(names, self._fetch(ratios), strict=False)
         }

@@ -1,7 +1,7 @@
 """A model's parameters and gradients, as named views of flat arrays."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -9,13 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawkernels._backend import Backend
-from rawkernels._checks import check_shape, locate, may_overlap
+from rawkernels._checks import byte_range, check_shape, locate
 from rawkernels._dtypes import FLOAT32, FLOATS, DType, wide
 from rawkernels._records import GRAD_SCALE, GRADIENT_STATE_SIZE, LOSS_SCALE, Array
+from rawkernels._rounding import round_up
+from rawkernels._tables import hand_back
 
+from ._guards import Turns, exclusive
+from ._limits import allocate
 from ._planner import ALIGNMENT
 
 _STEP = ALIGNMENT // 2  # in elements, so that views are aligned in the 16-bit copy too
+_CONTENTS = "flat_master", "flat_grad", "gradient_state"
 
 
 class Slot(NamedTuple):
@@ -30,6 +35,13 @@ class Slot(NamedTuple):
         return math.prod(self.shape)
 
 
+def fresh_gradient_state(scale: float) -> NDArray[Any]:
+    """What `Operations.check_gradients` starts from."""
+    state = np.zeros(GRADIENT_STATE_SIZE, FLOAT32)
+    state[[LOSS_SCALE, GRAD_SCALE]] = scale
+    return state
+
+
 class Parameters(Mapping[str, Array]):
     """The master weights by name: float32 (float64 in a float64 model), and free to be written in place.
 
@@ -40,6 +52,8 @@ class Parameters(Mapping[str, Array]):
     The mapping, `grads`, `state_dict` and `load_state_dict` are public. The other members are for
     the models and optimizers of this package, and may change.
     """
+
+    _SETTINGS: tuple[str, ...] = "backend", "dtype", "slots"  # what a copy takes over as it is
 
     def __init__(
         self,
@@ -54,22 +68,40 @@ class Parameters(Mapping[str, Array]):
         for name, shape in shapes.items():
             padded = (padded_rows[name], *shape[1:]) if padded_rows and name in padded_rows else shape
             self.slots[name] = Slot(size, shape, padded)
-            size += -(-math.prod(padded) // _STEP) * _STEP
+            size += round_up(math.prod(padded), _STEP)
+        self._allocate(size)
 
-        self.flat_master = backend.zeros(size, wide(dtype))
-        self.flat_grad = backend.zeros(size, wide(dtype))
-        self.flat_working = None if dtype == wide(dtype) else backend.zeros(size, dtype)
+    def _allocate(self, size: int) -> None:
+        backend, dtype, narrow = self.backend, self.dtype, self.dtype != wide(self.dtype)
+        needed = size * (2 * wide(dtype).itemsize + narrow * dtype.itemsize)
+        advice = f"The weights and their gradients need {needed:,} bytes in all; choose a smaller model"
+        self.flat_master = allocate(backend, size, wide(dtype), advice, zeros=True)
+        self.flat_grad = allocate(backend, size, wide(dtype), advice, zeros=True)
+        self.flat_working = allocate(backend, size, dtype, advice, zeros=True) if narrow else None
         computed = self.flat_master if self.flat_working is None else self.flat_working
         self.kernel_weights = self.views(computed, padded=True)
         self.kernel_grads = self.views(self.flat_grad, padded=True)
         self.grads: Mapping[str, Array] = MappingProxyType(self.views(self.flat_grad))
         self._masters = self.views(self.flat_master)
         self.exposed = False  # whether the user may be holding a master view
+        self._weight_bytes = range(*byte_range(backend, self.flat_master))
+        self._gradient_bytes = range(*byte_range(backend, self.flat_grad))
 
-        state = np.zeros(GRADIENT_STATE_SIZE, FLOAT32)
-        state[[LOSS_SCALE, GRAD_SCALE]] = 1
-        self.gradient_state = backend.asarray(state)
+        self.gradient_state = backend.asarray(fresh_gradient_state(1))
         self.loss_scale = self.gradient_state[LOSS_SCALE : LOSS_SCALE + 1]
+        self.turns = self._turns = Turns(backend)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self.turns:
+            contents = {name: self.backend.to_numpy(getattr(self, name)) for name in _CONTENTS}
+        return {name: getattr(self, name) for name in self._SETTINGS} | contents
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in self._SETTINGS})
+        self._allocate(state["flat_master"].size)
+        for name in _CONTENTS:
+            self.backend.upload(state[name], getattr(self, name))
+        self.refresh(force=True)
 
     def __getitem__(self, name: str) -> Array:
         view = self._masters[name]
@@ -103,6 +135,22 @@ class Parameters(Mapping[str, Array]):
             for name, slot in self.slots.items()
         }
 
+    def among_weights(self, array: Array) -> bool:
+        """Whether an array on the device is a view of the master weights."""
+        return self.backend.address(array) in self._weight_bytes
+
+    def among_gradients(self, array: Array) -> bool:
+        return self.backend.address(array) in self._gradient_bytes
+
+    def fill(self, weights: Iterable[tuple[str, NDArray[Any]]]) -> list[str]:
+        """Set masters from host arrays that are known to fit, one at a time. Gives their names."""
+        names = []
+        for name, values in weights:
+            self.backend.upload(values.astype(self.flat_master.dtype, copy=False), self._masters[name])
+            names.append(name)
+        self.refresh(force=True)
+        return names
+
     def refresh(self, force: bool = False) -> None:
         """Round the masters into the working copy if the user may have changed them."""
         if self.flat_working is not None and (self.exposed or force):
@@ -111,8 +159,10 @@ class Parameters(Mapping[str, Array]):
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the master weights, as NumPy arrays."""
-        return {name: self.backend.to_numpy(view) for name, view in self._masters.items()}
+        with self.turns:
+            return {name: self.backend.to_numpy(view) for name, view in self._masters.items()}
 
+    @exclusive
     def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:
         """Set the weights from floating-point arrays of any library. On an error none has changed.
 
@@ -130,7 +180,9 @@ class Parameters(Mapping[str, Array]):
         with self.backend.operations() as ops:
             for name, array in staged.items():
                 ops.copy(array, self._masters[name])
+        self.turns.updates += 1
         self.refresh(force=True)
+        hand_back(self.backend, *(state[name] for name in staged))
 
     def _stage(self, name: str, value: object) -> Array:
         """`value`, checked, on the device, and safe from the writes to other parameters."""
@@ -139,7 +191,7 @@ class Parameters(Mapping[str, Array]):
         check_shape(label, array, self.slots[name].shape)
         if hasattr(value, "dtype") and array.dtype not in FLOATS:
             raise TypeError(f"{label}: got dtype {array.dtype}, expected a floating-point type")
-        if on_device and not may_overlap(backend, array, self.flat_master):
+        if on_device and not self.among_weights(array):
             return array
         return backend.asarray(backend.to_numpy(array) if on_device else array, self.flat_master.dtype)
 

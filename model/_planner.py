@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rawkernels._backend import Backend
 from rawkernels._dtypes import DType
 from rawkernels._records import Array
+from rawkernels._rounding import round_up
 
 ALIGNMENT = 256  # what cuBLASLt asks of its workspace, and more than any kernel needs
 
@@ -23,7 +24,7 @@ class Buffer(NamedTuple):
     @property
     def size(self) -> int:
         """Bytes, rounded up to the alignment."""
-        return -(-math.prod(self.shape) * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        return round_up(math.prod(self.shape) * self.dtype.itemsize, ALIGNMENT)
 
 
 class Plan:

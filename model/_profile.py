@@ -105,29 +105,29 @@ class _TimedBackend:
     """Stands in for a back end that has no timeline of its own, and waits for each operation."""
 
     def __init__(self, backend: Backend) -> None:
+        # Not through `__getattr__`, which Python's check against a protocol passes over from 3.12 on.
+        members = (name for name in dir(backend) if not name.startswith("_") and name != "operations")
+        vars(self).update({name: getattr(backend, name) for name in members})
         self._backend = backend
         self.calls: list[tuple[str, float, int, int]] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
 
     @contextmanager
     def operations(self, scratch: Array | None = None) -> Iterator[Any]:
         with self._backend.operations(scratch) as ops:
-            yield _TimedOperations(self, ops)
+            yield _TimedOperations(self._backend, ops, self.calls)
 
 
 class _TimedOperations:
-    def __init__(self, timed: _TimedBackend, ops: object) -> None:
-        self._timed, self._ops = timed, ops
+    def __init__(self, backend: Backend, ops: object, calls: list[tuple[str, float, int, int]]) -> None:
+        self._backend, self._ops, self._calls = backend, ops, calls
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         def call(*arguments: Any, **options: Any) -> None:
-            self._timed.synchronize()
+            self._backend.synchronize()
             start = time.perf_counter()
             getattr(self._ops, name)(*arguments, **options)
-            self._timed.synchronize()
-            self._timed.calls.append((name, time.perf_counter() - start, _product_flops(name, arguments), 0))
+            self._backend.synchronize()
+            self._calls.append((name, time.perf_counter() - start, _product_flops(name, arguments), 0))
 
         return call
 
@@ -183,6 +183,7 @@ def _step(
 ) -> tuple[str, Callable[[], object]]:
     """A title, and one step of a random twin of `model`, which is itself left alone."""
     batch, length = as_integer("batch_size", batch_size, 1), as_integer("seq_length", seq_length, 1)
+    model.workspace_size(batch, length)  # which refuses a batch beyond the limits
     title = f"{model!r}\n{batch} x {length} tokens on {backend.device}"
     if isinstance(model, Bert):
         return title, _bert_step(model, backend, batch, length)

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rawkernels._checks import as_flag
+from rawkernels._checks import as_flag, check_hook
 from rawkernels._records import Array
 
 from ._bert import Bert
 from ._bert_pass import BertPass
+from ._guards import Turns, exclusive
 from ._optimizers import Optimizer, Settings
 
 Work = Callable[[], None]
@@ -49,9 +50,8 @@ class TrainStep:
             raise TypeError(f"optimizer: got a {type(optimizer).__name__}, expected our Adam or Lamb")
         if optimizer.params is not bert.params:
             raise ValueError("optimizer: got one for other parameters, expected one made from bert.params")
-        for name, hook in ("on_gradients", on_gradients), ("before_update", before_update):
-            if hook is not None and not callable(hook):
-                raise TypeError(f"{name}: got {hook!r}, expected a function")
+        check_hook("on_gradients", on_gradients)
+        check_hook("before_update", before_update)
         self._bert, self._optimizer = bert, optimizer
         self._on_gradients, self._before_update = on_gradients, before_update
         self._accumulating_for: int | None = None  # the step whose gradients are partly summed
@@ -60,6 +60,11 @@ class TrainStep:
     def __repr__(self) -> str:
         return f"TrainStep({self._bert!r}, {self._optimizer!r}, graphs={self.graphs})"
 
+    @property
+    def _turns(self) -> Turns:
+        return self._bert.params.turns
+
+    @exclusive
     def __call__(
         self,
         input_ids: object,
@@ -83,6 +88,7 @@ class TrainStep:
         recording = recordings.get(kind)
         if recording is None or recording.settings != settings:
             recording = recordings[kind] = self._record(bound.work, dropping, accumulate, settings)
+        self._accumulating_for = None  # if a hook raises, the sum is lost and the next call starts afresh
         for call in recording.calls:
             call()
         optimizer.steps += update

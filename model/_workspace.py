@@ -8,6 +8,7 @@ from rawkernels._backend import Backend
 from rawkernels._records import Array
 
 from ._layer_memory import BYTE
+from ._limits import allocate
 from ._planner import Plan
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ class Workspace(Generic[T]):
     def __init__(self, backend: Backend, capacity: int = 64) -> None:
         self.backend = backend
         self.memory: Array | None = None
-        self.generation = 0  # rises whenever the array moves, which makes recorded graphs stale
+        self._stream: object = None  # the one that `memory` was allocated on
         self._capacity = capacity
         self._bound: OrderedDict[Hashable, T] = OrderedDict()
 
@@ -30,16 +31,16 @@ class Workspace(Generic[T]):
     def size(self) -> int:
         return 0 if self.memory is None else int(self.memory.size)
 
-    def reserve(self, size: int) -> None:
-        """Grow to at least `size` bytes. Growing loses the contents."""
-        if self.memory is None or size > self.size:
-            self.release()  # first, so that the old and the new array need not both fit
-            self.memory = self.backend.empty(size, BYTE)
-
-    def release(self) -> None:
+    def reserve(self, size: int, advice: str) -> None:
+        """Grow to at least `size` bytes. Growing loses the contents, and so does failing to."""
+        if self.memory is not None and size <= self.size:
+            return
+        stream = self.backend.follow(None)
+        if self.memory is not None and stream != self._stream:
+            self.backend.synchronize()  # the other stream could reuse the bytes at once
         self._bound.clear()
-        self.memory = None
-        self.generation += 1
+        self.memory = None  # first, so that the old and the new array need not both fit
+        self.memory, self._stream = allocate(self.backend, size, BYTE, advice), stream
 
     def get(self, key: Hashable) -> T | None:
         """What `bind` stored under `key`, if it is still valid."""
@@ -49,8 +50,7 @@ class Workspace(Generic[T]):
         return bound
 
     def bind(self, key: Hashable, plan: Plan, build: Callable[[dict[str, Array]], T]) -> T:
-        """Make room for `plan`, and store under `key` what `build` makes of its views."""
-        self.reserve(plan.size)
+        """Store under `key` what `build` makes of the views of `plan`, for which room is reserved."""
         bound = self._bound[key] = build(plan.bind(self.backend, self.memory))
         if len(self._bound) > self._capacity:
             self._bound.popitem(last=False)

@@ -22,6 +22,7 @@ from ._tables import (
 
 _FIELDS = "grad", "param", "m", "v"
 _CACHE_SIZE = 32
+_MOST_STEPS = 2**31 - 1
 
 TensorLists = Sequence[Sequence[Any]]
 
@@ -148,7 +149,7 @@ def multi_tensor_adam(
         as_number("epsilon", epsilon, 0),
         as_number("weight_decay", weight_decay, 0),
         corrected,
-        as_integer("step", step, 1 if corrected else 0),
+        as_integer("step", step, 1 if corrected else 0, _MOST_STEPS),
     )
     _check_lists(tensor_lists)
     if not tensor_lists[1]:

@@ -27,8 +27,13 @@ def as_dtype(dtype: object) -> DType:
             return np.dtype(dtype)
         name = str(dtype).removeprefix("torch.")
         return _SHORT_NAMES[name] if name in _SHORT_NAMES else np.dtype(name)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise TypeError(f"dtype: got {dtype!r}, expected a type such as 'float32' or 'bfloat16'") from None
+
+
+def is_real(dtype: DType) -> bool:
+    """Whether kernels can load this type: a bool, an integer or one of `FLOATS`, in the host's byte order."""
+    return dtype in FLOATS or (dtype.kind in "biu" and dtype.isnative)
 
 
 def wide(dtype: DType) -> DType:

@@ -1,14 +1,19 @@
 """Choosing a back end by name, or the best one present."""
 
+import copyreg
 import functools
 import importlib
 import os
+import threading
 import warnings
+from collections.abc import Callable
 
 from ._backend import Backend
 
 #: Best first. Each is a sub-package with `open_backend(device)` and `hardware_present()`.
 NAMES = ("cuda", "sycl", "numpy")
+
+_opening = threading.RLock()  # two threads must get one back end, since it holds the device's lock
 
 
 class BackendUnavailableError(RuntimeError):
@@ -34,8 +39,16 @@ def _open(name: str) -> Backend:
     kind, _, device = name.partition(":")
     if kind not in NAMES:
         raise ValueError(f"backend: got {name!r}, expected one of {', '.join(NAMES)}")
-    backend: Backend = importlib.import_module(f".{kind}", __package__).open_backend(device)
+    package = importlib.import_module(f".{kind}", __package__)
+    with _opening:
+        backend: Backend = package.open_backend(device)
+    copyreg.pickle(type(backend), _by_name)
     return backend
+
+
+def _by_name(backend: Backend) -> tuple[Callable[[str], Backend], tuple[str]]:
+    """A copy of a back end is that back end, and a pickle is its name."""
+    return get_backend, (backend.spec,)
 
 
 @functools.cache

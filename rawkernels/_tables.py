@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._backend import Backend
-from ._checks import byte_range, is_contiguous, locate, writable
+from ._checks import byte_range, check_aligned, check_writable, is_contiguous, locate
 from ._dtypes import FLOAT64, FLOATS
-from ._host import borrow_host, detached
+from ._host import DLPACK_CUDA, DLPACK_ONEAPI, borrow_host, detached
 from ._records import TENSOR_ROW, Array
 from ._select import get_backend
 
-_DLPACK_CUDA, _DLPACK_ONEAPI = (2, 13), 14
 _TYPE_FIELDS = {"grad": "grad_type", "param": "param_type", "m": "moment_type", "working": "working_type"}
 
 
@@ -28,9 +27,9 @@ def backend_of(name: str, array: Any) -> Backend:
     if not hasattr(array, "__dlpack_device__"):
         raise TypeError(f"{name}: got a {type(array).__name__}, expected an array")
     kind, index = array.__dlpack_device__()
-    if kind in _DLPACK_CUDA:
+    if kind in DLPACK_CUDA:
         return get_backend(f"cuda:{index}")
-    candidates = ("sycl", "sycl:cpu") if kind == _DLPACK_ONEAPI else (None, "numpy")
+    candidates = ("sycl", "sycl:cpu") if kind == DLPACK_ONEAPI else (None, "numpy")
     for spec in candidates:
         backend = get_backend(spec)
         if backend.borrow(detached(array)) is not None:
@@ -42,7 +41,19 @@ def callers_stream(backend: Backend, array: Any) -> AbstractContextManager[objec
     """Queue work where the owner of `array` does. DLPack orders only the hand-over, not our writes."""
     if getattr(array, "is_cuda", False):
         return backend.on_stream(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
+    if getattr(array, "is_xpu", False):
+        sys.modules["torch"].xpu.synchronize(array.device)
     return nullcontext()
+
+
+def hand_back(backend: Backend, *arrays: Any) -> None:
+    """Order the owner of `arrays` after the work just queued, so that it may read or free them."""
+    for array in arrays:
+        if getattr(array, "is_cuda", False):
+            ours = backend.follow(None)
+            with callers_stream(backend, array):
+                backend.follow(ours)
+            return
 
 
 def borrow_tensor(backend: Backend, name: str, value: Any, written: bool) -> Array:
@@ -56,9 +67,10 @@ def borrow_tensor(backend: Backend, name: str, value: Any, written: bool) -> Arr
     if array.dtype not in FLOATS or (array.dtype == FLOAT64 and FLOAT64 not in backend.dtypes):
         expected = "float32, float16 or bfloat16"
         raise TypeError(f"{name}: got dtype {array.dtype}, expected {expected} on {backend.spec}")
-    if written and type(value).__module__.startswith("jax"):  # DLPack need not say so
-        raise ValueError(f"{name}: got a read-only JAX array, expected a writable one")
-    return writable(backend, name, array) if written else array
+    check_aligned(backend, name, array)
+    if written:
+        check_writable(backend, name, value, array)
+    return array
 
 
 def borrow_flag(backend: Backend, name: str, value: object) -> Array:

@@ -1,7 +1,6 @@
 """Memory and ordering for the NumPy back end. Every operation has finished when it returns."""
 
 import math
-import operator
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._checks import as_allocation
 from .._dtypes import FLOATS, DType, as_dtype
 from .._host import as_host, borrow_host
 from .._operations import Operations
@@ -53,19 +53,18 @@ class NumpyBackend:
         return f"<numpy back end on {self.device}>"
 
     def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Values:
-        return self._allocate(np.empty, shape, as_dtype(dtype))
+        return self._allocate(np.empty, shape, dtype)
 
     def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> Values:
-        return self._allocate(np.zeros, shape, as_dtype(dtype))
+        return self._allocate(np.zeros, shape, dtype)
 
-    def _allocate(self, make: Callable[..., Values], shape: Any, dtype: DType) -> Values:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-        size = math.prod(sizes) * dtype.itemsize
+    def _allocate(self, make: Callable[..., Values], shape: object, dtype: object) -> Values:
+        sizes, kind, size = as_allocation(shape, dtype)
         try:
             memory = make(size + _ALIGNMENT, np.uint8)
         except MemoryError:
             raise MemoryError(f"Could not allocate {size:,} bytes of host memory") from None
-        return self.view(memory, -self.address(memory) % _ALIGNMENT, sizes, dtype)
+        return self.view(memory, -self.address(memory) % _ALIGNMENT, sizes, kind)
 
     def asarray(self, array: object, dtype: object = None) -> Values:
         host = as_host(array)

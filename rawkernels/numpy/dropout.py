@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._records import Dropout
+from .._rounding import ceil_div
 
 Words: TypeAlias = NDArray[np.uint32]
 
@@ -51,7 +52,7 @@ def _unpack(words: Words) -> NDArray[np.bool_]:
 
 def keep_rows(dropout: Dropout, rows: int, columns: int) -> NDArray[np.bool_]:
     """[rows, columns] for activations: column c is bit c % 32 of word c // 32."""
-    row, word = np.arange(rows, dtype=np.uint32), np.arange(-(-columns // 32), dtype=np.uint32)
+    row, word = np.arange(rows, dtype=np.uint32), np.arange(ceil_div(columns, 32), dtype=np.uint32)
     return _unpack(keep_words(dropout, row[:, None], word))[:, :columns]
 
 
@@ -61,7 +62,7 @@ def keep_scores(dropout: Dropout, heads: range, queries: range, length: int) -> 
     The order suits tensor cores, where a thread holds two of every eight keys: key 128a + 8b + 2c + d
     of a sequence is bit 16d + b of word 65536 · head + 4a + c.
     """
-    blocks = -(-length // 128)
+    blocks = ceil_div(length, 128)
     row = np.array(queries, np.uint32)[:, None]
     word = (np.array(heads, np.uint32) << 16)[:, None, None] + np.arange(4 * blocks, dtype=np.uint32)
     bits = _unpack(keep_words(dropout, row, word)).reshape(len(heads), len(queries), blocks, 8, 16)

@@ -160,7 +160,7 @@ IDS = np.full((2, 3), 5)
         ({"labels": IDS - 6}, "labels: got -1, expected values from 0 to 66, or -100"),
         ({"labels": [1, 2]}, r"labels: got shape \[2\]"),
         ({"input_ids": IDS[0], "lengths": [1, 1]}, "lengths: got a sum of 2"),
-        ({"input_ids": IDS[0], "lengths": [4, -1]}, "lengths: got 4"),
+        ({"input_ids": IDS[0], "lengths": [4, -1]}, "lengths: got -1"),
         ({"loss_weight": np.nan}, "loss_weight: got nan"),
     ],
 )

@@ -120,10 +120,10 @@ def test_a_warm_step_neither_allocates_nor_waits(backend, dtype, monkeypatch):
     bert, optimizer = trainee(backend, dtype=dtype)
     bert.reserve(3, 140, scored=200)
     step, batches = TrainStep(bert, optimizer), [random_batch("mlm", lengths) for lengths in LENGTHS]
-    generation = bert._runner.workspace.generation
+    memory = bert._runner.workspace.memory
     for batch in batches:
         step(*batch)
-    assert bert._runner.workspace.generation == generation
+    assert bert._runner.workspace.memory is memory
 
     gc.collect()  # earlier optimizers
 

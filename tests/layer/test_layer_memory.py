@@ -35,16 +35,17 @@ def test_the_workspace_keeps_recent_shapes_until_it_moves(backend):
     workspace = Workspace(backend, capacity=2)
 
     def bind(size):
+        workspace.reserve(size, "")
         return workspace.bind(size, Plan([Buffer("a", (size,), BYTE)]), lambda views: views)
 
     first = bind(1024)
-    generation = workspace.generation
+    memory = workspace.memory
     bind(512)
     assert workspace.get(1024) is first
     bind(256)
-    assert workspace.get(512) is None and workspace.get(1024) is first and workspace.generation == generation
+    assert workspace.get(512) is None and workspace.get(1024) is first and workspace.memory is memory
     bind(2048)
-    assert workspace.get(1024) is None and workspace.generation > generation and workspace.size == 2048
+    assert workspace.get(1024) is None and workspace.size == 2048
 
 
 @pytest.mark.parametrize("training", [True, False])
