@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import rawkernels
+from rawkernels._files import writing
 
 from ._profile_commands import add_model_arguments, add_tuning_arguments, run_profile, run_tune
-from ._training.files import encoding_named, writing
+from ._training.files import encoding_named
 from ._training.inference import Texts, embed, output_file, predict
 from ._training.info import describe
 from ._training.loop import Interrupted
-from ._training.messages import InputError, TrainingError, counted, log
+from ._training.messages import InputError, counted, explaining_memory, explaining_writes, log, report
 from ._training.predictions import write_predictions
 from ._training.settings import Settings, flag
 from ._training.train import train
@@ -43,22 +44,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # whoever read our output has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except MemoryError as error:
-        advice = "--accumulate" if command is train else "a smaller --batch-size"
-        return _fail(f"out of memory ({error}); try {advice} or a smaller --max-length")
-    except (ValueError, TypeError, OSError, TrainingError, rawkernels.BackendUnavailableError) as error:
-        if os.environ.get("RAWKERNELS_TRACEBACK"):
-            raise
-        return _fail(error)
+    except Exception as error:
+        report(error)
+        return 1
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
     return 0
-
-
-def _fail(cause: object) -> int:
-    print(f"rawkernels: error: {cause}", file=sys.stderr)
-    return 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -99,8 +91,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--dtype", help="fp32, or bf16 or fp16 for speed (default: fp32)")
         for name in _SHARED:
             _add_setting(command, name)
-    add_model_arguments(add("profile", run_profile, "Time each kernel of a step."))
-    add_tuning_arguments(add("tune", run_tune, "Store the fastest kernel for each matrix product of a step."))
+    sized = explaining_memory("a step", "lower --batch-size or --seq-length")
+    add_model_arguments(add("profile", sized(run_profile), "Time each kernel of a step."))
+    add_tuning_arguments(add("tune", sized(run_tune), "Store the fastest kernel for each product of a step."))
     add("info", lambda: print(*describe(), sep="\n"), "List back ends, devices and what is missing.")
     return parser
 
@@ -152,9 +145,11 @@ def _predict(
     if out is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
-        count = write_predictions(predictions, sys.stdout, ".csv")
+        with explaining_writes("standard output", "--out"):
+            count = write_predictions(predictions, sys.stdout, ".csv")
+            sys.stdout.flush()
     else:
-        with writing(out, "w") as file:
+        with explaining_writes(out, "--out"), writing(out, "w") as file:
             count = write_predictions(predictions, file, out.suffix.lower())
     log.info(f"Labelled {counted(count, 'text')}" + (f" in {out}" if out else ""))
 

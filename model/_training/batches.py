@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rawkernels._rounding import ceil_div
+
 from .tokenizer import Encoded, Tokenizer
 
 UNSCORED = -100
@@ -101,7 +103,7 @@ class MaskedText:
         self._stream, self._length, self._rate = np.asarray(stream), length, rate
         # The stream ends with a closing token, which the last sequence gets anyway.
         self._size = len(stream) - 1
-        self._stretches = np.arange(-(-self._size // (length - 2))) if stretches is None else stretches
+        self._stretches = np.arange(ceil_div(self._size, length - 2)) if stretches is None else stretches
         self._opening, self._closing = tokenizer.brackets()
         self._mask = tokenizer.mask_id()
         self._special = np.zeros(tokenizer.size, bool)
@@ -150,7 +152,7 @@ class Batches:
 
     def __init__(self, data: Dataset, batch_size: int, seed: int) -> None:
         self.data, self._batch_size, self._seed = data, batch_size, seed
-        self.per_epoch = -(-len(data) // batch_size)
+        self.per_epoch = ceil_div(len(data), batch_size)
         self._epoch, self._order = -1, np.arange(0)
 
     def at(self, step: int) -> Batch:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 #: The first name of each list wins over the others. Two of the others together are ambiguous.
 TEXT_NAMES = (
@@ -24,6 +25,13 @@ PAIR_NAMES = (
     ("question", "sentence"),
     ("query", "passage"),
 )
+
+
+class Example(NamedTuple):
+    line: int  # where it starts in its file
+    text: str
+    pair: str | None = None
+    label: str | None = None
 
 
 class ColumnError(Exception):

@@ -7,10 +7,9 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
+from rawkernels._files import writing
 
-from .files import writing
-from .messages import InputError
+from .messages import InputError, explaining_writes
 
 PACKAGES = (
     "asyncio",
@@ -28,17 +27,15 @@ _FEWEST_WORDS = 5
 
 def docstring_file(cache: Path) -> Path:
     """A JSONL file of texts and labels, written into `cache` on first use."""
-    cache.mkdir(parents=True, exist_ok=True)
     path = cache / f"docstrings-{platform.python_version()}.jsonl"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            # Each text appears once, so that none is both trained on and held out.
-            labels = {text: package for package in PACKAGES for text in _docstrings(package)}
-            if not labels:
-                raise InputError("this Python has no source for its standard library; name a data file")
-            with writing(path, "w") as file:
-                for text, label in labels.items():
-                    print(json.dumps({"text": text, "label": label}), file=file)
+    if not path.exists():
+        # Each text appears once, so that none is both trained on and held out.
+        labels = {text: package for package in PACKAGES for text in _docstrings(package)}
+        if not labels:
+            raise InputError("this Python has no source for its standard library; name a data file")
+        with explaining_writes(cache, "--cache-dir"), writing(path, "w") as file:
+            for text, label in labels.items():
+                print(json.dumps({"text": text, "label": label}), file=file)
     return path
 
 

@@ -1,4 +1,4 @@
-"""Reading text in whatever form it was saved, and writing files that are whole or absent."""
+"""Reading text in whatever form it was saved."""
 
 import codecs
 import gzip
@@ -7,10 +7,9 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any, TypeAlias, cast
+from typing import IO, TypeAlias, cast
 
 from .messages import InputError, log
 
@@ -142,30 +141,3 @@ def digest_files(paths: Iterable[Path]) -> str:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]
-
-
-def publish(temporary: Path, path: Path) -> None:
-    """Rename a finished file, so that even after a power cut `path` is the old file or the new one."""
-    with temporary.open("rb+") as file:
-        os.fsync(file.fileno())
-    temporary.replace(path)
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
-@contextmanager
-def writing(path: Path, mode: str = "wb") -> Iterator[IO[Any]]:
-    """A file that takes the place of `path` only if the block ends without an error."""
-    temporary = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
-    try:
-        with temporary.open(mode, **text) as file:
-            yield file
-        publish(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)

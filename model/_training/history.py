@@ -2,10 +2,16 @@
 
 import json
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from rawkernels._checks import as_integer, as_number
+from rawkernels._files import replacing
+
+from .messages import log
 
 _PLOTTED_POINTS = 500
 
@@ -18,19 +24,12 @@ class History:
         self._path = path
         self.steps, self.losses, self.rates = array("q"), array("d"), array("d")
         self._evaluations: dict[int, float] = {}
-        with path.open("ab+") as file:
-            file.seek(0)
-            kept = 0
-            for line in file:
-                try:
-                    record = json.loads(line)
-                except ValueError:  # the machine stopped in the middle of a line
-                    break
-                if record["step"] > steps_done or not line.endswith(b"\n"):
-                    break
-                self._remember(record)
-                kept += len(line)
-            file.truncate(kept)
+        # A new file, so that a link in someone else's folder is never written through.
+        with replacing(path, durable=steps_done > 0) as new, new.open("w", encoding="utf-8") as file:
+            for record in _records(path):
+                if record["step"] <= steps_done:
+                    self._remember(record)
+                    file.write(json.dumps(record) + "\n")
 
     def add(self, records: list[dict[str, Any]]) -> None:
         for record in records:
@@ -64,3 +63,20 @@ class History:
             self.steps.append(record["step"])
             self.losses.append(record["loss"])
             self.rates.append(record["tokens_per_second"])
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    """Those that are whole. The machine may have stopped in the middle of a line."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+                as_integer("step", record["step"], 1, 2**62)
+                for key in ("eval_loss",) if "eval_loss" in record else ("loss", "tokens_per_second"):
+                    as_number(key, record[key])
+            except (ValueError, TypeError, KeyError, RecursionError):
+                log.warning(f"{path}, line {number}: dropped a damaged record")
+            else:
+                yield record

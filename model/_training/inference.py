@@ -2,31 +2,35 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rawkernels._backend import Backend
 from rawkernels._checks import as_choice, as_integer
+from rawkernels._files import writing
+from rawkernels._records import Array
 
 from .._bert import Bert
 from .._hub import CONFIG, read_json
-from .columns import Columns
+from .columns import Columns, Example
 from .evaluation import log_softmax
-from .files import PathLike, TextFile, writing
-from .messages import InputError, counted, log
+from .files import PathLike, TextFile
+from .messages import InputError, counted, explaining_memory, explaining_writes, log
 from .pooling import Floats, Pooling
 from .run_folder import trained_columns
 from .settings import flag
-from .tables import Example, read_examples
-from .tokenizer import Tokenizer
+from .tables import read_examples
+from .tokenizer import SHORTEST, Tokenizer
 
 #: A file's path, or the texts themselves, each a string or a pair of strings.
 Texts: TypeAlias = PathLike | Iterable[str | tuple[str, str]]
 
 _READING = "text_column", "pair_column", "header", "encoding"
+_SMALLER_MODEL = "choose a smaller model or another --backend"
 
 
 class Prediction(NamedTuple):
@@ -54,7 +58,8 @@ def predict(
     were named for training are used again if the file has them.
     """
     examples = _examples(texts, reading, trained_columns(model))
-    bert = Bert.from_pretrained(model, backend=backend, dtype=dtype)
+    with explaining_memory("the model", _SMALLER_MODEL):
+        bert = Bert.from_pretrained(model, backend=backend, dtype=dtype)
     if bert.head != "classify" or not bert.label_names or len(bert.label_names) < 2:
         raise InputError(f"{model} is no classifier; make one with `rawkernels train DATA --model {model}`")
     if bert.initialized:
@@ -63,8 +68,7 @@ def predict(
     names, batches = bert.label_names, _Batcher(bert, batch_size, max_length)
 
     def predictions() -> Iterator[Prediction]:
-        for batch, inputs in batches(examples):
-            logits = bert.backend.to_numpy(bert.logits(**inputs))
+        for batch, logits, _ in batches.run(bert.logits, examples):
             log_chances = -np.logaddexp(0, -logits) if independent else log_softmax(logits)
             for example, row, chances in zip(batch, logits, np.exp(log_chances), strict=True):
                 best = int(row.argmax())
@@ -94,21 +98,22 @@ def embed(
     examples = _examples(texts, reading)
     if out is not None:
         out = output_file(out, (".npy",), overwrite, texts)
-    bert = Bert.from_pretrained(model, head=None, backend=backend, dtype=dtype)
+    with explaining_memory("the model", _SMALLER_MODEL):
+        bert = Bert.from_pretrained(model, head=None, backend=backend, dtype=dtype)
     pooling = Pooling.load(_folder(bert))
     if max_length is None and pooling.max_length:
         max_length = min(pooling.max_length, bert.config.max_length)
     batches = _Batcher(bert, batch_size, max_length)
-    width = bert.config.hidden_size * len(pooling.modes)
+    width = pooling.width(bert.config.hidden_size)
 
     def blocks() -> Iterator[Floats]:
-        for _, inputs in batches(each._replace(text=pooling.prepare(each.text)) for each in examples):
-            hidden = bert.backend.to_numpy(bert.encode(**inputs))
-            yield pooling(hidden.astype(np.float32, copy=False), inputs["lengths"])
+        prepared = (each._replace(text=pooling.prepare(each.text)) for each in examples)
+        for _, hidden, lengths in batches.run(bert.encode, prepared):
+            yield pooling(hidden.astype(np.float32, copy=False), lengths)
 
     if out is None:
         return np.concatenate([np.empty((0, width), np.float32), *blocks()])
-    with writing(out) as file:
+    with explaining_writes(out, "--out"), writing(out) as file:
         header: Any = {"descr": "<f4", "fortran_order": False, "shape": (0, width)}
         np.lib.format.write_array_header_1_0(file, header)  # which leaves room for the first size to grow
         rows = sum(file.write(block.astype("<f4", copy=False).tobytes()) for block in blocks()) // (4 * width)
@@ -137,22 +142,29 @@ def _folder(bert: Bert) -> Path:
 
 
 class _Batcher:
-    """Turns examples into the keyword arguments of a model's calls."""
+    """Tokenizes examples and runs a model on them, a batch at a time."""
 
     def __init__(self, bert: Bert, batch_size: int, max_length: int | None) -> None:
-        self._tokenizer, self._config = Tokenizer.load(_folder(bert)), bert.config
-        self._batch_size, limit = as_integer("batch_size", batch_size, 1), bert.config.max_length
+        self._tokenizer, self._bert = Tokenizer.load(_folder(bert)), bert
+        self._batch_size, limit = as_integer("--batch-size", batch_size, 1, 2**31), bert.config.max_length
         if max_length is None:
-            max_length = self._tokenizer.max_length(limit)
-        self._max_length = as_integer("max_length", max_length, 8, limit)
+            self._max_length = self._tokenizer.max_length(limit)
+        else:
+            self._max_length = as_integer("--max-length", max_length, SHORTEST, limit)
 
-    def __call__(self, examples: Iterator[Example]) -> Iterator[tuple[list[Example], dict[str, Any]]]:
+    def run(
+        self, call: Callable[..., Array], examples: Iterator[Example]
+    ) -> Iterator[tuple[list[Example], NDArray[Any], NDArray[np.int32]]]:
+        """Each batch, what `call` makes of it, and the lengths of its sequences."""
         cut = 0
         while batch := list(itertools.islice(examples, self._batch_size)):
             encoded = self._tokenizer.encode(batch, self._max_length)
             cut += encoded.cut
-            types = encoded.types if self._config.type_vocab_size > 1 else None
-            yield batch, {"input_ids": encoded.ids, "lengths": encoded.lengths, "token_type_ids": types}
+            types = encoded.types if self._bert.config.type_vocab_size > 1 else None
+            with explaining_memory(counted(len(batch), "text"), "lower --batch-size or --max-length"):
+                result = call(encoded.ids, lengths=encoded.lengths, token_type_ids=types)
+                result = self._bert.backend.to_numpy(result)
+            yield batch, result, encoded.lengths
         if cut:
             log.warning(f"Cut {counted(cut, 'text')} to {self._max_length} tokens")
 

@@ -4,31 +4,28 @@ import dataclasses
 import json
 import math
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from rawkernels._backend import Backend
 from rawkernels._cache import cache_root
 from rawkernels._checks import as_compute_dtype
 from rawkernels._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from rawkernels._rounding import ceil_div
 
 from .._bert import Bert
-from .._bert_config import BertConfig, config_from_json, stored_labels
-from .._hub import CONFIG, model_folder, read_json
+from .._bert_config import BertConfig, config_from_json
+from .._hub import model_folder, read_json
 from .._optimizers import Adam, Lamb
 from .._schedule import Schedule
-from .batches import SPLIT, Batches, Dataset, LabelledTexts, MaskedText
-from .corpus import Corpus
+from .batches import Batches, Dataset
+from .datasets import Data, labelled_data, masked_data
 from .docstrings import docstring_file
 from .files import digest_files
-from .labelled import read_labelled
-from .messages import InputError, counted, log
+from .messages import InputError, counted, explaining_memory, log
 from .settings import DEFAULT_MODEL, SIZES, Settings
-from .tables import Example
-from .token_cache import cached_tokenizer, cached_tokens
 from .tokenizer import Tokenizer
 
 #: What `rawkernels train` does when it is given no data and no model: small enough for a laptop.
@@ -47,15 +44,18 @@ class Job:
     facts: dict[str, Any]  # about the data, for metrics.json
     identity: dict[str, Any]  # what a resumed run must share with its checkpoint
 
+    def explaining_memory(self, ranks: int) -> AbstractContextManager[None]:
+        sequences = counted(self._sequences(ranks), "sequence")
+        advice = "raise --accumulate, which keeps the batch's size, or lower --batch-size or --max-length"
+        return explaining_memory(f"{sequences} of up to {self.settings.max_length} tokens at once", advice)
 
-@dataclass
-class _Data:
-    tokenizer: Tokenizer
-    train: Dataset
-    held_out: Dataset | None
-    digests: tuple[str, str | None]
-    facts: dict[str, Any]
-    label_names: list[str] | None = None
+    def reserve(self, ranks: int) -> None:
+        """Allocate what the largest batch needs, so that no run fails halfway for lack of memory."""
+        with self.explaining_memory(ranks):
+            self.bert.train().reserve(**self.batches.data.room(self._sequences(ranks))._asdict())
+
+    def _sequences(self, ranks: int) -> int:
+        return ceil_div(self.settings.batch_size, ranks * self.settings.accumulate)
 
 
 def prepare(settings: Settings, backend: Backend) -> Job:
@@ -84,14 +84,17 @@ def prepare(settings: Settings, backend: Backend) -> Job:
     length = tokenizer.max_length(config.max_length) if tokenizer and settings.model else config.max_length
     settings = _with_defaults(settings, max_length=length, lr=_default_lr(settings, config))
 
-    data = (_masked if settings.task == "mlm" else _labelled)(settings, config, tokenizer)
+    with explaining_memory("the data", "use a part of it, or a lower --max-length"):
+        data = (masked_data if settings.task == "mlm" else labelled_data)(settings, config, tokenizer)
     data.facts["prepare_seconds"] = time.perf_counter() - started
-    if name:
-        settings = dataclasses.replace(settings, model=model_folder(name))
-    bert = _model(settings, config, data, backend, dtype)
+    if name and settings.model:  # the hub's folder is named for its commit, which must not change now
+        model_folder(name, revision=Path(settings.model).name)
     batches = Batches(data.train, settings.batch_size, settings.seed)
     epochs = settings.epochs or (math.inf if settings.max_steps else 1 if settings.task == "mlm" else 5)
     steps = int(min(epochs * batches.per_epoch, settings.max_steps or math.inf))
+    with explaining_memory("the model and its optimizer", "choose a smaller --model or --config"):
+        bert = _model(settings, config, data, backend, dtype)
+        optimizer = _optimizer(settings, bert, steps)
     identity = settings.fixed() | {
         "--dtype": dtype.name,
         "DATA": {"sha256": data.digests[0]},
@@ -100,7 +103,6 @@ def prepare(settings: Settings, backend: Backend) -> Job:
         "--model": bert.source and {"sha256": digest_files(sorted(bert.source.glob("*.safetensors")))},
         "--config": dataclasses.asdict(config),
     }
-    optimizer = _optimizer(settings, bert, steps)
     identity = json.loads(json.dumps(identity))  # as it will be read back
     return Job(settings, bert, optimizer, data.tokenizer, batches, data.held_out, steps, data.facts, identity)
 
@@ -135,10 +137,7 @@ def _with_sources(settings: Settings) -> Settings:
 def _default_dtype(backend: Backend) -> DType:
     if backend.name != "cuda":
         return FLOAT32
-    import cupy
-
-    device = cupy.cuda.Device(int(backend.spec.partition(":")[2]))
-    return BFLOAT16 if int(device.compute_capability) >= 80 else FLOAT16
+    return BFLOAT16 if BFLOAT16 in backend.dtypes else FLOAT16
 
 
 def _default_lr(settings: Settings, config: BertConfig) -> float:
@@ -177,82 +176,7 @@ def _with_padding(config: BertConfig, tokenizer: Tokenizer | None) -> BertConfig
     return dataclasses.replace(config, vocab_size=tokenizer.size, pad_token_id=pad)
 
 
-def _labelled(settings: Settings, config: BertConfig, tokenizer: Tokenizer | None) -> _Data:
-    assert settings.data and settings.max_length
-    length = settings.max_length
-    train, held_out, names = read_labelled(settings.data, settings)
-    if tokenizer is None:
-        texts = [f"{example.text} {example.pair or ''}" for example in train]
-        tokenizer = Tokenizer.train(lambda: texts, settings.vocab_size or config.vocab_size)
-    if settings.model:
-        known = stored_labels(read_json(Path(settings.model, CONFIG)))
-        if sorted(known) == sorted(names):  # in the model's order, so that its classifier is kept
-            names = list(known)
-    numbers = {name: number for number, name in enumerate(names)}
-    facts = {"train_examples": len(train), "eval_examples": len(held_out), "truncated_examples": 0}
-
-    def dataset(examples: list[Example]) -> LabelledTexts:
-        encoded = tokenizer.encode(examples, length)
-        facts["truncated_examples"] += encoded.cut
-        labels = np.array([numbers[str(example.label)] for example in examples], np.int32)
-        return LabelledTexts(encoded, labels, with_types=config.type_vocab_size > 1)
-
-    train_set, held_out_set = dataset(train), dataset(held_out) if held_out else None
-    if (unknown := train_set.share_of(tokenizer.special_id("unk"))) > 0.05:
-        log.warning(f"{unknown:.0%} of the tokens are unknown to the tokenizer; try a multilingual --model")
-    noun = "text" if train[0].pair is None else "pair"
-    log.info(
-        f"{counted(len(train), noun)} to train on and {len(held_out):,} to evaluate on, "
-        f"with {len(names)} labels"
-    )
-    if facts["truncated_examples"]:
-        log.warning(f"Cut {counted(facts['truncated_examples'], noun)} to {length} tokens")
-    baseline = {}
-    if held_out_set:
-        commonest = np.bincount(train_set.labels).argmax()
-        baseline["majority_accuracy"] = float(np.mean(held_out_set.labels == commonest))
-    digests = (
-        digest_files([Path(settings.data)]),
-        digest_files([Path(settings.eval)]) if settings.eval else None,
-    )
-    return _Data(tokenizer, train_set, held_out_set, digests, facts | baseline, names)
-
-
-def _masked(settings: Settings, config: BertConfig, tokenizer: Tokenizer | None) -> _Data:
-    assert settings.data and settings.max_length and settings.cache_dir
-    reading = settings.columns, settings.encoding
-    others = [
-        path for path in (settings.eval, settings.cache_dir, settings.model, settings.tokenizer) if path
-    ]
-    corpus = Corpus(settings.data, *reading, without=others)
-    other = Corpus(settings.eval, *reading) if settings.eval else None
-    cache = Path(settings.cache_dir)
-    if tokenizer is None:
-        tokenizer = cached_tokenizer(corpus, settings.vocab_size or config.vocab_size, cache)
-    recipe = tokenizer, settings.max_length, settings.mask_rate
-    stream = cached_tokens(corpus, tokenizer, cache)
-    train = MaskedText(stream, *recipe)
-    held_out = MaskedText(cached_tokens(other, tokenizer, cache), *recipe) if other else None
-    share = 0.01 if settings.held_out is None else settings.held_out
-    if not other and share:
-        order = np.random.default_rng([settings.seed, SPLIT]).permutation(len(train))
-        count = math.ceil(share * len(train))
-        train, held_out = (
-            MaskedText(stream, *recipe, np.sort(part)) for part in (order[count:], order[:count])
-        )
-    if not len(train):
-        raise InputError(
-            f"{corpus.path} has only {counted(len(stream), 'token')}; lower --max-length or pass --held-out 0"
-        )
-    facts = {"train_examples": len(train), "eval_examples": len(held_out or ()), "corpus_tokens": len(stream)}
-    log.info(
-        f"{len(stream):,} tokens: {counted(len(train), 'sequence')} of {settings.max_length} to train on "
-        f"and {facts['eval_examples']:,} to evaluate on"
-    )
-    return _Data(tokenizer, train, held_out, (corpus.digest, other.digest if other else None), facts)
-
-
-def _model(settings: Settings, config: BertConfig, data: _Data, backend: Backend, dtype: DType) -> Bert:
+def _model(settings: Settings, config: BertConfig, data: Data, backend: Backend, dtype: DType) -> Bert:
     sites = ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout")
     changes: dict[str, Any] = {} if settings.dropout is None else dict.fromkeys(sites, settings.dropout)
     common: dict[str, Any] = {"head": settings.task, "label_names": data.label_names, "seed": settings.seed}

@@ -1,17 +1,18 @@
 """Labelled examples, checked and split before any training starts."""
 
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .batches import SPLIT
+from .columns import Example
 from .files import PathLike, TextFile
 from .messages import InputError, counted, log
 from .settings import Settings
-from .tables import Example, read_examples
+from .tables import read_examples
 
 
 class Labelled(NamedTuple):
@@ -70,6 +71,12 @@ def _label_names(file: TextFile, examples: Sequence[Example]) -> list[str]:
                 f"{file.path}, line {first_lines[name]}: the label {name!r} counts apart from {other!r} "
                 f"on line {first_lines[other]}; spell them alike if they are one"
             )
+    counts = Counter(example.label for example in examples)
+    if lone := [example for example in examples if counts[example.label] == 1]:  # a slip, or a row of totals
+        log.warning(
+            f"{file.path}, line {lone[0].line}: kept {counted(len(lone), 'label')} with only one example, "
+            f"starting with {lone[0].label!r}"
+        )
     # Whole numbers go in their own order, so that the labels 0 to 11 keep those numbers.
     return sorted(first_lines, key=lambda name: (len(name) if name.isdecimal() else 0, name))
 

@@ -17,6 +17,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from rawkernels._checks import as_integer, as_number
+from rawkernels._rounding import ceil_div
+
 from .._train_step import TrainStep
 from .evaluation import evaluate, own_parts
 from .history import History
@@ -57,22 +60,31 @@ class Loop:
         self.position = Position()
         self._signal = 0
         bert, settings = job.bert, job.settings
-        if checkpoint := folder.load_checkpoint():
-            groups, position = checkpoint
-            bert.load_state_dict(groups["model"])
-            job.optimizer.load_state_dict(groups["optimizer"])
-            self.position = Position(**position)
-            log.info(f"Resuming after step {self.position.step:,}")
+        self._restore()
+        team.require_same("checkpoint in --out", {"the step": self.position.step})
         bert.seed, bert.passes = settings.seed + (team.rank << 32), self.position.passes
-        bert.train()
-        sequences = -(-settings.batch_size // (team.size * settings.accumulate))
-        bert.reserve(**job.batches.data.room(sequences)._asdict())
         summing = team.gradient_sum(bert.backend)
         hooks: dict[str, Any] = (
             {"on_gradients": summing.reduce, "before_update": summing.wait} if summing else {}
         )
         self._step = TrainStep(bert, job.optimizer, **hooks)
-        self._history = History(folder.path / HISTORY, self.position.step) if team.rank == 0 else None
+        with folder.writing():
+            self._history = History(folder.path / HISTORY, self.position.step) if team.rank == 0 else None
+
+    def _restore(self) -> None:
+        if not (checkpoint := self.folder.load_checkpoint()):
+            return
+        (groups, position), job = checkpoint, self.job
+        with self.folder.reading_checkpoint():
+            self.position = Position(
+                as_integer("step", position["step"], 1, job.steps - 1),
+                as_integer("passes", position["passes"], 0),
+                as_integer("tokens", position["tokens"], 0),
+                as_number("seconds", position["seconds"], 0),
+            )
+            job.bert.load_state_dict(groups["model"])
+            job.optimizer.load_state_dict(groups["optimizer"])
+        log.info(f"Resuming after step {self.position.step:,}")
 
     def run(self) -> dict[str, Any]:
         """Train to the last step, evaluate, and write the model. Returns the metrics."""
@@ -84,7 +96,7 @@ class Loop:
             disable=job.settings.quiet or self.team.rank > 0,
             mininterval=0.1 if sys.stderr.isatty() else 10,  # a log file keeps every redrawing
         )
-        with self._catching_signals():
+        with self._catching_signals(), job.explaining_memory(self.team.size):
             with bar:
                 self._train(bar)
             return self.team.share(self._finish())
@@ -159,7 +171,7 @@ class Loop:
         if self._history:
             speed = round(tokens / seconds, 1)
             rows = enumerate(zip(values[:finite].tolist(), rates, strict=False), first + 1)
-            self._history.add(
+            self._record(
                 [{"step": n, "loss": x, "lr": lr, "tokens_per_second": speed} for n, (x, lr) in rows]
             )
             bar.set_postfix_str(f"loss {values.mean():.3f}, {speed:,.0f} tokens/s", refresh=False)
@@ -176,9 +188,13 @@ class Loop:
             raise self._diverged(
                 f"the held-out loss is {scores['eval_loss']} after step {self.position.step:,}"
             )
-        if self._history:
-            self._history.add([{"step": self.position.step, **scores}])
+        self._record([{"step": self.position.step, **scores}])
         return scores
+
+    def _record(self, records: list[dict[str, Any]]) -> None:
+        if self._history:
+            with self.folder.writing():
+                self._history.add(records)
 
     def _finite_weights(self) -> Arrays:
         weights: Arrays = self.job.bert.state_dict()
@@ -203,10 +219,11 @@ class Loop:
         if not history:
             return {}
         self._finite_weights()
+        recent = min(job.batches.per_epoch, ceil_div(job.steps, 10))
         metrics = {
             "steps": position.step,
             "epochs": position.step / job.batches.per_epoch,
-            "train_loss": float(np.mean(history.losses[-min(job.batches.per_epoch, -(-job.steps // 10)) :])),
+            "train_loss": float(np.mean(history.losses[-recent:])),
             **scores,
             **job.facts,
             "tokens": position.tokens,

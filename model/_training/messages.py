@@ -1,9 +1,20 @@
 """How the commands speak to their user."""
 
+import errno
 import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rawkernels._select import BackendUnavailableError
 
 #: Warnings say what was assumed about the input; information says how a run is going.
 log = logging.getLogger("rawkernels")
+
+_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class InputError(ValueError):
@@ -16,3 +27,35 @@ class TrainingError(RuntimeError):
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def report(error: BaseException, speaker: str = "rawkernels") -> None:
+    """One line for what the user can mend, and a traceback for what may be our own fault."""
+    expected = ValueError, TypeError, OSError, MemoryError, TrainingError, BackendUnavailableError
+    if os.environ.get("RAWKERNELS_TRACEBACK") or not isinstance(error, expected):
+        traceback.print_exception(error)
+    else:
+        print(f"{speaker}: error: {error}", file=sys.stderr)
+    sys.stderr.flush()
+
+
+@contextmanager
+def explaining_memory(work: str, advice: str) -> Iterator[None]:
+    """The back end says how many bytes it lacked. This adds what for, and which flags to change."""
+    try:
+        yield
+    except MemoryError as error:
+        amount = str(error).partition(". ")[0]  # a second sentence advises callers of `Bert`
+        raise MemoryError(f"out of memory for {work}{f' ({amount})' if amount else ''}; {advice}") from None
+
+
+@contextmanager
+def explaining_writes(path: Path | str, flag: str) -> Iterator[None]:
+    """The system's errors name a temporary file, or for a full disk no file at all."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        advice = f"make room or choose another {flag}" if error.errno in _FULL else f"choose another {flag}"
+        raise type(error)(f"cannot write to {path} ({error.strerror or error}); {advice}") from None

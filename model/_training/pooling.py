@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rawkernels._checks import as_choice, as_integer
+
+from .._hub import read_json
 from .messages import InputError
+from .tokenizer import SHORTEST
 
 Floats = NDArray[np.float32]
 
@@ -41,39 +45,40 @@ class Pooling:
     max_length: int | None = None
     lower_case: bool = False
     prompt: str = ""
+    kept_values: int | None = None  # only the first so many of each vector
 
     @classmethod
     def load(cls, folder: Path) -> "Pooling":
-        if not (folder / "modules.json").exists():
+        if not (folder / "modules.json").is_file():
             return cls()
-        paths = {
-            module["type"].rpartition(".")[2]: module["path"] for module in _read(folder / "modules.json")
-        }
-        if list(paths) not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-            raise InputError(
-                f"{folder / 'modules.json'} lists {', '.join(paths)}; "
-                "expected Transformer, Pooling and perhaps Normalize"
-            )
-        path = folder / paths["Pooling"] / "config.json"
+        kinds, paths = _modules(folder / "modules.json")
+        path = folder / paths[1] / "config.json"
         if not path.exists():
             raise InputError(f"{path} does not exist, but modules.json names it")
-        pooling = _read(path)
-        modes = pooling.get("pooling_mode") or [
-            m for m, key in _OLD_KEYS.items() if pooling.get(f"pooling_mode_{key}")
-        ]
-        modes = (modes,) if isinstance(modes, str) else tuple(modes or ["mean"])
-        if unknown := set(modes) - set(_POOLS):
-            raise InputError(
-                f"{path}: got the pooling {unknown.pop()!r}, expected one of {', '.join(_POOLS)}"
-            )
-        general = _read(folder / "config_sentence_transformers.json")
-        prompt = general.get("prompts", {}).get(general.get("default_prompt_name")) or ""
-        if prompt and not pooling.get("include_prompt", True):
+        pooling, text = _Options(path), _Options(folder / "sentence_bert_config.json")
+        general = _Options(folder / "config_sentence_transformers.json")
+        old_modes = [mode for mode, key in _OLD_KEYS.items() if pooling.get(f"pooling_mode_{key}", int)]
+        modes = pooling.get("pooling_mode", str, list) or old_modes or "mean"
+        prompt = (general.get("prompts", dict) or {}).get(general.get("default_prompt_name", str)) or ""
+        if not isinstance(prompt, str):
+            raise InputError(f"{general.path}: prompts: got {prompt!r:.80}, expected a string")
+        if prompt and pooling.get("include_prompt", int) == 0:
             raise InputError(f"{path}: pooling that leaves out the prompt is not supported")
-        text = _read(folder / "sentence_bert_config.json")
         return cls(
-            modes, "Normalize" in paths, text.get("max_seq_length"), bool(text.get("do_lower_case")), prompt
+            tuple(
+                as_choice(f"{path}: pooling_mode", mode, tuple(_POOLS))
+                for mode in ([modes] if isinstance(modes, str) else modes)
+            ),
+            "Normalize" in kinds,
+            text.size("max_seq_length", SHORTEST),
+            bool(text.get("do_lower_case", int)),
+            prompt,
+            general.size("truncate_dim", 1),
         )
+
+    def width(self, hidden_size: int) -> int:
+        whole = hidden_size * len(self.modes)
+        return min(whole, self.kept_values or whole)
 
     def prepare(self, text: str) -> str:
         text = (self.prompt + text).strip()
@@ -86,11 +91,40 @@ class Pooling:
         )
         if self.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors
+        return vectors[:, : self.kept_values]
 
 
-def _read(path: Path) -> Any:
+class _Options:
+    """A JSON file of settings, which may be absent. So may each of them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._values = path, read_json(path) if path.exists() else {}
+
+    def get(self, key: str, *kinds: type) -> Any:
+        value = self._values.get(key)
+        if value is not None and not isinstance(value, kinds):
+            expected = " or ".join(kind.__name__ for kind in kinds)
+            raise InputError(f"{self.path}: {key}: got {value!r:.80}, expected a value of type {expected}")
+        return value
+
+    def size(self, key: str, minimum: int) -> int | None:
+        value = self._values.get(key)
+        return None if value is None else as_integer(f"{self.path}: {key}", value, minimum)
+
+
+def _modules(path: Path) -> tuple[list[str], list[Path]]:
+    """The class and the sub-folder of each."""
     try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+        modules = json.loads(path.read_bytes())
+        kinds = [module["type"].rpartition(".")[2] for module in modules]
+        folders = [Path(module["path"]) for module in modules]
+    except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        raise InputError(f"{path} is damaged; expected a JSON list of each module's type and path") from None
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        listed = ", ".join(kinds) or "nothing"
+        raise InputError(f"{path} lists {listed}; expected Transformer, Pooling and perhaps Normalize")
+    if folders[0] != Path():
+        raise InputError(f"{path}: got the Transformer in {folders[0]}, expected it in the folder itself")
+    if folders[1].is_absolute() or ".." in folders[1].parts:
+        raise InputError(f"{path}: got the Pooling in {folders[1]}, expected it inside the folder")
+    return kinds, folders

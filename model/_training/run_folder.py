@@ -18,24 +18,39 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from rawkernels._checks import as_number
+from rawkernels._files import publish
+
 from .._hub import TOKENIZER_FILES, WEIGHTS, read_json
-from .files import publish
-from .messages import InputError, TrainingError
+from .messages import InputError, TrainingError, explaining_writes
 from .settings import Settings
 
 FORMAT_VERSION = 1
 RECORD, CHECKPOINT, METRICS = "run.json", "checkpoint.safetensors", "metrics.json"
 HISTORY, PLOT = "metrics.jsonl", "training.png"
 _LOCK, _STAGING = ".lock", ".staging"
+_RUNS = Path("runs")
 
 Arrays = dict[str, NDArray[Any]]
 
 
-def choose_folder(settings: Settings) -> Path:
-    """Where to write. Raises if that would overwrite something unasked."""
+def new_folder(settings: Settings) -> Path:
+    """Make one in runs/. Of two runs that start together, each gets its own."""
+    name = Path(settings.data).resolve().name.partition(".")[0] if settings.data else "docstrings"
+    with explaining_writes(_RUNS, "--out"):
+        _RUNS.mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            path = _RUNS / f"{name}-{number}"
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+    return path
+
+
+def check_out(settings: Settings) -> None:
+    """Raise if writing to `--out` would overwrite something unasked."""
     if not settings.out:
-        name = Path(settings.data).resolve().name.partition(".")[0] if settings.data else "docstrings"
-        return next(path for n in itertools.count(1) if not (path := Path("runs", f"{name}-{n}")).exists())
+        return
     path = Path(settings.out)
     if path.exists() and not path.is_dir():
         raise InputError(f"--out: {path} is a file, expected a folder")
@@ -45,7 +60,6 @@ def choose_folder(settings: Settings) -> Path:
     if settings.data and path.resolve() == Path(settings.data).resolve():
         raise InputError(f"--out: {path} is the corpus; choose another folder")
     check_free(path, settings)
-    return path
 
 
 def check_free(path: Path, settings: Settings) -> None:
@@ -63,9 +77,10 @@ def trained_columns(model: object) -> tuple[str, ...]:
     """The text columns that were named when the model in this folder was trained."""
     path = Path(str(model), RECORD).expanduser()
     settings = read_json(path).get("settings") if path.is_file() else None
-    if not isinstance(settings, dict) or not settings.get("--text-column"):
+    if not isinstance(settings, dict):
         return ()
-    return tuple(filter(None, (settings["--text-column"], settings.get("--pair-column"))))
+    names = settings.get("--text-column"), settings.get("--pair-column")
+    return tuple(name for name in names if name and isinstance(name, str)) if names[0] else ()
 
 
 class RunFolder:
@@ -75,11 +90,12 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder and keep other runs out of it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / _LOCK).acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"--out: another run is writing to {self.path}") from None
+        with explaining_writes(self.path, "--out"):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                held = FileLock(self.path / _LOCK).acquire(timeout=0)
+            except Timeout:
+                raise InputError(f"--out: another run is writing to {self.path}") from None
         with held:
             yield
         with suppress(OSError):
@@ -90,15 +106,31 @@ class RunFolder:
         if resume and any((self.path / name).exists() for name in (CHECKPOINT, METRICS, WEIGHTS)):
             self._check_record(identity)
             return
-        for name in (METRICS, CHECKPOINT, HISTORY, PLOT):
-            (self.path / name).unlink(missing_ok=True)
         with self.staging() as staged:
             write_json(staged / RECORD, {"format_version": FORMAT_VERSION, "settings": identity})
+            for name in (METRICS, CHECKPOINT, HISTORY, PLOT):
+                (self.path / name).unlink(missing_ok=True)
 
     def finished(self) -> dict[str, Any] | None:
         """The metrics of the run, if it has ended."""
         path = self.path / METRICS
-        return read_json(path) if path.exists() else None
+        if not path.exists():
+            return None
+        metrics = read_json(path)
+        for key in "train_loss", "train_seconds", "tokens_per_second", "skipped_steps":
+            as_number(f"{path}: {key}", metrics.get(key))
+        return metrics
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Explains a write that fails, as on a full disk."""
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or error
+            kept = (self.path / CHECKPOINT).exists()
+            advice = "the last checkpoint is whole, so make room and add --resume" if kept else "see --out"
+            raise TrainingError(f"cannot write to {self.path} ({cause}); {advice}") from None
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
@@ -106,13 +138,11 @@ class RunFolder:
         staged = self.path / _STAGING
         shutil.rmtree(staged, ignore_errors=True)  # what a killed run left
         try:
-            staged.mkdir()
-            yield staged
-            for file in sorted(staged.iterdir()):
-                publish(file, self.path / file.name)
-        except (OSError, SafetensorError) as error:
-            kept = "; the last checkpoint is whole" if (self.path / CHECKPOINT).exists() else ""
-            raise TrainingError(f"cannot write to {self.path} ({error}){kept}") from None
+            with self.writing():
+                staged.mkdir()
+                yield staged
+                for file in sorted(staged.iterdir()):
+                    publish(file, self.path / file.name)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
@@ -128,17 +158,28 @@ class RunFolder:
         path = self.path / CHECKPOINT
         if not path.exists():
             return None
-        groups: dict[str, Arrays] = {}
-        try:
+        groups: dict[str, Arrays] = {"model": {}, "optimizer": {}}
+        with self.reading_checkpoint():
+            if not path.is_file():
+                raise ValueError("it is not a regular file")
             with safe_open(path, "numpy") as file:
                 about = file.metadata() or {}
                 _check_version(path, about.get("format_version"))
                 for key in file.keys():  # noqa: SIM118 (it is no mapping)
                     group, _, name = key.partition("/")
                     groups.setdefault(group, {})[name] = file.get_tensor(key)
-        except SafetensorError as error:
+            return groups, json.loads(about.get("position", "null"))
+
+    @contextmanager
+    def reading_checkpoint(self) -> Iterator[None]:
+        """Blames the checkpoint for what is refused within."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (SafetensorError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            path = self.path / CHECKPOINT
             raise InputError(f"{path} is damaged ({error}); pass --overwrite to start again") from None
-        return groups, json.loads(about["position"])
 
     def drop_other_tokenizer_files(self, staged: Path) -> None:
         """An overwritten model's vocabulary must not stay beside the new one's."""
@@ -155,11 +196,12 @@ class RunFolder:
         path = self.path / RECORD
         record = read_json(path)
         _check_version(path, record.get("format_version"))
-        before = record["settings"]
-        if changes := [
+        if not isinstance(before := record.get("settings"), dict):
+            raise InputError(f"{path} is damaged (it has no settings); pass --overwrite to start again")
+        if changed := [
             _change(key, before.get(key), now) for key, now in identity.items() if before.get(key) != now
         ]:
-            raise InputError(f"cannot resume {self.path}: {'; '.join(changes)}")
+            raise InputError(f"cannot resume {self.path}: {'; '.join(changed)}")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

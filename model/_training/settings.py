@@ -12,6 +12,7 @@ from rawkernels._checks import as_choice, as_flag, as_integer, as_number
 
 from .columns import Columns
 from .files import PathLike
+from .tokenizer import SHORTEST
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -55,7 +56,7 @@ class Settings:
     header: str | None = _option(None, str, "column names for a file that has none, such as label,text")
     encoding: str | None = _option(None, str, "the files' encoding, if not Unicode or Windows-1252")
     max_length: int | None = _option(
-        None, int, "tokens in a sequence (default: the model's limit)", minimum=8
+        None, int, "tokens in a sequence (default: the model's limit)", minimum=SHORTEST
     )
     mask_rate: float = _option(0.15, float, "the share of tokens that mlm predicts", above=0, maximum=1)
 
@@ -126,14 +127,19 @@ class Settings:
                 check: Any = {int: as_integer, float: as_number, bool: as_flag}[kind]
                 value = check(name, value, **field.metadata["limits"])
             object.__setattr__(self, field.name, value)
-        for name in "data", "eval", "config", "out", "cache_dir":
+        for name in "data", "eval", "model", "config", "tokenizer", "out", "cache_dir":
             if (path := getattr(self, name)) is not None:
                 if not isinstance(path, str | os.PathLike) or not os.fspath(path):
                     raise TypeError(f"{flag(name)}: got {path!r:.80}, expected a path")
-                object.__setattr__(self, name, os.path.expanduser(path))
+                if name not in ("model", "tokenizer"):  # for those, a string may name a model on the hub
+                    object.__setattr__(self, name, os.path.expanduser(path))
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"{flag(first)} and {flag(second)}: got both, expected at most one")
+        if self.accumulate > self.batch_size:
+            raise ValueError(
+                f"--accumulate: got {self.accumulate}, expected at most --batch-size, {self.batch_size}"
+            )
         if self.resume and not self.out:
             raise ValueError("--resume: expected --out to say which run")
 

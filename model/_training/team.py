@@ -1,6 +1,7 @@
 """The ranks of a data-parallel run. A run that no launcher started is a team of one."""
 
 import os
+import time
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -9,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from rawkernels._backend import Backend
 from rawkernels._records import Array
 from rawkernels._select import BackendUnavailableError, get_backend
+from rawkernels.cuda import device_count
 
-from .messages import InputError
+from .messages import InputError, report
 
 T = TypeVar("T")
 
@@ -43,8 +45,15 @@ class Team:
     def gradient_sum(self, backend: Backend) -> GradientSum | None:
         return None
 
-    def abandon(self) -> None:
-        """This rank has failed: when it exits, end the others, which would wait for it for ever."""
+    def require_same(self, what: str, facts: dict[str, Any]) -> None:
+        """Ranks that differ would sum unrelated gradients, or wait for steps that others never take."""
+        everyones = self.gather(facts)
+        for rank, theirs in enumerate(everyones):
+            if names := ", ".join(name for name, value in everyones[0].items() if theirs.get(name) != value):
+                raise InputError(f"all ranks need the same {what}, but 0 and {rank} differ in {names}")
+
+    def abandon(self, error: BaseException) -> None:
+        """This rank has failed. If there are others, which would wait for it for ever, the job ends here."""
 
 
 class MpiTeam(Team):
@@ -76,32 +85,47 @@ class MpiTeam(Team):
     def open_backend(self, name: str | Backend | None) -> Backend:
         """The ranks on one machine take its GPUs in turn, unless `name` says which."""
         name = name or os.environ.get("RAWKERNELS_BACKEND") or "auto"
-        local_rank = int(self._world.Split_type(self._mpi.COMM_TYPE_SHARED).rank)
-        if name in ("auto", "cuda") and (gpus := _cuda_devices()):
+        machine = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
+        local_rank = int(machine.rank)
+        machine.Free()
+        if name in ("auto", "cuda") and (gpus := device_count()):
             name = f"cuda:{local_rank % gpus}"
         backend = get_backend(name)
-        if len(kinds := set(self.gather(backend.name))) > 1:
-            raise InputError(f"the ranks chose different back ends, {sorted(kinds)}; pass --backend")
+        if backend.name == "cuda":
+            _gpu(backend).use()  # or each rank would also take memory on GPU 0
+        self.require_same("kind of device", {"--backend": backend.name})
         return backend
 
     def gradient_sum(self, backend: Backend) -> GradientSum:
         if backend.name != "cuda":
             return _HostSum(backend, self._world, self._mpi.IN_PLACE)
-        place = (self._mpi.Get_processor_name(), os.environ.get("CUDA_VISIBLE_DEVICES"), backend.spec)
+        # By its address: under Slurm, every rank may know its own GPU as number 0.
+        place = self._mpi.Get_processor_name(), _gpu(backend).pci_bus_id
         if len(set(self.gather(place))) < self.size:
             raise BackendUnavailableError("two ranks share a GPU; start one rank for each GPU")
         return nccl_sum(self, backend)
 
-    def abandon(self) -> None:
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(1)
+    def abandon(self, error: BaseException) -> None:
+        # Not at exit: a caller may go on, and freeing GPU memory waits for sums that will never end.
+        interrupted = isinstance(error, KeyboardInterrupt)
+        try:
+            if not interrupted:
+                report(error, f"rawkernels, rank {self.rank}")
+                time.sleep(0.5)  # a launcher that is ending the job drops what it has not yet passed on
+        finally:
+            self._world.Abort(130 if interrupted else 1)
 
 
 def nccl_sum(team: Team, backend: Backend) -> GradientSum:
     from rawkernels.cuda.collective import NcclSum
 
-    return NcclSum(int(backend.spec.partition(":")[2]), team.rank, team.size, team.share)
+    return NcclSum(_gpu(backend).id, team.rank, team.size, team.share)
+
+
+def _gpu(backend: Backend) -> Any:
+    import cupy
+
+    return cupy.cuda.Device(int(backend.spec.partition(":")[2]))
 
 
 class _HostSum:
@@ -131,12 +155,3 @@ def join_team() -> Team:
     if size == 1 and "PMIX_RANK" in os.environ:
         size = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
     return MpiTeam(size) if size > 1 else Team()
-
-
-def _cuda_devices() -> int:
-    try:
-        import cupy
-
-        return int(cupy.cuda.runtime.getDeviceCount())
-    except (ImportError, RuntimeError):  # `get_backend` then explains what is missing
-        return 0

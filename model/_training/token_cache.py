@@ -1,7 +1,11 @@
-"""A corpus tokenized once into a file that is then memory-mapped."""
+"""A corpus tokenized once into a file that is then memory-mapped.
+
+Each file of the cache ends with a checksum, and a damaged one is made again.
+"""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +13,15 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from rawkernels._files import writing
+
 from .corpus import Corpus, Piece
-from .files import writing
-from .messages import InputError, log
+from .messages import InputError, explaining_writes, log
 from .tokenizer import Tokenizer
 
-_FORMAT = 2
+_FORMAT = 3
 _CHARACTERS_AT_ONCE = 1 << 19  # enough pieces for many cores, in a few tens of megabytes
+_CHECKSUM_SIZE = 4
 
 
 def cached_tokens(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> NDArray[Any]:
@@ -23,39 +29,64 @@ def cached_tokens(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> NDArray[
     dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
     # The first half of the name says whose file it is, so that a new version replaces the old one.
     slot = _short_hash(corpus.path.resolve(), corpus.reading, tokenizer.digest)
-    path = cache / f"{slot}-{_short_hash(_FORMAT, corpus.digest)}.tokens"
-    cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / f"{slot}.lock"):
-        if not path.exists():
-            log.info(f"Tokenizing {corpus.path}")
-            for stale in cache.glob(f"*{slot}-*"):
-                stale.unlink()
-            closing = tokenizer.brackets()[1]
-            with writing(path) as file:
-                for pieces in _groups(corpus.pieces()):
-                    tokens: list[int] = []
-                    for piece, ids in zip(pieces, tokenizer.plain_ids([p.text for p in pieces]), strict=True):
-                        tokens += ids
-                        if piece.ends_document:
-                            tokens.append(closing)
-                    file.write(np.array(tokens, dtype).data)
-                if not file.tell():
-                    raise InputError(f"{corpus.path} holds no text")
-        return np.memmap(path, dtype, "r")
+
+    def blocks() -> Iterator[bytes]:
+        log.info(f"Tokenizing {corpus.path}")
+        closing, tokens = tokenizer.brackets()[1], None
+        for pieces in _groups(corpus.pieces()):
+            tokens = []
+            for piece, ids in zip(pieces, tokenizer.plain_ids([p.text for p in pieces]), strict=True):
+                tokens += ids
+                if piece.ends_document:
+                    tokens.append(closing)
+            yield np.array(tokens, dtype).tobytes()
+        if tokens is None:
+            raise InputError(f"{corpus.path} holds no text")
+
+    return _entry(cache, slot, f"{_short_hash(_FORMAT, corpus.digest)}.tokens", blocks).view(dtype)
 
 
 def cached_tokenizer(corpus: Corpus, size: int, cache: Path) -> Tokenizer:
     """A tokenizer trained on the corpus, once for all ranks and restarts."""
-    folder = cache / f"tokenizer-{_short_hash(_FORMAT, corpus.digest, corpus.reading, size)}"
-    cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            tokenizer = Tokenizer.train(lambda: (piece.text for piece in corpus.pieces()), size)
-            partial = folder.with_suffix(".partial")
-            partial.mkdir(exist_ok=True)
-            tokenizer.save(partial)
-            partial.rename(folder)
-    return Tokenizer.load(folder)
+
+    def blocks() -> Iterator[bytes]:
+        yield Tokenizer.train(lambda: (piece.text for piece in corpus.pieces()), size).pipeline_json
+
+    slot = _short_hash(corpus.digest, corpus.reading, size)
+    return Tokenizer.trained(_entry(cache, slot, f"{_FORMAT}.tokenizer", blocks).tobytes())
+
+
+def _entry(cache: Path, slot: str, version: str, blocks: Callable[[], Iterable[bytes]]) -> NDArray[np.uint8]:
+    """The bytes that `blocks` gives, mapped from a file. One that is whole is used without any writing."""
+    path = cache / f"{slot}-{version}"
+    if not _is_whole(path):
+        with explaining_writes(cache, "--cache-dir"):
+            cache.mkdir(parents=True, exist_ok=True)
+            with FileLock(cache / f"{slot}.lock"):
+                if not _is_whole(path):  # unless the holder of the lock has just made it
+                    for stale in cache.glob(f"*{slot}-*"):
+                        stale.unlink()
+                    _write(path, blocks())
+    return np.memmap(path, np.uint8, "r")[:-_CHECKSUM_SIZE]
+
+
+def _write(path: Path, blocks: Iterable[bytes]) -> None:
+    checksum = 0
+    with writing(path, durable=False) as file:
+        for block in blocks:
+            file.write(block)
+            checksum = zlib.crc32(block, checksum)
+        file.write(checksum.to_bytes(_CHECKSUM_SIZE, "little"))
+
+
+def _is_whole(path: Path) -> bool:
+    if not path.is_file() or (left := path.stat().st_size - _CHECKSUM_SIZE) <= 0:
+        return False
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(min(left, 1 << 18)):
+            checksum, left = zlib.crc32(block, checksum), left - len(block)
+        return file.read() == checksum.to_bytes(_CHECKSUM_SIZE, "little")
 
 
 def _short_hash(*parts: object) -> str:

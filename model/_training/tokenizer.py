@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +16,17 @@ from numpy.typing import NDArray
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
-from .._hub import TOKENIZER_FILES
+from rawkernels._checks import as_choice, as_integer
+
+from .._hub import TOKENIZER_FILES, read_files, read_json
+from .columns import Example
 from .messages import InputError, log
-from .tables import Example
+
+SHORTEST = 8  # the least length limit: a pair's special tokens must leave room for its texts
 
 _SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 _ROBERTA_SPECIALS = {"pad": "<pad>", "unk": "<unk>", "cls": "<s>", "sep": "</s>", "mask": "<mask>"}
+_CONFIG = "tokenizer_config.json"
 _PLAIN_CLASSES = "PreTrainedTokenizerFast", "TokenizersBackend"  # which follow tokenizer.json alone
 _OVERRIDES = {
     "do_lower_case": ("normalizer", "BertNormalizer", "lowercase"),
@@ -30,6 +37,7 @@ _OVERRIDES = {
 _ALPHABET = 1000  # characters, or as many more as make up `_COVERAGE` of the text; the rest become [UNK]
 _COVERAGE = 0.9995
 _SAMPLE = 50_000_000  # characters to train on, which bounds the trainer's memory
+_MOST_TOKENS = 1 << 22  # the trainer reserves room for all it is allowed, and ends the process if it cannot
 
 
 class Encoded(NamedTuple):
@@ -50,20 +58,33 @@ class Tokenizer:
         self._pipeline = pipeline
         self._files = {"tokenizer.json": pipeline.to_str().encode(), **files}
         self.size: int = max(pipeline.get_vocab().values()) + 1
-        self.digest = hashlib.sha256(self._files["tokenizer.json"]).hexdigest()[:32]
+        self.pipeline_json = self._files["tokenizer.json"]
+        self.digest = hashlib.sha256(self.pipeline_json).hexdigest()[:32]
         self._cut_side = _config(files).get("truncation_side", "right")
         added = pipeline.get_added_tokens_decoder()
         self.special_ids = sorted(index for index, token in added.items() if token.special)
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
-        try:
+        files = {str(name): content for name, content in read_files(folder, TOKENIZER_FILES).items()}
+        for name in "tokenizer.json", _CONFIG:
+            if name not in files and (folder / name).is_file():  # without it, the tokens would differ
+                raise InputError(
+                    f"{folder / name} links to a file outside the folder; put a copy in its place"
+                )
+        if _CONFIG in files:
+            _check_config(folder / _CONFIG)
+        with _failing_as(f"{folder}: cannot load the tokenizer"):
             _apply_config(files)
-            pipeline = _pipeline_of(folder, files)
-        except Exception as error:  # `tokenizers` raises no narrower type
-            raise InputError(f"{folder}: cannot load the tokenizer: {error}") from None
-        return cls(pipeline, files)
+            return cls(_pipeline_of(folder, files), files)
+
+    @classmethod
+    def trained(cls, pipeline_json: bytes) -> "Tokenizer":
+        """The one whose `pipeline_json` came from `train`."""
+        config = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
+        config |= {f"{role}_token": token for role, token in _SPECIALS.items()}
+        pipeline = tokenizers.Tokenizer.from_buffer(pipeline_json)
+        return cls(pipeline, {_CONFIG: json.dumps(config, indent=2).encode()})
 
     @classmethod
     def train(cls, texts: Callable[[], Iterable[str]], size: int) -> "Tokenizer":
@@ -90,16 +111,13 @@ class Tokenizer:
         first = [*_SPECIALS.values(), *alphabet, *(f"##{character}" for character in alphabet)]
         learner.train_from_iterator(
             sample(),
-            vocab_size=size,
+            vocab_size=min(size, _MOST_TOKENS),
             limit_alphabet=len(alphabet),
             initial_alphabet=alphabet,
             special_tokens=first,
             show_progress=False,
         )
-        config = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
-        config |= {f"{role}_token": token for role, token in _SPECIALS.items()}
-        pipeline = _unwrap(BertWordPieceTokenizer(learner.get_vocab()))
-        return cls(pipeline, {"tokenizer_config.json": json.dumps(config, indent=2).encode()})
+        return cls.trained(BertWordPieceTokenizer(learner.get_vocab()).to_str().encode())
 
     def max_length(self, limit: int) -> int:
         """A model's `limit`, unless the tokenizer's files state a lower one."""
@@ -108,7 +126,7 @@ class Tokenizer:
     def save(self, folder: Path, max_length: int | None = None) -> None:
         """Write the files, such that whoever loads them cuts texts at `max_length` tokens."""
         config = _config(self._files) | ({"model_max_length": max_length} if max_length else {})
-        files = self._files | {"tokenizer_config.json": json.dumps(config, indent=2).encode()}
+        files = self._files | {_CONFIG: json.dumps(config, indent=2).encode()}
         for name in TOKENIZER_FILES:
             if name in files:
                 (folder / name).write_bytes(files[name])
@@ -124,8 +142,7 @@ class Tokenizer:
 
     def special_id(self, role: str) -> int | None:
         """The token for "pad", "unk", "cls", "sep" or "mask", if there is one."""
-        named = _config(self._files).get(f"{role}_token")
-        named = named["content"] if isinstance(named, dict) else named
+        named = _token_for(role, _config(self._files))
         for token in (named, _SPECIALS[role], _ROBERTA_SPECIALS[role]):
             if token and (index := self._pipeline.token_to_id(token)) is not None:
                 return int(index)
@@ -143,22 +160,28 @@ class Tokenizer:
         config["tokenizer_class"] = _PLAIN_CLASSES[0]
         config |= {key: value for key, value in _config(self._files).items() if value is not None}
         config["model_input_names"] = ["input_ids", *["token_type_ids"] * with_types, "attention_mask"]
-        self._files["tokenizer_config.json"] = json.dumps(config, indent=2).encode()
+        self._files[_CONFIG] = json.dumps(config, indent=2).encode()
 
     def plain_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Whole texts with no tokens added, on all cores."""
         self._pipeline.no_truncation()
-        return [each.ids for each in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)]
+        with _failing_as("the tokenizer cannot read the corpus"):
+            return [each.ids for each in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode(self, examples: Sequence[Example], max_length: int) -> Encoded:
         """Texts or pairs as the model takes them. The longer text of a pair is cut first."""
         ids, types, lengths, cut = [], [], [], 0
         for start in range(0, len(examples), 1024):
-            encodings = self._encodings(examples[start : start + 1024], max_length)
+            with _failing_as("the tokenizer cannot read the texts"):
+                encodings = self._encodings(examples[start : start + 1024], max_length)
             ids.append(np.fromiter(itertools.chain.from_iterable(e.ids for e in encodings), np.int32))
             types.append(np.fromiter(itertools.chain.from_iterable(e.type_ids for e in encodings), np.int32))
             lengths += [len(each) for each in encodings]
             cut += sum(len(each) == max_length and bool(each.overflowing) for each in encodings)
+        if 0 in lengths:  # only if it adds no special tokens
+            raise InputError(
+                f"the tokenizer gives no token for the text on line {examples[lengths.index(0)].line}"
+            )
         return Encoded(np.concatenate(ids), np.concatenate(types), np.array(lengths, np.int32), cut)
 
     def _encodings(self, examples: Sequence[Example], max_length: int) -> list[Any]:
@@ -185,8 +208,34 @@ class Tokenizer:
         return [joined(next(halves), next(halves)) if is_long else next(whole) for is_long in long]
 
 
+@contextmanager
+def _failing_as(cause: str) -> Iterator[None]:
+    """`tokenizers` raises plain `Exception`, and for a panic in Rust a `BaseException` without an import."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:
+        raise InputError(f"{cause}: {error}") from None
+
+
+def _token_for(role: str, config: dict[str, Any]) -> Any:
+    named = config.get(f"{role}_token")
+    return named.get("content") if isinstance(named, dict) else named
+
+
+def _check_config(path: Path) -> None:
+    config = read_json(path)
+    as_choice(f"{path}: truncation_side", config.get("truncation_side", "right"), ("left", "right"))
+    if (limit := config.get("model_max_length")) not in (None, math.inf):
+        as_integer(f"{path}: model_max_length", limit, SHORTEST)
+    for role in _SPECIALS:
+        if not isinstance(token := _token_for(role, config), str | None):
+            raise InputError(f"{path}: {role}_token: got {token!r:.80}, expected a string")
+
+
 def _config(files: dict[str, bytes]) -> dict[str, Any]:
-    return dict(json.loads(files.get("tokenizer_config.json", b"{}")))
+    return dict(json.loads(files.get(_CONFIG, b"{}")))
 
 
 def _unwrap(wrapper: Any) -> Any:

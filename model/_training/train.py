@@ -8,8 +8,8 @@ from .files import PathLike
 from .job import prepare
 from .loop import Interrupted, Loop
 from .messages import counted, log
-from .run_folder import RunFolder, check_free, choose_folder
-from .settings import Settings
+from .run_folder import RunFolder, check_free, check_out, new_folder
+from .settings import Settings, flag
 from .team import Team, join_team
 
 
@@ -18,24 +18,29 @@ def train(data: PathLike | None = None, **settings: Any) -> dict[str, Any]:
 
     Returns the contents of metrics.json, with the folder that was written under "out".
     """
-    checked = Settings(data, **settings)
     team = join_team()
     with ExitStack() as stack:
         if team.rank > 0:  # the leader speaks for all
             stack.callback(setattr, log, "disabled", log.disabled)
             log.disabled = True
         try:
-            return _train(checked, team, stack)
+            return _train(Settings(data, **settings), team, stack)
         except Interrupted:
             raise
-        except BaseException:
-            team.abandon()
+        except BaseException as error:
+            team.abandon(error)
             raise
 
 
 def _train(settings: Settings, team: Team, stack: ExitStack) -> dict[str, Any]:
-    folder = RunFolder(team.share(choose_folder(settings) if team.rank == 0 else Path()))
+    if team.rank == 0:
+        check_out(settings)
     job = prepare(settings, team.open_backend(settings.backend))
+    pauses = {flag(name): getattr(settings, name) for name in ("save_every", "eval_every")}
+    job.reserve(team.size)
+    # No rank passes this until all are ready, and until then nothing but the cache has been written.
+    team.require_same("data and settings", job.identity | pauses)
+    folder = RunFolder(Path(settings.out or team.share(new_folder(settings) if team.rank == 0 else "")))
     if team.rank == 0:
         stack.enter_context(folder.locked())
         check_free(folder.path, settings)  # another run may have come and gone while this one prepared
@@ -64,7 +69,7 @@ def _summary(metrics: dict[str, Any]) -> list[str]:
     ]
     if metrics["skipped_steps"]:
         lines.append(f"Skipped {counted(metrics['skipped_steps'], 'step')} whose gradients were not finite")
-    if "eval_accuracy" in metrics:
+    if metrics.keys() >= {"eval_accuracy", "majority_accuracy", "eval_macro_f1", "eval_loss"}:
         lines.append(
             f"Held-out accuracy {metrics['eval_accuracy']:.1%} "
             f"(majority baseline {metrics['majority_accuracy']:.1%}), "

@@ -15,11 +15,10 @@ from training_runs import labelled_rows, small_run
 from rawkernels.model import train
 from rawkernels.model._training import token_cache
 from rawkernels.model._training.batches import UNSCORED, Batches, LabelledTexts, MaskedText
-from rawkernels.model._training.columns import Columns
+from rawkernels.model._training.columns import Columns, Example
 from rawkernels.model._training.corpus import Corpus
 from rawkernels.model._training.messages import InputError
-from rawkernels.model._training.tables import Example
-from rawkernels.model._training.token_cache import cached_tokens
+from rawkernels.model._training.token_cache import cached_tokenizer, cached_tokens
 from rawkernels.model._training.tokenizer import Tokenizer
 
 TEXTS = [text for text, _ in labelled_rows(400)]
@@ -87,6 +86,7 @@ def test_the_cache_is_reused_until_the_input_or_tokenizer_changes(tmp_path, toke
     first, times = tokens_of(path, tokenizer, cache).tolist(), os.stat(path)
     with monkeypatch.context() as patch:
         patch.delattr(Tokenizer, "plain_ids")
+        patch.delattr(token_cache, "FileLock")  # so the cache may be read-only
         assert tokens_of(path, tokenizer, cache).tolist() == first
 
     path.write_text("pear apple")  # of the same size and, below, the same age
@@ -94,6 +94,22 @@ def test_the_cache_is_reused_until_the_input_or_tokenizer_changes(tmp_path, toke
     assert tokens_of(path, tokenizer, cache).tolist() == [first[1], first[0], first[2]]
     assert len(list(cache.glob("*.tokens"))) == 1
     assert len(tokens_of(path, Tokenizer.train(lambda: TEXTS, 50), cache)) > 3
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-6], lambda b: bytes([b[0] ^ 1]) + b[1:], lambda b: b""])
+def test_a_damaged_cache_is_made_again(tmp_path, damage):
+    path, cache = tmp_path / "a.txt", tmp_path / "cache"
+    path.write_text("\n".join(TEXTS[:9]))
+
+    def read():
+        tokenizer = cached_tokenizer(Corpus(path, Columns()), 100, cache)
+        return tokenizer.digest, tokens_of(path, tokenizer, cache).tolist()
+
+    expected = read()
+    tokens, tokenizer = (next(cache.glob(pattern)) for pattern in ("*.tokens", "*.tokenizer"))
+    for file in tokens, tokenizer:
+        file.write_bytes(damage(file.read_bytes()))
+    assert read() == expected
 
 
 def test_an_empty_corpus_is_refused(tmp_path, tokenizer):
@@ -125,7 +141,7 @@ def test_training_a_tokenizer_repeats():
 
 def test_a_trained_tokenizer_covers_a_large_alphabet():
     texts = ["".join(map(chr, range(0x4E00 + i, 0x4E00 + i + 50))) for i in range(0, 3000, 50)]
-    trained = Tokenizer.train(lambda: texts, 8000)
+    trained = Tokenizer.train(lambda: texts, 10**15)
     assert np.mean(np.array(trained.plain_ids(texts)) == trained.special_id("unk")) < 0.001
 
 

@@ -14,7 +14,7 @@ from training_runs import assert_same_run, finish, losses, small_run, start, ste
 
 from rawkernels.model import train
 from rawkernels.model._training.run_folder import CHECKPOINT, RunFolder
-from rawkernels.model._training.team import Team, nccl_sum
+from rawkernels.model._training.team import Team, _gpu, nccl_sum
 
 
 def ranks(count):
@@ -82,10 +82,29 @@ def test_a_signal_to_one_rank_saves_and_stops_them_all(tmp_path):
     assert RunFolder(out).load_checkpoint()[1]["step"] == steps_logged(out)
 
 
+# The second rank reads another file, and whoever called `train` would go on after its error.
+WITH_OTHER_DATA = """
+import os, sys, time
+from rawkernels.model import _cli
+
+if os.environ["PMI_RANK"] == "1":
+    sys.argv[2] += ".old"
+_cli.main()
+time.sleep(1000)
+"""
+
+
+def test_ranks_that_see_other_data_end_the_job_at_once(tmp_path):
+    settings = small_run(tmp_path)
+    (tmp_path / "data.csv.old").write_text(settings["data"].read_text() + "one more,fruit\n")
+    process = start(settings, ranks(2), ("-c", WITH_OTHER_DATA))
+    assert "all ranks need the same data and settings, but 0 and 1 differ in DATA" in finish(process, 1)
+    assert not settings["out"].exists()
+
+
 def test_an_error_on_the_leader_ends_the_job(tmp_path):
-    process = start(small_run(tmp_path, out=tmp_path), ranks(2))
-    assert "is not empty" in process.communicate(timeout=120)[1]
-    assert process.returncode
+    said = finish(start(small_run(tmp_path, out=tmp_path), ranks(2)), 1)
+    assert "rawkernels, rank 0: error: --out" in said and "Traceback" not in said
 
 
 @pytest.mark.gpu
@@ -96,6 +115,7 @@ def test_nccl_with_one_rank_changes_no_bit(backend, tmp_path, monkeypatch):
 
     settings = small_run(tmp_path, "mlm", backend=backend, accumulate=2)
     train(**settings | {"out": tmp_path / "alone"})
+    assert _gpu(backend).pci_bus_id  # which tells ranks that share a GPU
     sizes, reduce = [], NcclSum.reduce
     monkeypatch.setattr(NcclSum, "reduce", lambda self, x: sizes.append(x.size) or reduce(self, x))
     monkeypatch.setattr(Team, "gradient_sum", nccl_sum)

@@ -173,6 +173,7 @@ def test_each_pooling_in_old_and_new_folders(classifier, tmp_path, sentence_tran
     peer = sentence_transformers.SentenceTransformer(str(old), device="cpu")
     np.testing.assert_allclose(embed(old, TEXTS, backend="numpy"), peer.encode(TEXTS), rtol=0, atol=1e-4)
     peer.prompts, peer.default_prompt_name = {"query": "salt: "}, "query"
+    peer.truncate_dim = 50
     peer.save(str(tmp_path / "new"), create_model_card=False)
     found = embed(tmp_path / "new", TEXTS, backend="numpy")
     np.testing.assert_allclose(found, peer.encode(TEXTS), rtol=0, atol=1e-4)

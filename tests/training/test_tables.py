@@ -51,6 +51,7 @@ SAVED = {
     "blank-rows.csv": "\n,\n" + PLAIN.replace("007\n", "007\n\n,\n  \n") + "\n\n",
     "title.csv": "Support tickets, March 2024\n\n" + PLAIN,
     "title-like-a-column.csv": "Review,\n" + PLAIN,
+    "two-titles.csv": "Support tickets,\nExported on Monday\n" + PLAIN,
     "case-and-spaces.csv": PLAIN.replace("text,label", " TEXT , Label").replace('",', '", '),
     "other-names.csv": PLAIN.replace("text,label", "Sentence,Category"),
     "trailing-separators.csv": PLAIN.replace("label", "label,,").replace("007", "007,,"),
@@ -119,6 +120,12 @@ def test_a_single_column_loses_no_row(read, caplog):
     assert len(read("text\na\n\nb\n", labelled=False)) == 2 and "1 blank row" in caplog.text
 
 
+def test_a_list_of_words_loses_none_to_one_that_names_a_column(read):
+    with pytest.raises(InputError, match="line 1: this could be a row of data"):
+        read("apple\npear\nquestion\nplum\n", labelled=False)
+    assert len(read("apple\npear\nquestion\nplum\n", labelled=False, header="text")) == 4
+
+
 def test_a_title_or_a_sentence_is_no_header(read):
     assert [each.text for each in read("Review\nid,text\n1,a\n", labelled=False)] == ["a"]
     assert [each.text for each in read("Question, anyone?\n", "a.txt", False)] == ["Question, anyone?"]
@@ -139,6 +146,9 @@ REFUSED = [
     ("text,label,Label\na,b,x\n", "line 1: the label could be 'label' or 'Label'"),
     ("text,y\na,x\n", "line 1: no label column among 'text', 'y'; name it with --label-column"),
     ("hello,x\nhow,question\n", "line 1: no text column.*--header"),
+    ("a,x\nb,y\ntext,label\nz,x\n", "line 1: this could be a row of data, but line 3 reads as the header"),
+    ("Tickets, 2024\n\na,x\n\ntext,label\nz,x\n", "line 3: this could be a row of data"),
+    ("hello,greeting\nquestion,topic\nbye,greeting\n", "line 1: this could be a row of data"),
     ("\n\n", "is empty"),
     ("text,label\né,x\n".encode() + "é,y\n".encode("cp1252"), "line 3: this is not UTF-8, but other lines"),
     ("text,label\nПривет,x\n".encode("cp1251"), "line 2: .*--encoding"),
@@ -153,6 +163,7 @@ REFUSED_JSON = [
     (LINES + '{"text": "a"}\n', "line 4: no column is called 'LABEL'"),
     (LINES + '{"text": "a", "label": null}\n', "line 4: the label is empty"),
     ('{"text": "a", "label": ["x", "y"]}\n', "line 1: 'label' holds several values"),
+    (LINES + '{"text": ' + "[" * 200_000, "line 4: this record is nested too deeply"),
     ('"a"\n', "line 1: expected an object"),
 ]
 
@@ -180,9 +191,10 @@ def test_the_split_is_stratified_and_loses_nothing(tmp_path):
 
 
 def test_doubtful_labels_and_empty_texts_are_reported(tmp_path, caplog):
-    rows = [("a", "Spam"), ("", "ham"), ("c", "spam")]
+    rows = [("a", "Spam"), ("", "ham"), ("c", "spam"), ("d", "Spam")]
     data = read_labelled(write_csv(tmp_path / "a.csv", ["text", "label"], rows), Settings(held_out=0))
-    assert len(data.train) == 3
+    assert len(data.train) == 4
+    assert "line 3: kept 2 labels with only one example, starting with 'ham'" in caplog.text
     assert "line 3: kept 1 row with an empty text" in caplog.text
     assert "line 4: the label 'spam' counts apart from 'Spam' on line 2" in caplog.text
 

@@ -11,8 +11,10 @@ from training_runs import labelled_rows, losses, small_run, weights, words, writ
 
 from rawkernels.model import Bert, predict, train
 from rawkernels.model._cli import main
+from rawkernels.model._training.columns import Example
 from rawkernels.model._training.evaluation import macro_f1
-from rawkernels.model._training.tables import Example
+from rawkernels.model._training.run_folder import new_folder
+from rawkernels.model._training.settings import Settings
 from rawkernels.model._training.tokenizer import Tokenizer
 
 
@@ -184,6 +186,9 @@ def test_with_no_arguments_it_learns_docstrings(tmp_path, monkeypatch, capsys):
     ("changes", "message"),
     [
         ({"batch_size": 0}, "--batch-size: got 0, expected at least 1"),
+        ({"accumulate": 9}, "--accumulate: got 9, expected at most --batch-size, 8"),
+        ({"out": "data.csv/out"}, "cannot write to data.csv/out (Not a directory); choose another --out"),
+        ({"task": "mlm", "cache_dir": "data.csv"}, "choose another --cache-dir"),
         ({"lr": "nan"}, "--lr: got nan"),
         ({"max_length": 161}, "the model's limit is 160"),
         ({"dtype": "int8"}, "dtype: got int8"),
@@ -204,6 +209,11 @@ def test_bad_settings_are_explained_and_write_nothing(tmp_path, monkeypatch, cap
     assert main(words(small_run(tmp_path, **changes))) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_runs_that_start_together_get_a_folder_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [new_folder(Settings("a.csv.gz")).as_posix() for _ in range(2)] == ["runs/a-1", "runs/a-2"]
 
 
 def test_info_lists_each_back_end(backend, capsys):
