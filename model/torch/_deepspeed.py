@@ -16,6 +16,7 @@ from rawkernels._checks import as_flag, as_integer, as_number, check_shape
 from .._binding import config_text, weight_offsets
 from .._layer_config import LayerConfig, initial_distribution, parameter_shapes
 from ._operator import compute_dtype, flatten_weights, run_layers, tune_layers
+from ._tensors import check_strided
 
 #: What `initial_weights` and `initial_biases` hold after Q, K and V.
 _GIVEN_WEIGHTS = "attn_ow", "attn_nw", "inter_w", "output_w", "norm_w"
@@ -97,8 +98,7 @@ def _given_parameters(
         )
     rows, *rest = shapes[names[0]]
     for i, shape in enumerate([(rows // 3, *rest)] * 3 + [shapes[other] for other in names[1:]]):
-        if not isinstance(tensors[i], Tensor):
-            raise TypeError(f"{name}[{i}]: got a {type(tensors[i]).__name__}, expected a tensor")
+        check_strided(f"{name}[{i}]", tensors[i])
         check_shape(f"{name}[{i}]", tensors[i], shape)
     joined = [torch.cat(list(tensors[:3])).detach(), *tensors[3:]]
     parameters = (t if isinstance(t, nn.Parameter) else nn.Parameter(t.detach()) for t in joined)
@@ -185,11 +185,10 @@ class DeepSpeedTransformerLayer(nn.Module):
             past_key_value=past_key_value,
             output_attentions=output_attentions or None,
         )
-        if not isinstance(hidden_states, Tensor):
-            raise TypeError(f"hidden_states: got a {type(hidden_states).__name__}, expected a tensor")
-        if not (attention_mask is None or isinstance(attention_mask, Tensor)):
-            raise TypeError(f"attention_mask: got a {type(attention_mask).__name__}, expected a tensor")
-        parameters, dtype = [getattr(self, name) for name in self._shapes], compute_dtype(hidden_states)
+        check_strided("hidden_states", hidden_states)
+        if attention_mask is not None:
+            check_strided("attention_mask", attention_mask)
+        parameters, dtype = self._checked_parameters(), compute_dtype(hidden_states)
         own = parameters[0].dtype
         if not hidden_states.is_floating_point() or dtype not in (
             own,
@@ -208,6 +207,14 @@ class DeepSpeedTransformerLayer(nn.Module):
         dropout = self.training and self._layer.attn_dropout + self._layer.hidden_dropout > 0
         y = run_layers(hidden_states.to(dtype), weights, self._layer_text, dropout, attention_mask)
         return (y,) if self.config.return_tuple else y
+
+    def _checked_parameters(self) -> list[Tensor]:
+        """They are joined into one flat tensor, in which a wrong shape could go unseen."""
+        parameters = [getattr(self, name) for name in self._shapes]
+        for parameter, (name, shape) in zip(parameters, self._shapes.items(), strict=True):
+            if parameter.shape != shape:
+                check_shape(name, parameter, shape)
+        return parameters
 
     def _labelled(self, flat: Tensor) -> list[list[Any]]:
         pairs = []

@@ -17,12 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rawkernels._rounding import round_up
+
 from .._binding import Layout, bind, weight_views
 from .._layer_core import Tokens
 from .._masks import MaskForm
 from .._planner import ALIGNMENT
 from .._replay import Replays, Work
-from ._tensors import as_array, in_order, plain
+from ._tensors import as_array, capturing, in_order, plain
 
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
 _OFFSETS_AT = 4  # in the header's int32 values, so that they are aligned
@@ -101,12 +103,12 @@ def launch(
     """
     layout, form, length = problem.layout, problem.form, problem.max_length
     backend, device = layout.backend, tensors[0].device
-    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    in_graph = capturing(device)
     sizes = [tensor.nbytes for tensor in tensors]
-    staged = not capturing and sum(sizes) <= layout.layers * STAGED_BYTES.get(device.type, 0)
+    staged = not in_graph and sum(sizes) <= layout.layers * STAGED_BYTES.get(device.type, 0)
 
     sizes = [layout.scratch.size, problem.header_size, *(sizes if staged else ())]
-    starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
+    starts = [0, *itertools.accumulate(round_up(size, ALIGNMENT) for size in sizes)]
     block = torch.empty(starts.pop(), dtype=torch.uint8, device=device)
     base = block.data_ptr()
     addresses = (*(base + start for start in starts), *(() if staged else map(Tensor.data_ptr, tensors)))
@@ -121,9 +123,9 @@ def launch(
     elif _SAVED in written:
         _write_header(problem, part(2 + _SAVED, torch.uint8) if staged else tensors[_SAVED], offsets, key)
     if mask is not None and form is not None:
-        mask = plain(mask.reshape(form.given).expand(*form.given[:3], length))
+        mask = plain("attention_mask", mask.reshape(form.given).expand(*form.given[:3], length))
 
-    if capturing:  # a graph cannot be launched into another
+    if in_graph:  # a graph cannot be launched into another
         work = _work(problem, addresses)
     else:
         work = _REPLAYS.get(backend, (problem, addresses), lambda: _work(problem, addresses))

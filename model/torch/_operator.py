@@ -4,11 +4,14 @@ All weights arrive as one flat tensor. That keeps dispatch cheap, lets autograd 
 any cast by itself, and frees the kernels from how the parameters happen to lie in memory.
 """
 
+import itertools
+import reprlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._binding import gap_after
 from . import _passes
@@ -35,6 +38,12 @@ def flatten_weights(groups: Iterable[Iterable[Tensor]], dtype: torch.dtype) -> T
     return torch.cat(pieces).to(dtype)
 
 
+def _refuse_forward_mode() -> None:
+    """PyTorch would take a custom operator's tangent to be zero."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("The fused layer has no forward-mode derivative, as in jvp; use backward")
+
+
 def run_layers(
     x: Tensor,
     weights: Tensor,
@@ -45,10 +54,13 @@ def run_layers(
     max_length: int = 0,
 ) -> Tensor:
     """The operator, with a dropout key from PyTorch's generator and autograd's say on what to keep."""
+    _refuse_forward_mode()
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         raise ValueError("attention_mask: got one that requires a gradient, expected a constant")
     key = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=x.device) if dropout else None
-    for_backward = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
+    for_backward = torch.is_grad_enabled() and (
+        x.requires_grad or weights.requires_grad or torch._C._are_functorch_transforms_active()
+    )  # under vmap a tensor does not say whether it requires a gradient
     arguments = x, weights, mask, offsets, key, config, max_length, for_backward
     y: Tensor = layers(*arguments)[0] if _is_watched(x, weights) else _Direct.apply(*arguments)  # type: ignore[no-untyped-call]
     return y
@@ -67,7 +79,28 @@ def tune_layers(x: Tensor, weights: Tensor, config: str) -> None:
             tune(both_passes)
 
 
-layers = torch.library.custom_op("rawkernels::layers", _passes.forward, mutates_args=())
+def _checking_offsets(
+    x: Tensor,
+    weights: Tensor,
+    mask: Tensor | None,
+    offsets: Tensor | None,
+    key: Tensor | None,
+    config: str,
+    max_length: int,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor]:
+    """Anyone can call a registered operator. Reading offsets waits for the device, so `_Direct` does not."""
+    if offsets is not None and _passes.prepare(x, weights, mask, offsets, key, config, max_length, False):
+        starts = offsets.tolist()
+        lengths = [end - start for start, end in itertools.pairwise(starts)]
+        if starts[:1] != [0] or sum(lengths) != len(x) or min(lengths) < 0 or max(lengths) > max_length:
+            raise ValueError(
+                f"offsets: got {reprlib.repr(starts)}, expected 0 to {len(x)} in steps of 0 to {max_length}"
+            )
+    return _passes.forward(x, weights, mask, offsets, key, config, max_length, for_backward)
+
+
+layers = torch.library.custom_op("rawkernels::layers", _checking_offsets, mutates_args=())
 layers_backward = torch.library.custom_op("rawkernels::layers_backward", _passes.backward, mutates_args=())
 
 
@@ -108,6 +141,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, dy: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if dy is None:
         return (None,) * 8
+    _refuse_forward_mode()
     saved, x, *rest = ctx.saved_tensors
     # Only the operator raises if someone goes on to ask for a second derivative.
     backward: Any = layers_backward if torch.is_grad_enabled() or _is_watched(dy, x) else _passes.backward
@@ -124,6 +158,7 @@ def _is_watched(first: Tensor, second: Tensor) -> bool:
         or type(first) is not Tensor
         or type(second) is not Tensor
         or first.is_meta
+        or not torch._C._has_storage(first)  # a batch of gradients
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()

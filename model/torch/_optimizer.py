@@ -1,5 +1,7 @@
 """What the fused optimizers share: state, checkpoints, GradScaler and the order of a step."""
 
+import itertools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +12,9 @@ from rawkernels._checks import as_flag, as_number, check_shape
 from rawkernels._records import Array, Update
 
 from .._optimizers import checked_update
-from ._tensors import as_array
-from ._update_plan import FIELDS, Part, UpdatePlan, with_gradients
-
-_NARROW = torch.float16, torch.bfloat16
+from ._tensors import as_array, check_memory, check_strided, explain_lack_of_memory
+from ._update_memory import NARROW, check_parameter
+from ._update_plan import FIELDS, Member, Part, UpdatePlan
 
 
 def _scalar(part: Part, value: Tensor | None) -> Array | None:
@@ -58,6 +59,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.master_weights = as_flag("master_weights", master_weights)
         self._plan: UpdatePlan | None = None
         self._planned_for: object = None
+        self._stepping = threading.Lock()
         super().__init__(params, defaults)
         for group in self.param_groups:
             self._update(group)
@@ -69,6 +71,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._plan = self._planned_for = None
+        vars(self).setdefault("_stepping", threading.Lock())
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
@@ -91,7 +94,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # State
 
     def _state_types(self, param: Tensor, group: Mapping[str, Any]) -> dict[str, torch.dtype]:
-        narrow = param.dtype in _NARROW
+        narrow = param.dtype in NARROW
         moments = torch.float32 if narrow and self.fp32_moments else param.dtype
         types = {"step": torch.float32, "exp_avg": moments, "exp_avg_sq": moments}
         if group.get("amsgrad"):
@@ -102,27 +105,23 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _complete_state(
         self, name: str, param: Tensor, group: Mapping[str, Any], state: dict[str, Any]
-    ) -> tuple[str, ...]:
-        """Create what `state` lacks, and bring the rest to the parameter's device and our types."""
+    ) -> dict[str, Tensor]:
+        """Create what `state` lacks, bring the rest to the parameter's device and our types, and list it."""
         types = self._state_types(param, group)
         for key, dtype in types.items():
-            value = state.get(key)
-            if key == "step":
-                if not (isinstance(value, Tensor) and (value.dtype, value.device) == (dtype, param.device)):
-                    state[key] = torch.full(
-                        (), 0.0 if value is None else float(value), dtype=dtype, device=param.device
-                    )
+            value, label = state.get(key), f"{key} of {name}"
+            if key == "step" and not isinstance(value, Tensor):
+                count = 0.0 if value is None else as_number(label, value, 0)
+                value = torch.full((), count, dtype=dtype, device=param.device)
             elif value is None:
-                state[key] = (
-                    param.detach().to(dtype)
-                    if key == "master_param"
-                    else torch.zeros_like(param, dtype=dtype)
-                )
+                value = param.detach() if key == "master_param" else torch.zeros_like(param, dtype=dtype)
             else:
-                if value.shape != param.shape:
-                    check_shape(f"{key} of {name}", value, param.shape)
-                state[key] = value.to(param.device, dtype)
-        return tuple(types)
+                check_strided(label, value)
+                if value.numel() != 1 if key == "step" else value.shape != param.shape:
+                    check_shape(label, value, () if key == "step" else param.shape)
+                check_memory(label, value)
+            state[key] = value.to(param.device, dtype)
+        return {key: state[key] for key in types}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from our checkpoint, or one of torch.optim.Adam or AdamW, Apex or DeepSpeed."""
@@ -166,36 +165,49 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     # A step
 
+    def _members(self) -> list[Member]:
+        found = [
+            (f"param_groups[{i}]['params'][{k}]", i, param, param.grad)
+            for i, group in enumerate(self.param_groups)
+            for k, param in enumerate(group["params"])
+            if param.grad is not None
+        ]
+        for name, _, param, grad in found:
+            check_parameter(name, param, grad)
+        members = []
+        for name, i, param, grad in found:
+            state = self._complete_state(name, param, self.param_groups[i], self.state[param])
+            if (master := state.get("master_param")) is not None:  # values that were set since then win
+                master.copy_(master.where(master.to(param.dtype) == param, param.detach()))
+            members.append(Member(name, i, param, grad, state))
+        return members
+
     def _current_plan(self) -> tuple[UpdatePlan, list[Tensor]]:
-        params: list[Tensor] = []
-        grads: list[Tensor] = []
-        counts = []
-        for group in self.param_groups:
-            group_params, group_grads = with_gradients(group["params"])
-            params += group_params
-            grads += group_grads
-            counts.append(len(group_params))
+        """The plan and its gradients."""
+        groups = self.param_groups
+        params = (
+            groups[0]["params"] if len(groups) == 1 else [*itertools.chain(*(g["params"] for g in groups))]
+        )
         options = (
-            counts,
-            [group.get("amsgrad") for group in self.param_groups],
+            [(len(g["params"]), g.get("amsgrad")) for g in groups],
             self.fp32_moments,
             self.master_weights,
         )
-        if (
-            self._plan is None
-            or options != self._planned_for
-            or not self._plan.follow(params, grads, self.state)
-        ):
-            self._plan = None
-            for param, grad in zip(params, grads, strict=True):
-                _check_parameter(param, grad)
-            places = [i for i, count in enumerate(counts) for _ in range(count)]
-            groups = [
-                (i, self._complete_state("a parameter", param, self.param_groups[i], self.state[param]))
-                for i, param in zip(places, params, strict=True)
-            ]
-            self._plan, self._planned_for = UpdatePlan(params, grads, self.state, groups), options
-        return self._plan, params
+        plan = self._plan if options == self._planned_for else None
+        if plan is not None and (grads := plan.follow(params, self.state)) is not None:
+            return plan, grads
+        self._plan, members = None, self._members()
+        self._plan, self._planned_for = UpdatePlan(params, members, self.state), options
+        return self._plan, [member.grad for member in members]
+
+    def _state_size(self) -> int:
+        return sum(
+            dtype.itemsize * (1 if key == "step" else param.numel())
+            for group in self.param_groups
+            for param in group["params"]
+            if param.grad is not None
+            for key, dtype in self._state_types(param, group).items()
+        )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -204,8 +216,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        try:
+            with self._stepping:
+                self._step()
+        except (RuntimeError, MemoryError) as error:
+            explain_lack_of_memory(
+                error,
+                f"{type(self).__name__} needs {self._state_size():,} bytes for its state",
+                "Lower the batch size or freeze parameters; for 16-bit ones, turn off master_weights"
+                " or fp32_moments",
+            )
+            raise
+        return loss
+
+    def _step(self) -> None:
         settings = [self._update(group) for group in self.param_groups]
-        plan, params = self._current_plan()
+        plan, _held_gradients = self._current_plan()  # another thread may call zero_grad
         updates = []
         for part in plan.parts:
             lr = self.param_groups[part.group]["lr"]
@@ -222,28 +248,5 @@ class FusedOptimizer(torch.optim.Optimizer):
                 tensor.copy_(stand_in)
             part.staged.clear()
             part.written.clear()
-        torch.autograd.graph.increment_version(params)
-        return loss
-
-
-def _check_parameter(param: Tensor, grad: Tensor) -> None:
-    if param.layout != torch.strided or grad.layout != torch.strided:
-        raise RuntimeError(
-            "params: got a sparse gradient, expected dense ones; torch.optim.SparseAdam takes those"
-        )
-    for tensor in param, grad:
-        if tensor.dtype not in (torch.float32, torch.float64, *_NARROW) or (
-            tensor.dtype == torch.float64 and not tensor.is_cpu
-        ):
-            raise TypeError(
-                f"params: got dtype {tensor.dtype}, expected float32, float16 or bfloat16 on {tensor.device}"
-            )
-        if tensor.numel() and not tensor.data_ptr():
-            raise TypeError(
-                f"params: got a {type(tensor).__name__} without memory of its own, expected a plain tensor"
-            )
-    if (grad.shape, grad.device) != (param.shape, param.device):
-        raise ValueError(
-            f"params: got a gradient of shape {list(grad.shape)} on {grad.device},"
-            f" expected {list(param.shape)} on {param.device}"
-        )
+        torch.autograd.graph.increment_version(plan.params)
+        plan.note_versions()

@@ -6,6 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rawkernels._rounding import round_up
+
+from ._tensors import capturing
+
 IGNORED_LABEL = -100
 
 
@@ -40,7 +44,7 @@ def read_batch(mask: Tensor | None, token_labels: Tensor | None, skip_padding: b
         mask = mask != 0
     can_pack = skip_padding and mask is not None and mask.ndim == 2
     device = next((tensor.device for tensor in (mask, token_labels) if tensor is not None), None)
-    if device is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if device is None or capturing(device):
         return Batch(mask=mask)
     flags = [mask] if can_pack and mask is not None else []
     if token_labels is not None:
@@ -66,5 +70,5 @@ def read_batch(mask: Tensor | None, token_labels: Tensor | None, skip_padding: b
     rows, lengths = np.flatnonzero(real), real.sum(axis=1)
     filler = -len(rows) % step
     offsets = upload(np.cumsum([0, *lengths, filler]), torch.int32)
-    longest = -(-int(lengths.max()) // step) * step
+    longest = round_up(int(lengths.max()), step)
     return Batch(Packing(upload(np.pad(rows, (0, filler))), len(rows), offsets, longest), None, scored)

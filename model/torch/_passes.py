@@ -13,11 +13,16 @@ from .._binding import Layout, gap_after, parse_config, weight_offsets
 from .._layer_memory import layer_extent
 from .._masks import mask_form
 from ._launch import Problem, launch
-from ._tensors import backend_for, numpy_dtype, plain
+from ._tensors import backend_for, explain_lack_of_memory, numpy_dtype, plain
 
 # Gaps between saved buffers are never written. Up to this size they are cleared, so that tools which
 # compare an operator's outputs see equal bytes; beyond it that would cost real time.
 _CLEARED_BYTES = 2**22
+
+_MASK_TYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint16, torch.uint32, torch.uint64, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
 
 
 class _Kind(NamedTuple):
@@ -69,8 +74,9 @@ def _prepare(
             continue
         if given.device != x.device:
             raise ValueError(f"{name}: got a tensor on {given.device}, expected hidden_states' {x.device}")
-        if given.dtype.is_complex or expected not in (None, given.dtype):
-            raise TypeError(f"{name}: got dtype {given.dtype}, expected {expected or 'real numbers'}")
+        if given.dtype not in ({expected} if expected else _MASK_TYPES):
+            wanted = expected or "bools, integers, or floats of 16 bits or more"
+            raise TypeError(f"{name}: got dtype {given.dtype}, expected {wanted}")
         if shape is not None:
             check_shape(name, given, shape)
 
@@ -89,6 +95,17 @@ def _prepare(
     return Problem(layout, form, extent.tokens, sequences, length, key is not None)
 
 
+def _explain(error: Exception, problem: Problem, which: str, size: int) -> None:
+    """`size` is the bytes of the pass's results."""
+    layout = problem.layout
+    explain_lack_of_memory(
+        error,
+        f"The {which} pass of {layout.layers} fused layer(s) on {problem.tokens:,} tokens"
+        f" needs {size + layout.scratch.size:,} bytes",
+        "Lower the batch size or the sequence length, compute in 16 bits, or checkpoint activations",
+    )
+
+
 def forward(
     x: Tensor,
     weights: Tensor,
@@ -105,12 +122,17 @@ def forward(
     `Attention`, whose values are trusted. `key` is int32[2]; None turns dropout off.
     """
     problem = prepare(x, weights, mask, offsets, key, config, max_length, for_backward)
-    y, size = x.new_empty(x.shape), problem.saved_size if problem else 0
+    if problem is None:
+        return x.new_empty(x.shape), x.new_empty(0, dtype=torch.uint8)
+    size = problem.saved_size
     cleared = 0 < size <= _CLEARED_BYTES
-    saved = (x.new_zeros if cleared else x.new_empty)(size, dtype=torch.uint8)
-    if problem:
-        tensors = plain(x), plain(weights), saved, y
+    try:
+        y, saved = x.new_empty(x.shape), (x.new_zeros if cleared else x.new_empty)(size, dtype=torch.uint8)
+        tensors = plain("hidden_states", x), plain("weights", weights), saved, y
         launch(problem, mask, offsets, key, tensors, read=range(3 if cleared else 2), written=(2, 3))
+    except (RuntimeError, MemoryError) as error:
+        _explain(error, problem, "forward", x.nbytes + size)
+        raise
     return y, saved
 
 
@@ -128,13 +150,25 @@ def backward(
     """The gradients of `x` and `weights`."""
     problem = prepare(x, weights, mask, offsets, key, config, max_length, True)
     check_shape("dy", dy, x.shape)
-    dx = x.new_empty(x.shape)
     if problem is None:
-        return dx, weights.new_zeros(weights.shape)
-    layout = problem.layout
-    check_shape("saved", saved, (problem.saved_size,))
-    has_gaps = gap_after(layout.config.hidden_size) or gap_after(layout.config.intermediate_size)
-    dweights = (weights.new_zeros if has_gaps else weights.new_empty)(weights.shape)
-    tensors = plain(x), plain(weights), plain(saved), plain(dy.to(x.dtype)), dx, dweights
-    launch(problem, mask, offsets, key, tensors, read=(0, 1, 2, 3, 5)[: 5 if has_gaps else 4], written=(4, 5))
+        return x.new_empty(x.shape), weights.new_zeros(weights.shape)
+    if not saved.numel():
+        raise RuntimeError("saved: got nothing, as from a graph that was traced without gradients")
+    if (saved.shape, saved.dtype, saved.device) != ((problem.saved_size,), torch.uint8, x.device):
+        raise ValueError(
+            f"saved: got {saved.numel()} values of {saved.dtype} on {saved.device},"
+            f" expected the {problem.saved_size} bytes that forward kept on {x.device}"
+        )
+    sizes = problem.layout.config
+    has_gaps = gap_after(sizes.hidden_size) or gap_after(sizes.intermediate_size)
+    try:
+        dx = x.new_empty(x.shape)
+        dweights = (weights.new_zeros if has_gaps else weights.new_empty)(weights.shape)
+        inputs = plain("hidden_states", x), plain("weights", weights), plain("saved", saved)
+        tensors = *inputs, plain("dy", dy.to(x.device, x.dtype)), dx, dweights
+        read = (0, 1, 2, 3, 5) if has_gaps else (0, 1, 2, 3)
+        launch(problem, mask, offsets, key, tensors, read, written=(4, 5))
+    except (RuntimeError, MemoryError) as error:
+        _explain(error, problem, "backward", x.nbytes + weights.nbytes)
+        raise
     return dx, dweights

@@ -4,13 +4,14 @@ Layers are read on every call, so later changes to a model are either followed o
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
 from .._binding import config_text
-from .._layer_config import LayerConfig
+from .._layer_config import LayerConfig, parameter_shapes
 
 _GELU_FORMS = {
     "GELUActivation": "erf",
@@ -65,6 +66,13 @@ def _config(*fields: Any) -> str:
     return config_text(LayerConfig(*sizes_and_rates, pre_layer_norm=False, gelu=gelu))  # type: ignore[misc]
 
 
+@functools.cache
+def _shapes(hidden: int, inner: int) -> list[tuple[int, ...]]:
+    """Of the blocks in `LayerReading.parameters`."""
+    _, _, *rest = parameter_shapes(LayerConfig(hidden, 1, inner)).values()
+    return [*[(hidden, hidden)] * 3, *[(hidden,)] * 3, *rest]
+
+
 def read_layer(name: str, layer: Any) -> LayerReading:
     for path, module in _descendants(name, layer):
         kind = type(module)
@@ -79,9 +87,9 @@ def read_layer(name: str, layer: Any) -> LayerReading:
     gelu = _GELU_FORMS.get(type(activation).__name__)
     if gelu is None:
         refuse("hidden_act", repr(activation), "a form of GELU")
-    rates = [site.p if site.training else 0.0 for site in (attention.dropout, first.dropout, last.dropout)]
+    rates = [site.dropout.p if site.dropout.training else 0.0 for site in (first, last)]
     norms = first.LayerNorm, last.LayerNorm
-    if rates[1] != rates[2] or norms[0].eps != norms[1].eps:
+    if rates[0] != rates[1] or norms[0].eps != norms[1].eps:
         refuse(name, "two hidden dropout rates or two norm epsilons", "one of each")
 
     projections = attention.query, attention.key, attention.value
@@ -91,7 +99,16 @@ def read_layer(name: str, layer: Any) -> LayerReading:
     if any(block is None for blocks in parameters for block in blocks):
         refuse(name, "a module without a bias or a gain", "both")
     inner, hidden = parameters[6][0].shape
-    heads = attention.num_attention_heads
-    if heads * attention.attention_head_size != hidden:
+    heads, head_size = attention.num_attention_heads, attention.attention_head_size
+    if heads * head_size != hidden:
         refuse(name, "pruned heads", "heads that fill the hidden size")
-    return LayerReading(_config(hidden, heads, inner, *rates[:2], norms[0].eps, gelu), any(rates), parameters)
+    if not math.isclose(attention.scaling, head_size**-0.5):
+        refuse(name, f"an attention scaling of {attention.scaling}", "1 / √(head size)")
+    if attention.is_causal:
+        refuse(name, "causal attention", "none")
+    shapes = [block.shape for blocks in parameters for block in blocks]
+    if shapes != _shapes(hidden, inner):  # joined into one flat tensor, they could go unseen
+        refuse(name, f"parameters of shapes {[list(shape) for shape in shapes]}", "ones that fit together")
+    attention_rate = attention.dropout.p if attention.training else 0.0  # it reads only the module's rate
+    config = _config(hidden, heads, inner, attention_rate, rates[0], norms[0].eps, gelu)
+    return LayerReading(config, bool(attention_rate or rates[0]), parameters)

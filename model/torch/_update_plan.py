@@ -1,31 +1,35 @@
 """An optimizer's tensors as tables on their devices, and a cheap test that those are still right.
 
 A step over thousands of small tensors is bound by the host. So each step only rereads addresses and
-layouts, through `map`, which runs no Python for each tensor. All else waits until one has changed.
-State tensors are too many even for that. A change shows in their identities, in the death of a
-storage, or, when all of them are moved at once, in a sample of their addresses.
+layouts, in ways that run no Python for each tensor. All else waits until one has changed.
+An address could also be freed and given to another tensor, so the death of a storage ends a plan too.
 """
 
+import gc
 import itertools
 import operator
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from rawkernels._dtypes import FLOATS
 from rawkernels._records import TENSOR_ROW
 from rawkernels._tables import object_ids
 
-from ._tensors import backend_for, numpy_dtype
+from ._tensors import backend_for, capturing, is_lazy, numpy_dtype
+from ._update_memory import WrittenMemory
 
-_SAMPLE = 64
+State = Mapping[Tensor, Any]
+
 _address = Tensor.data_ptr
-_grad, _bytes = operator.attrgetter("grad"), operator.attrgetter("nbytes")
+_grad, _version = operator.attrgetter("grad"), operator.attrgetter("_version")
 
 #: The field of a row that each key of a parameter's state fills.
 FIELDS = {
@@ -37,16 +41,14 @@ FIELDS = {
 }
 
 
-def with_gradients(params: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    grads = list(map(_grad, params))
-    present = list(map(operator.is_not, grads, itertools.repeat(None)))
-    if all(present):
-        return list(params), grads
-    return list(itertools.compress(params, present)), list(itertools.compress(grads, present))
+class Member(NamedTuple):
+    """A parameter that this step updates."""
 
-
-def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    name: str
+    group: int
+    param: Tensor
+    grad: Tensor
+    state: dict[str, Tensor]  # the entries that the update uses
 
 
 @contextmanager
@@ -84,25 +86,24 @@ def _share_a_layout(tensors: Sequence[Tensor]) -> bool:
 class Part:
     """The parameters of one group that one back end updates, in one launch."""
 
-    def __init__(self, group: int, keys: Sequence[str], params: list[Tensor], states: list[Any]) -> None:
-        self.group, self.params, self.device = group, params, params[0].device
-        self.backend = backend_for(params[0])
-        self.keys = keys
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.group, self.params = members[0].group, [member.param for member in members]
+        self.device, self.backend = self.params[0].device, backend_for(self.params[0])
         self.staged: list[tuple[Tensor, Tensor]] = []  # strided tensors and their contiguous stand-ins
         self.written: list[tuple[Tensor, Tensor]] = []
-        self.rows = np.array(list(map(self._row, params, states)), TENSOR_ROW)
+        self.rows = np.array(list(map(self._row, members)), TENSOR_ROW)
         self._table: Any = None
 
-    def _row(self, param: Tensor, state: Mapping[str, Tensor]) -> tuple[int, ...]:
-        assert param.grad is not None
-        tensors = {"param": param.detach(), "grad": param.grad.detach()}
-        if "master_param" in self.keys:
+    def _row(self, member: Member) -> tuple[int, ...]:
+        param, state = member.param, member.state
+        tensors = {"param": param.detach(), "grad": member.grad.detach()}
+        if "master_param" in state:
             tensors["working"] = tensors["param"]
-        tensors |= {FIELDS[key]: state[key] for key in self.keys if key != "step"}
-        if not _share_a_layout(list(tensors.values())):
+        tensors |= {FIELDS[key]: tensor for key, tensor in state.items() if key != "step"}
+        if any(map(is_lazy, tensors.values())) or not _share_a_layout(list(tensors.values())):
             for field, tensor in tensors.items():
-                if not tensor.is_contiguous():
-                    tensors[field] = tensor.contiguous()
+                if is_lazy(tensor) or not tensor.is_contiguous():
+                    tensors[field] = tensor.clone(memory_format=torch.contiguous_format)
                     (self.staged if field == "grad" else self.written).append((tensor, tensors[field]))
         addresses = [
             _address(tensors[f]) if f in tensors else 0
@@ -124,7 +125,7 @@ class Part:
             self._table = make_table([self])
         return self._table
 
-    def move_gradients(self, addresses: Any) -> None:
+    def move_gradients(self, addresses: NDArray[np.uint64]) -> None:
         self.rows["grad"], self._table = addresses, None
 
 
@@ -133,66 +134,82 @@ def make_table(parts: Sequence[Part]) -> Any:
         return parts[0].backend.tensor_table(np.concatenate([part.rows for part in parts]))
 
 
+def _addresses(tensors: Sequence[Tensor]) -> NDArray[np.uint64]:
+    return np.fromiter(map(_address, tensors), np.uint64, len(tensors))
+
+
+def _entries(state: State) -> list[Any]:
+    """Every parameter's state in one list. It is each dictionary's values, in half the time of a loop."""
+    return gc.get_referents(*state.values())
+
+
 class UpdatePlan:
-    """The parts for some parameters with gradients. `groups` gives each one's group and state keys."""
+    """The parts for those of `params` that have gradients, which are the `members`."""
 
-    def __init__(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        state: Mapping[Tensor, Any],
-        groups: Sequence[tuple[int, tuple[str, ...]]],
-    ) -> None:
-        members: dict[Any, list[int]] = {}
-        for i, (param, group) in enumerate(zip(params, groups, strict=True)):
-            members.setdefault((*group, param.device, backend_for(param)), []).append(i)
-        self.parts = [
-            Part(group, keys, [params[i] for i in places], [state[params[i]] for i in places])
-            for (group, keys, *_), places in members.items()
-        ]
-        self._places = [np.array(places) for places in members.values()]
-        self._check_disjoint()
+    def __init__(self, params: Sequence[Tensor], members: Sequence[Member], state: State) -> None:
+        self.params, grads = [member.param for member in members], [member.grad for member in members]
+        written = {member.name: member.param for member in members}
+        written |= {f"{key} of {m.name}": tensor for m in members for key, tensor in m.state.items()}
+        self._written = WrittenMemory(written, {f"the gradient of {m.name}": m.grad for m in members})
 
-        held = [(param, key) for part in self.parts for param in part.params for key in part.keys]
-        self._sample = held[:: len(held) // _SAMPLE + 1]
+        places: dict[object, list[int]] = {}
+        for i, (_, group, param, _, own) in enumerate(members):
+            places.setdefault((group, *own, param.device, backend_for(param)), []).append(i)
+        self.parts = [Part([members[i] for i in part]) for part in places.values()]
+        self._places = [np.array(part) for part in places.values()]
+
         self._spoiled: list[object] = [part for part in self.parts if part.staged or part.written]
-        self._watchers = [
-            weakref.ref(state[p][key].untyped_storage(), self._spoiled.append) for p, key in held
-        ]
-        self._fingerprint = self._read(params, grads, state)
-        self._grad_addresses = list(map(_address, grads))
+        self._watchers = [weakref.ref(t.untyped_storage(), self._spoiled.append) for t in written.values()]
+        used = set(map(id, written.values()))
+        is_used = [id(entry) in used for entry in _entries(state)]
+        self._is_used = None if all(is_used) else is_used
+        self._idle = [param for param in params if param.grad is None]
+        self._reading = self._read(params, state)
+        # The compiler's test of class, type, device, shape and strides, for many tensors in one call.
+        self._layouts = TensorGuards(*self.params, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._grad_addresses = _addresses(grads)
+        self._grad_sizes = np.array([grad.nbytes for grad in grads], np.uint64)
+        self._grad_item_sizes = np.array([grad.itemsize for grad in grads], np.uint64)
+        self._mastered = [member.param for member in members if "master_param" in member.state]
+        self.note_versions()
 
-    def _check_disjoint(self) -> None:
-        for part in self.parts:
-            rows = np.sort(part.rows[part.rows["size"] > 0], order="param")
-            item_sizes = np.array([dtype.itemsize for dtype in FLOATS])[rows["param_type"]]
-            ends = rows["param"] + (rows["size"] * item_sizes).astype(np.uint64)
-            if (ends[:-1] > rows["param"][1:]).any():
-                raise ValueError(
-                    f"params: got two that share memory in group {part.group}, expected each once"
-                )
+    def note_versions(self) -> None:
+        """From here on, a write to a parameter that has a master copy is somebody else's."""
+        self._versions = list(map(_version, self._mastered))
 
-    def _read(self, params: list[Tensor], grads: list[Tensor], state: Mapping[Tensor, Any]) -> list[object]:
-        """Whatever the rows depend on, but for the gradients' addresses."""
-        return [
-            object_ids(params),
-            list(map(_address, params)),
-            list(map(_bytes, grads)),
-            all(map(Tensor.is_contiguous, grads)) or list(map(Tensor.stride, grads)),
-            object_ids(itertools.chain.from_iterable(map(dict.values, state.values()))),
-            [(_address(state[param][key]), param.dtype) for param, key in self._sample],
-        ]
+    def _read(self, params: Sequence[Tensor], state: State) -> tuple[bytes, ...]:
+        """The state first, so that the parameters are still in the processor's cache for what follows."""
+        entries = _entries(state)
+        if self._is_used is not None:
+            entries = list(itertools.compress(entries, self._is_used))
+        return (
+            _addresses(entries).tobytes(),
+            object_ids(state, len(state)),
+            object_ids(params, len(params)),
+            _addresses(self.params).tobytes(),
+        )
 
-    def follow(self, params: list[Tensor], grads: list[Tensor], state: Mapping[Tensor, Any]) -> bool:
-        """Whether the plan still holds. It follows gradients that have only moved, as most do."""
+    def follow(self, params: Sequence[Tensor], state: State) -> list[Tensor] | None:
+        """The gradients, if the plan still holds. It follows those that have only moved, as most do."""
         try:
-            if self._spoiled or self._read(params, grads, state) != self._fingerprint:
-                return False
-            addresses = list(map(_address, grads))
-        except (KeyError, TypeError, RuntimeError):  # edited state, or a sparse gradient: look closely
-            return False
-        if addresses != self._grad_addresses:
-            self._grad_addresses, column = addresses, np.array(addresses, np.uint64)
+            if self._spoiled or self._read(params, state) != self._reading:
+                return None
+        except (TypeError, RuntimeError):  # an entry is no longer a tensor in memory
+            return None
+        grads = list(map(_grad, self.params))
+        if (
+            not self._layouts.check(*self.params, *grads)
+            or any(map(operator.is_not, map(_grad, self._idle), itertools.repeat(None)))
+            or list(map(_version, self._mastered)) != self._versions
+        ):
+            return None
+        addresses = _addresses(grads)
+        if not np.array_equal(addresses, self._grad_addresses):
+            offsets = np.fromiter(map(Tensor.storage_offset, grads), np.uint64) * self._grad_item_sizes
+            without_memory = self._grad_sizes[addresses == offsets].any()
+            if without_memory or self._written.meets(addresses, addresses + self._grad_sizes):
+                return None
+            self._grad_addresses = addresses
             for part, places in zip(self.parts, self._places, strict=True):
-                part.move_gradients(column[places])
-        return True
+                part.move_gradients(addresses[places])
+        return grads

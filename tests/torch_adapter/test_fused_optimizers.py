@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from closeness import assert_close
+from unit_parameters import assert_all, joined, ones
 
 from rawkernels.model.torch import FusedAdam, FusedLamb
 
@@ -18,22 +19,6 @@ def random_params(device):
     params = [torch.randn(shape, generator=generator).to(device) for shape in SHAPES]
     params[-1] = params[-1].to(memory_format=torch.channels_last)
     return [torch.nn.Parameter(param) for param in params]
-
-
-def joined(tensors):
-    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors])
-
-
-def ones(device, count=1, dtype=torch.float32):
-    """p = g = 1, so that each step takes lr off p."""
-    params = [torch.nn.Parameter(torch.ones(2, dtype=dtype, device=device)) for _ in range(count)]
-    for param in params:
-        param.grad = torch.ones_like(param)
-    return params
-
-
-def assert_all(tensors, value):
-    np.testing.assert_allclose(joined(tensors), value, rtol=1e-5)
 
 
 def through_a_file(state):
@@ -131,41 +116,6 @@ def test_closure_counters_and_versions(device):
     assert [optimizer.state[p]["step"].item() for p in (a, b)] == [2, 1]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
-
-
-def test_changes_behind_its_back_are_noticed(device):
-    (param,) = params = ones(device)
-    optimizer = FusedAdam(params, lr=0.1)
-    optimizer.step()
-    old, param.data = param.data, torch.full_like(param, 5)
-    optimizer.step()
-    assert_all([old, param], [0.9, 0.9, 4.9, 4.9])
-    moment = optimizer.state[param]["exp_avg"]
-    old, moment.data = moment.data, moment.clone()
-    optimizer.step()
-    assert_all([old, moment], [0.19, 0.19, 0.271, 0.271])
-    old, param.grad = param.grad, -param.grad
-    optimizer.step()
-    assert_all([moment], 0.1439)
-    optimizer.state.clear()
-    optimizer.step()
-    assert_all([optimizer.state[param]["exp_avg"]], -0.1)
-
-
-def test_one_of_many_moments_is_swapped_or_replaced(device):
-    params = ones(device, 200)
-    optimizer = FusedAdam(params, lr=0.1)
-    optimizer.step()
-    plan = optimizer._plan
-    for i, expected in enumerate([0.19, 0.271, 0.3439]):
-        assert (optimizer._plan is plan) == (i < 2)
-        state = optimizer.state[params[101]]
-        if i == 1:
-            state["exp_avg"].data = state["exp_avg"].clone()
-        if i == 2:
-            _kept, state["exp_avg"] = state["exp_avg"], state["exp_avg"].clone()
-        optimizer.step()
-        assert_all([state["exp_avg"]], expected)
 
 
 def test_mixed_types_and_master_weights(device):
@@ -273,10 +223,6 @@ def test_bad_input(device):
             FusedAdam(params, **options)
     with pytest.raises(ValueError, match="amsgrad"):
         FusedLamb(params, amsgrad=True)
-    alias = torch.nn.Parameter(param.data[1:])
-    alias.grad = torch.ones_like(alias)
-    with pytest.raises(ValueError, match="share memory"):
-        FusedAdam([param, alias]).step()
     optimizer = FusedAdam(params, lr=0.1)
     optimizer.step()
     param.grad = param.grad.to_sparse()

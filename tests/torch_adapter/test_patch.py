@@ -170,6 +170,8 @@ def test_dropout_follows_the_modules(device):
     model.bert.encoder.layer[1].attention.self.dropout.p = 0.5
     assert model(**batch).loss != model(**batch).loss
     assert model.eval()(**batch).loss == model(**batch).loss
+    model.bert.encoder.layer[1].attention.self.dropout.train()  # Transformers asks the attention's own mode
+    assert model(**batch).loss == model(**batch).loss
 
 
 def test_saving_copying_and_calling_conventions(device, tmp_path, calls):
@@ -264,6 +266,29 @@ def test_other_models_are_refused():
 def test_arguments_are_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"cannot honour {name}"):
         patch(make_model("cpu"))(torch.tensor([[5, 6, 7]]), **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda layer: setattr(layer.attention.self, "scaling", 1 / 16), "scaling of 0.0625"),
+        (lambda layer: setattr(layer.attention.self, "is_causal", True), "causal attention"),
+        (lambda layer: setattr(layer.output.dense, "weight", layer.intermediate.dense.weight), "shapes"),
+    ],
+    ids=["scaling", "causal", "transposed"],
+)
+def test_later_changes_to_a_layer_are_refused_not_ignored(change, said):
+    model = patch(make_model("cpu"))
+    change(model.bert.encoder.layer[1])
+    with pytest.raises(ValueError, match=rf"layer\.1: got .*{said}"):
+        model(**make_batch("cpu"))
+
+
+def test_shared_layers_and_tied_parameters(device):
+    model = make_model(device)
+    layers = model.bert.encoder.layer
+    layers[2], layers[1].attention.self.key.weight = layers[0], layers[1].attention.self.query.weight
+    assert_like_unpatched(model, make_batch(device))
 
 
 def test_later_hooks_and_adapters_are_refused_not_skipped():

@@ -12,12 +12,6 @@ from torch_tensors import assert_tensors_close
 from rawkernels.model.torch._operator import flatten_weights
 
 
-@pytest.fixture
-def batch(device):
-    x, dy = torch.randn(2, 3, 7, 16, device=device)
-    return x, dy, torch.randn(3, 1, 1, 7, device=device)
-
-
 def seeded(*arguments, **options):
     torch.manual_seed(7)
     return step(*arguments, **options)
@@ -109,13 +103,6 @@ def test_inference_keeps_nothing(device, batch):
         y = layer(batch[0])
     with torch.inference_mode():
         assert torch.equal(layer(batch[0]), y) and not kept
-
-
-def test_a_second_derivative_is_refused(device, batch):
-    x = batch[0].clone().requires_grad_()
-    (dx,) = torch.autograd.grad(make_layer(device)(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="layers_backward"):
-        dx.sum().backward()
 
 
 @pytest.mark.gpu
