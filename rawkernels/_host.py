@@ -21,8 +21,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class _Relabelled:
-    """Exports bfloat16 as uint16, because NumPy refuses DLPack's code for it."""
+class Relabelled:
+    """Exports bfloat16 as uint16, because NumPy and dpnp refuse DLPack's code for it."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -36,7 +36,7 @@ class _Relabelled:
         name = _capsule_name(capsule)
         address = _capsule_pointer(capsule, name)
         if name == _VERSIONED and ctypes.c_uint32.from_address(address).value != 1:
-            return capsule  # another major version has another layout, and is NumPy's to refuse
+            return capsule  # another major version has another layout, which the consumer refuses
         code = ctypes.c_uint8.from_address(address + _TYPE_CODE_OFFSETS[name])
         if code.value == _BFLOAT:
             code.value, self.was_bfloat16 = _UNSIGNED, True
@@ -67,7 +67,7 @@ def borrow_host(array: Any) -> NDArray[Any] | None:
         return np.asarray(array)
     if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] not in DLPACK_HOST:
         return None
-    source = _Relabelled(detached(array))
+    source = Relabelled(detached(array))
     result = np.from_dlpack(source)
     return result.view(BFLOAT16) if source.was_bfloat16 else result
 
