@@ -1,7 +1,6 @@
 """Memory, streams and graphs for the CUDA back end. Work goes to CuPy's current stream."""
 
 import math
-import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -12,9 +11,9 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from .._checks import as_choice
+from .._checks import as_allocation, as_choice, locate
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
-from .._host import as_host, detached
+from .._host import DLPACK_CUDA, detached
 from .._operations import Operations
 from .._records import Array, Extent
 from . import attention, profile
@@ -24,12 +23,10 @@ from .errors import explained, free_memory, is_out_of_memory
 from .operations import CudaOperations, scratch_size
 from .product_kernels import candidates
 from .products import Product, Times
-from .stream import current_stream, external_stream, is_capturing
+from .stream import Place, current_stream, external_stream, is_capturing
 from .tensor_table import TensorTable
 from .timeline import Launch
 from .upload import Uploader
-
-_DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
 class _Recording:
@@ -74,14 +71,13 @@ class CudaBackend:
         return f"<{self.spec} back end on {self.device}, with the sm_{self._gpu.properties.family} kernels>"
 
     def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        sizes, kind, size = as_allocation(shape, dtype)
         with self._gpu:
             try:
-                return cupy.ndarray(sizes, as_dtype(dtype))
+                return cupy.ndarray(sizes, kind)
             except (MemoryError, runtime.CUDARuntimeError) as error:  # the second without CuPy's pool
                 if not is_out_of_memory(error):
                     raise
-                size = math.prod(sizes) * as_dtype(dtype).itemsize
                 raise MemoryError(f"Could not allocate {size:,} bytes on {free_memory()}") from None
 
     def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
@@ -91,26 +87,16 @@ class CudaBackend:
         return array
 
     def asarray(self, array: object, dtype: object = None) -> Array:
-        here = self.borrow(array)
-        if here is None:
-            host = as_host(array)
-            if host is None:
-                where = getattr(array, "device", "another device")
-                raise ValueError(
-                    f"array: got an array on {where}, expected one on {self.spec} or on the host"
-                )
-            host = np.asarray(host, host.dtype.newbyteorder("=") if dtype is None else as_dtype(dtype))
-            if host.dtype.kind not in "biuf" and host.dtype != BFLOAT16:
-                raise TypeError(f"array: got dtype {host.dtype}, expected real numbers")
-            out = self.empty(host.shape, host.dtype)
-            self.upload(host, out)
-            return out
-        wanted = here.dtype if dtype is None else as_dtype(dtype)
-        if wanted == here.dtype and here.flags.c_contiguous:
-            return here
-        out = self.empty(here.shape, wanted)
-        with self.operations() as ops:
-            ops.copy(here, out)
+        given, on_device = locate(self, "array", array)
+        wanted = given.dtype if dtype is None else as_dtype(dtype)
+        if on_device and wanted == given.dtype and given.flags.c_contiguous:
+            return given
+        out = self.empty(given.shape, wanted)
+        if on_device:
+            with self.operations() as ops:
+                ops.copy(given, out)
+        else:
+            self.upload(given.astype(wanted, copy=False), out)
         return out
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
@@ -134,7 +120,7 @@ class CudaBackend:
         if not hasattr(array, "__dlpack_device__"):
             return None
         kind, index = array.__dlpack_device__()
-        if kind not in _DLPACK_CUDA or index != self._index:
+        if kind not in DLPACK_CUDA or index != self._index:
             return None
         with self._gpu:
             return cupy.from_dlpack(detached(array))
@@ -174,15 +160,11 @@ class CudaBackend:
         return _Recording(self._gpu, work)
 
     def follow(self, earlier: Any) -> Any:
-        stream = cupy.cuda.get_current_stream(self._index)
-        if earlier is not None and earlier.ptr != stream.ptr:
+        place = Place.current(self._index)
+        if earlier is not None and earlier != place:
             with self._gpu:
-                # A capture may not be tied to work outside it.
-                if not (is_capturing(stream.ptr) or is_capturing(earlier.ptr)):
-                    done = cupy.cuda.Event(disable_timing=True)
-                    runtime.eventRecord(done.ptr, earlier.ptr)
-                    runtime.streamWaitEvent(stream.ptr, done.ptr)
-        return stream
+                place.wait_for(earlier)
+        return place
 
     @contextmanager
     def on_stream(self, stream: int) -> Iterator[None]:

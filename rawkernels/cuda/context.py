@@ -26,6 +26,11 @@ def _primary_context(number: int) -> Any:
     return context
 
 
+def _set_context(context: Any) -> None:
+    (status,) = driver.cuCtxSetCurrent(context)
+    check(status, "changing the current GPU")
+
+
 def make_current(number: int) -> Any:
     """Returns what `restore` takes."""
     try:
@@ -38,13 +43,13 @@ def make_current(number: int) -> Any:
         raise
     status, previous = driver.cuCtxGetCurrent()
     check(status, "asking for the current context")
-    check(*driver.cuCtxSetCurrent(_primary_context(number)), f"making cuda:{number} current")
+    _set_context(_primary_context(number))
     return previous
 
 
 def restore(previous: Any) -> None:
     if previous is not None:
-        check(*driver.cuCtxSetCurrent(previous), "returning to the caller's GPU")
+        _set_context(previous)
 
 
 @contextmanager

@@ -99,6 +99,15 @@ def test_the_driver_compiles_ptx(cuda, monkeypatch):
     assert backend.to_numpy(backend.asarray([1.0, 2.0])).tolist() == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("kind", "offset", "error"), [("complex64", 0, TypeError), ("float32", 2, ValueError)]
+)
+def test_arrays_that_no_kernel_can_load_are_refused(kind, offset, error, monkeypatch):
+    backend = DryBackend(80, monkeypatch)
+    with pytest.raises(error, match="array: got"):
+        backend.asarray(backend.wrap(4096 + offset, (4,), np.dtype(kind), None))
+
+
 def test_one_profile_or_tuning_at_a_time(monkeypatch):
     backend = DryBackend(80, monkeypatch)
     with pytest.raises(RuntimeError, match="profiled or tuned already"):

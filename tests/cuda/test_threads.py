@@ -9,6 +9,7 @@ import pytest
 from closeness import assert_same_bits
 from cupy.cuda import runtime
 
+from rawkernels.cuda.profile import _DELAY
 from rawkernels.cuda.stream import is_capturing
 from rawkernels.model import LayerConfig, TransformerLayer
 
@@ -128,6 +129,28 @@ def test_a_recording_joins_the_callers_capture(cuda):
         assert not cuda.to_numpy(out).any()
         graph.launch(stream)
         assert_same_bits("out", cuda.to_numpy(out), VALUES)
+
+
+@pytest.mark.parametrize(
+    "stream", [cupy.cuda.Stream, lambda: cupy.cuda.Stream.ptds], ids=["new", "per thread"]
+)
+def test_work_follows_another_threads(cuda, stream):
+    x, middle, out = cuda.asarray(VALUES), cuda.zeros(VALUES.size), cuda.zeros(VALUES.size)
+
+    def copy(source, target, earlier, delay):
+        with stream():
+            place = cuda.follow(earlier)
+            with cuda.operations() as ops:
+                ops.launch(_DELAY, 1, delay)
+                ops.copy(source, target)
+        return place
+
+    cuda.synchronize()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        place = first.submit(copy, x, middle, None, 100_000_000).result(60)
+        second.submit(copy, middle, out, place, 0).result(60)
+        cuda.synchronize()
+    assert_same_bits("out", cuda.to_numpy(out), VALUES)
 
 
 def test_an_address_that_is_used_again_for_another_shape(cuda):
