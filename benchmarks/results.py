@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rawkernels._files import writing
+
 from .plan import Case, Row
 
 #: By case: "date", "device", "versions" and "sides", which holds each side's facts.
@@ -33,10 +35,8 @@ def load(path: Path) -> Results:
 def merge(path: Path, results: Results) -> Results:
     """Add to the file. A case is replaced whole, so its sides always come from one run."""
     merged = (load(path) if path.exists() else {}) | results
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(merged, indent=1, sort_keys=True) + "\n")
-    partial.replace(path)
+    with writing(path, "w") as file:
+        file.write(json.dumps(merged, indent=1, sort_keys=True) + "\n")
     return merged
 
 
