@@ -14,6 +14,16 @@ from rawkernels._dtypes import as_dtype
 
 CHOSEN = [name.strip() for name in os.environ.get("RAWKERNELS_TEST_BACKENDS", "").split(",") if name.strip()]
 
+# These take longest. They go first, so that parallel workers end together.
+LONGEST = (
+    "test_compile",
+    "test_notebooks",
+    "test_data_parallel",
+    "test_wheel",
+    "test_benchmarks",
+    "test_train",
+)
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: too heavy for a CPU, so run only on the CUDA back end")
@@ -26,6 +36,8 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if too_heavy(item)])
     items[:] = [item for item in items if not too_heavy(item)]
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 @functools.cache

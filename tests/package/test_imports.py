@@ -13,6 +13,8 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+LISTS = PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()
+REQUIREMENTS = [Requirement(line) for lines in LISTS for line in lines]
 
 WATCH_IMPORT = """
 import importlib, sys
@@ -34,9 +36,8 @@ def reached_by_importing(module):
     return set(subprocess.check_output(command, text=True).split()) & (FRAMEWORKS | DEVICES)
 
 
-@pytest.mark.parametrize("module", ["rawkernels", "rawkernels.model"])
-def test_no_framework_is_imported_and_no_device_touched(module):
-    assert reached_by_importing(module) == set()
+def test_no_framework_is_imported_and_no_device_touched():
+    assert reached_by_importing("rawkernels.model._cli") == set()  # and so both packages above it
 
 
 def test_an_adapter_imports_its_own_framework_alone():
@@ -55,8 +56,7 @@ def imported_by(path):
 
 
 def test_whatever_the_source_and_the_tests_import_is_declared():
-    lists = PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()
-    declared = {canonicalize_name(Requirement(line).name) for lines in lists for line in lines}
+    declared = {canonicalize_name(each.name) for each in REQUIREMENTS}
     paths = [path for folder in ("rawkernels", "model", "tests") for path in (ROOT / folder).rglob("*.py")]
     modules = {name.partition(".")[0] for path in paths for name in imported_by(path)}
     helpers = {path.stem for path in (ROOT / "tests").rglob("*.py")}
@@ -67,3 +67,10 @@ def test_whatever_the_source_and_the_tests_import_is_declared():
         if module in providers and not declared & set(map(canonicalize_name, providers[module]))
     }
     assert undeclared == set()
+
+
+def test_every_requirement_has_a_lower_bound():
+    requirements = [each for each in REQUIREMENTS if each.name != "rawkernels"]
+    assert [
+        each.name for each in requirements if not {">=", "=="} & {s.operator for s in each.specifier}
+    ] == []

@@ -1,24 +1,41 @@
-"""The Python snippets of the README and the docs run, each page's in order and in one namespace."""
+"""The snippets of the README and the docs run, each page's in order.
 
+Python runs as it stands. A `rawkernels` command runs for two steps, with a tiny model for each on the hub.
+Commands that install, test or benchmark are only checked to name what exists.
+"""
+
+import importlib.util
+import io
+import json
 import re
+import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
 from tiny_bert import checkpoint
-from training_runs import labelled_rows, write_csv
+from training_runs import labelled_rows, small_run, write_csv
+
+import rawkernels as rk
+from rawkernels.model import _hub, train
+from rawkernels.model._cli import main
+from rawkernels.model._training.settings import SIZES
 
 ROOT = Path(__file__).parents[2]
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+PAGES = ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))
 
 
-def snippets(page):
+def snippets(page, language="python"):
     """Each is moved down to its own line, so that a traceback points into the page."""
     text = page.read_text()
-    blocks = re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    blocks = re.finditer(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if snippets(page)]
+def pages_with(language):
+    pages = [page for page in PAGES if snippets(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def readers_own():
@@ -30,8 +47,8 @@ def readers_own():
     return {"model": transformers.BertModel(config), "batches": [transformers.BatchEncoding(batch)]}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs(page, tmp_path, monkeypatch):
+@pages_with("python")
+def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
     code = "".join(snippets(page))
     if MODEL in code:
         checkpoint(MODEL)
@@ -44,3 +61,68 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     write_csv(tmp_path / "tickets.csv", ["text", "label"], labelled_rows(30))
     for snippet in snippets(page):
         exec(compile(snippet, page, "exec"), names)
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    settings = small_run(tmp_path_factory.mktemp("hub"), max_steps=1, max_length=None)
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "num_hidden_layers": 1}
+    settings["config"].write_text(json.dumps({"model_type": "bert", **sizes}))
+    return Path(train(**settings)["out"])
+
+
+@pytest.fixture
+def readers_files(stand_in, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("RAWKERNELS_BACKEND", "numpy")
+    monkeypatch.setattr(_hub, "download", lambda *_, **__: stand_in)
+    monkeypatch.setitem(SIZES, "base", (1, 64))
+    rows = list(labelled_rows(120))
+    for name in "tickets.csv", "new-tickets.csv", "new.csv":
+        write_csv(tmp_path / name, ["text", "label"], rows[:12])
+    for name in "pairs.tsv", "dev.tsv":
+        Path(name).write_text("premise\thypothesis\tlabel\napple\tpear\tyes\napple\tsalt\tno\n")
+    Path("data.csv").write_text(Path("tickets.csv").read_text())
+    Path("corpus").mkdir()
+    for name in "corpus/a.txt", "texts.txt":
+        Path(name).write_text("\n".join(text for text, _ in rows))
+
+
+def run_rawkernels(words, capsys):
+    if "--backend" in words:
+        try:
+            rk.get_backend(words[words.index("--backend") + 1])
+        except rk.BackendUnavailableError as error:
+            pytest.skip(str(error))
+    status = main([*words, "--max-steps", "2"] if words[0] == "train" else words)
+    said = capsys.readouterr().err
+    assert status == 0 or ("--pin" in words and "expected cuda" in said), said
+
+
+def check_names(words):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    match words:
+        case ["pip", "install", *rest]:
+            (named,) = re.findall(r"\.\[(.*?)\]", " ".join(rest))
+            assert set(named.split(",")) <= set(extras)
+        case ["python", "-m", module, *_]:
+            assert importlib.util.find_spec(module)
+        case ["pytest", *rest] | ["./rk", "test", *rest] | ["jupyter", "lab", *rest]:
+            assert all((ROOT / word).exists() for word in rest if "/" in word)
+        case [program, *_]:
+            assert (ROOT / program).is_file(), f"{program} is neither run nor checked here"
+
+
+@pages_with("sh")
+def test_the_commands_of_a_page_run(page, readers_files, monkeypatch, capsys):
+    for line in "".join(snippets(page, "sh")).splitlines():
+        # Ranks have tests of their own.
+        words = shlex.split(re.sub(r"^mpiexec -n \d+ |^(\w+=\S+ )+", "", line), comments=True)
+        if words[:1] == ["echo"]:
+            monkeypatch.setattr("sys.stdin", io.StringIO(words[1]))
+            words = words[3:]
+        if words[:1] in (["rawkernels"], ["./rk"]) and words[1] != "test":
+            run_rawkernels(words[1:], capsys)
+        else:
+            check_names(words)

@@ -34,7 +34,7 @@ sys.exit(_cli.main())
 
 @pytest.fixture
 def stop(monkeypatch):
-    """Runs until the first checkpoint that it writes, and stops there as Ctrl-C would."""
+    """Runs until the first checkpoint that it writes, and is stopped there by SIGTERM."""
 
     def stop(settings):
         def save_and_signal(*arguments, save=RunFolder.save_checkpoint):
@@ -53,15 +53,17 @@ def contents(folder):
 
 
 def test_sigkill_at_any_moment_changes_no_bit(backend, tmp_path):
-    task = "classify" if backend.name == "numpy" else "mlm"  # processes are slow to start, so share them out
+    # Processes are slow to start, and slower on a device. Saving is the same on all back ends.
+    task, kills = ("classify", 2) if backend.name == "numpy" else ("mlm", 1)
     settings = small_run(tmp_path, task, backend=backend.spec, max_steps=90, resume=True)
     train(**settings | {"out": tmp_path / "unbroken", "cache_dir": tmp_path / "other cache"})
     settings["save_every"], out = 2, settings["out"]
 
-    finish(start(settings, program=("-c", DIE_IN_SECOND_SAVE)), -signal.SIGKILL)
-    assert (out / ".staging" / CHECKPOINT).exists()
+    if backend.name == "numpy":
+        finish(start(settings, program=("-c", DIE_IN_SECOND_SAVE)), -signal.SIGKILL)
+        assert (out / ".staging" / CHECKPOINT).exists()
     moments = random.Random(task)
-    for step in sorted(moments.sample(range(5, 45), 2)):
+    for step in sorted(moments.sample(range(5, 45), kills)):
         process = start(settings)
         wait_for(lambda step=step: steps_logged(out) >= step, process)
         time.sleep(moments.uniform(0, 0.01))
@@ -72,13 +74,12 @@ def test_sigkill_at_any_moment_changes_no_bit(backend, tmp_path):
     assert_same_run(out, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_stops(tmp_path, number):
+def test_ctrl_c_saves_and_stops(tmp_path):
     settings = small_run(tmp_path, max_steps=100_000)
     process, out = start(settings), settings["out"]
     wait_for(lambda: steps_logged(out), process)
-    process.send_signal(number)
-    said = finish(process, 128 + number)
+    process.send_signal(signal.SIGINT)
+    said = finish(process, 130)
     _, position = RunFolder(out).load_checkpoint()
     assert position["step"] == steps_logged(out)
     assert f"Stopped after step {position['step']}." in said and "Traceback" not in said

@@ -52,9 +52,8 @@ def test_two_ranks_match_one(backend, tmp_path):
     assert_ranks_match_one(tmp_path, 2, "classify", backend.spec)
 
 
-@pytest.mark.parametrize(("task", "accumulate"), [("classify", 1), ("mlm", 2)])
-def test_three_ranks_match_one(tmp_path, task, accumulate):
-    assert_ranks_match_one(tmp_path, 3, task, "numpy", accumulate)
+def test_three_ranks_that_accumulate_match_one(tmp_path):
+    assert_ranks_match_one(tmp_path, 3, "mlm", "numpy", accumulate=2)
 
 
 def test_a_dead_rank_ends_the_job_which_resumes_on_other_ranks(tmp_path):

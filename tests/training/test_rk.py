@@ -1,6 +1,7 @@
 """The set-up script, on a copy of it whose environment only records what it is asked to do."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -64,7 +65,7 @@ def test_it_installs_again_only_when_something_has_changed(rk):
 
 
 def test_the_tests_require_the_back_ends_that_were_installed(rk):
-    assert rk("test", "-k", "adam").stdout == "-m pytest -k adam numpy,sycl\n"
+    assert re.fullmatch(r"-m pytest -n logical .* -k adam numpy,sycl\n", rk("test", "-k", "adam").stdout)
     assert rk("test", DRIVERS="580.1\n").stdout == "-m pytest numpy,cuda\n"
     assert rk("test", STATUS="3").returncode == 3
 

@@ -33,7 +33,7 @@ def assert_transformers_logits(folder, texts, backend):
     assert [each.label for each in found] == [model.config.id2label[int(i)] for i in expected.argmax(1)]
 
 
-def test_a_classifier_learns_and_reports_what_it_scores(backend, tmp_path):
+def test_a_classifier_learns_and_reports_what_it_scores(backend, tmp_path, plots):
     rows = list(labelled_rows(31, seed=1))
     rows[0] = rows[0][0], "fruit"  # a wrong label, so that no score is perfect
     held_out = write_csv(tmp_path / "eval.csv", ["text", "label"], rows)
@@ -173,7 +173,7 @@ def test_accumulation_matches_one_large_batch(backend, tmp_path, task):
     assert parts["eval_loss"] == pytest.approx(whole["eval_loss"], abs=1e-5)
 
 
-def test_with_no_arguments_it_learns_docstrings(tmp_path, monkeypatch, capsys):
+def test_with_no_arguments_it_learns_docstrings(tmp_path, monkeypatch, capsys, plots):
     monkeypatch.chdir(tmp_path)
     assert main(["train", "--cache-dir", "cache"]) == 0
     metrics = json.loads((tmp_path / "runs/docstrings-1/metrics.json").read_text())
