@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rawkernels._checks import check_writable
 from rawkernels._select import get_backend
 from rawkernels._tables import check_disjoint
 from rawkernels.numpy.arrays import at_address
@@ -39,15 +40,6 @@ def check_parameter(name: str, param: Tensor, grad: Tensor) -> None:
         )
 
 
-def _may_overlap_itself(tensor: Tensor) -> bool:
-    covered = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < covered:
-            return True
-        covered += (size - 1) * stride
-    return False
-
-
 def _footprint(tensor: Tensor) -> NDArray[Any]:
     """A NumPy array with the tensor's addresses, to do arithmetic on and never to read."""
     dtype = numpy_dtype(tensor.dtype)
@@ -66,15 +58,16 @@ class WrittenMemory:
     """What a step writes. It raises unless each element is written once and read by nothing else."""
 
     def __init__(self, written: Mapping[str, Tensor], read: Mapping[str, Tensor]) -> None:
+        host = get_backend("numpy")
         for name, tensor in written.items():
-            if not tensor.is_contiguous() and _may_overlap_itself(tensor):
-                raise ValueError(f"{name}: got elements that share memory, as after expand; expected none")
+            if not tensor.is_contiguous():
+                check_writable(host, name, tensor, _footprint(tensor))
         self._starts, ends = _ranges(written)
         self._ends_before = np.maximum.accumulate(np.concatenate([np.zeros(1, np.uint64), ends]))
         if (self._ends_before[:-1] > self._starts).any() or self.meets(*_ranges(read)):
             # Ranges may meet while elements do not, as with the columns of one matrix.
             footprints = ({name: _footprint(t) for name, t in group.items()} for group in (written, read))
-            check_disjoint(get_backend("numpy"), *footprints)
+            check_disjoint(host, *footprints)
 
     def meets(self, starts: NDArray[np.uint64], ends: NDArray[np.uint64]) -> bool:
         """Whether any of these ranges reaches into that of a written tensor."""

@@ -6,12 +6,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from .._files import writing
 from . import spirv
 
 
 def rebuild(sources: Path = spirv.SOURCES, everything: bool = False) -> None:
     def build(module: spirv.Module) -> None:
-        module.compile(module.shipped)
+        binary = module.compile()
+        with writing(module.shipped) as file:
+            file.write(binary)
         print(f"built {module.shipped.name}", flush=True)
 
     missing, left_over = spirv.stale(sources)

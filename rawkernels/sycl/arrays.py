@@ -13,6 +13,7 @@ import numpy as np
 from dpnp.tensor import usm_ndarray
 
 from .._dtypes import BFLOAT16, FLOAT64, FLOATS, DType
+from .._host import Relabelled
 from .._records import Array
 
 _INTEGERS = "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"
@@ -52,6 +53,10 @@ class BitsArray:
         return self.bits.device
 
     @property
+    def flags(self) -> Any:
+        return self.bits.flags
+
+    @property
     def T(self) -> "BitsArray":
         return BitsArray(self.bits.T, self.dtype)
 
@@ -78,10 +83,6 @@ def strides(array: Array) -> tuple[int, ...]:
     return tuple(stride * array.dtype.itemsize for stride in usm(array).strides)
 
 
-def is_contiguous(array: Array) -> bool:
-    return bool((array if isinstance(array, np.ndarray) else usm(array)).flags.c_contiguous)
-
-
 def has_float64(device: Any) -> bool:
     return bool(device.has_aspect_fp64)
 
@@ -101,7 +102,7 @@ class _Region:
         self.owner = owner
         self.__sycl_usm_array_interface__ = {
             "version": 1,
-            "data": (start, True),
+            "data": (start, False),  # not read-only
             "shape": (size,),
             "strides": None,
             "typestr": "|u1",
@@ -120,7 +121,30 @@ def on_queue(array: Array, queue: Any) -> Array:
     memory = memory_at(queue, base.usm_data._pointer, base.usm_data.nbytes, base)
     layout = {"strides": base.strides, "offset": base._element_offset}
     moved = usm_ndarray(base.shape, base.dtype, buffer=memory, array_namespace=dpnp, **layout)
+    moved.flags.writable = base.flags.writable
     return dpnp.ndarray._create_from_usm_ndarray(moved)
+
+
+class _Export(Relabelled):
+    """Asks the producer to order `queue` after its own work, which `dpnp.from_dlpack` never does."""
+
+    def __init__(self, array: Any, queue: Any) -> None:
+        super().__init__(array)
+        self.queue = queue
+
+    def __dlpack__(self, **options: Any) -> Any:
+        try:
+            return super().__dlpack__(**options | {"stream": self.queue})
+        except TypeError:  # DLPack leaves the type of a SYCL stream open, and PyTorch takes none
+            return super().__dlpack__(**options)
+
+
+def from_dlpack(array: Any, queue: Any) -> Array:
+    """Another library's array on a SYCL device, once the work that writes it is done."""
+    source = _Export(array, queue)
+    imported = dpnp.from_dlpack(source)
+    queue.wait()
+    return BitsArray(imported, BFLOAT16) if source.was_bfloat16 else imported
 
 
 def view(array: Array, offset: int, shape: Sequence[int], dtype: DType) -> Array:

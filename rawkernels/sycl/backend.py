@@ -1,22 +1,21 @@
 """Memory and ordering for the SYCL back end."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import dpctl
 import dpctl.memory
-import dpctl.utils
 import dpnp
 import numpy as np
 from numpy.typing import NDArray
 
-from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
-from .._host import as_host, borrow_host, detached
+from .._checks import as_allocation
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype, is_real
+from .._host import DLPACK_ONEAPI, as_host, borrow_host, detached
 from .._operations import Operations
 from .._records import Array, Extent
+from .._tables import callers_stream
 from ..numpy.arrays import at_address
 from . import (
     activation_backward,
@@ -41,7 +40,6 @@ from .stream import Stream
 from .table import Table, make_table
 
 _ALIGNMENT = 256
-_DLPACK_ONEAPI = 14
 
 
 class SyclOperations(Block):
@@ -84,18 +82,23 @@ class SyclBackend:
         return f"<{self.spec} back end on {self.device}>"
 
     def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence | np.ndarray) else [shape]))
-        kind = _storable(as_dtype(dtype))
-        if any(size < 0 for size in sizes):
-            raise ValueError(f"shape: got {list(sizes)}, expected no negative size")
-        size = math.prod(sizes) * kind.itemsize
+        sizes, kind, size = as_allocation(shape, dtype)
         try:
-            memory = dpctl.memory.MemoryUSMDevice(
-                max(size, kind.itemsize), alignment=_ALIGNMENT, queue=self._queue
-            )
-        except (dpctl.memory.USMAllocationError, OverflowError):
-            raise MemoryError(f"Could not allocate {size:,} bytes on {self.device}") from None
+            memory = self._allocate(max(size, kind.itemsize))
+        except dpctl.memory.USMAllocationError:
+            device = self._queue.sycl_device
+            raise MemoryError(
+                f"Could not allocate {size:,} bytes on {self.spec}, which has {device.global_mem_size:,}"
+                f" and allows {device.max_mem_alloc_size:,} in one array"
+            ) from None
         return arrays.in_memory(memory, 0, sizes, kind)
+
+    def _allocate(self, size: int) -> Any:
+        try:
+            return dpctl.memory.MemoryUSMDevice(size, alignment=_ALIGNMENT, queue=self._queue)
+        except dpctl.memory.USMAllocationError:
+            self.stream.wait()  # queued work may be all that holds other arrays
+            return dpctl.memory.MemoryUSMDevice(size, alignment=_ALIGNMENT, queue=self._queue)
 
     def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
         array = self.empty(shape, dtype)
@@ -105,8 +108,9 @@ class SyclBackend:
     def asarray(self, array: object, dtype: object = None) -> Array:
         source = self.borrow(array)
         if source is not None and not isinstance(source, np.ndarray):
+            _check_real(source)
             kind = source.dtype if dtype is None else as_dtype(dtype)
-            if kind == source.dtype and arrays.is_contiguous(source):
+            if kind == source.dtype and source.flags.c_contiguous:
                 return source
             out = self.empty(source.shape, kind)
             copy.copy(Block(self.stream, None), source, out)
@@ -115,6 +119,7 @@ class SyclBackend:
         if host is None:
             where = getattr(array, "device", "another device")
             raise ValueError(f"array: got an array on {where}, expected one on {self.spec} or on the host")
+        _check_real(host)
         kind = host.dtype.newbyteorder("=") if dtype is None else as_dtype(dtype)
         if source is not None and kind == source.dtype and source.flags.c_contiguous:
             return source
@@ -143,8 +148,14 @@ class SyclBackend:
             return None if bits is None else arrays.BitsArray(bits, array.dtype)
         if isinstance(array, dpnp.ndarray):
             return self._on_queue(array)
-        if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_ONEAPI:
-            return self._on_queue(dpnp.from_dlpack(detached(array)))
+        if isinstance(array, dpnp.tensor.usm_ndarray):
+            return self._on_queue(dpnp.asarray(array))
+        kind, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (None, None)
+        if kind == DLPACK_ONEAPI:
+            if index != self._queue.sycl_device.get_device_id():
+                return None
+            with callers_stream(self, array):
+                return self.borrow(arrays.from_dlpack(detached(array), self._queue))
         host = borrow_host(array) if self.stream.on_host else None
         return host if host is not None and host.dtype in arrays.TYPES else None
 
@@ -154,7 +165,7 @@ class SyclBackend:
             return array
         if (queue.sycl_device, queue.sycl_context) != (self._queue.sycl_device, self._queue.sycl_context):
             return None
-        queue.wait()
+        self.stream.join(queue)
         return arrays.on_queue(array, self._queue)
 
     def wrap(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> Array:
@@ -211,10 +222,9 @@ class SyclBackend:
         self.stream.forget_kernels()
 
 
-def _storable(dtype: DType) -> DType:
-    if dtype not in arrays.TYPES:
-        raise TypeError(f"dtype: got {dtype}, expected a type of real numbers")
-    return dtype
+def _check_real(array: Array) -> None:
+    if not is_real(array.dtype.newbyteorder("=")):
+        raise TypeError(f"array: got dtype {array.dtype}, expected real numbers")
 
 
 def _bytes_of(host: NDArray[Any]) -> NDArray[np.uint8]:

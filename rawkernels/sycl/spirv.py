@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from .._cache import cache_root
 from .._includes import source_and_headers
+from .._kernel_cache import cached
 from . import compiler
 from .runtime import installed_library
 
@@ -60,21 +61,17 @@ class Module(NamedTuple):
 
     def load(self) -> bytes:
         shipped = self.shipped
-        places = shipped, SOURCES / "spirv" / shipped.name, cache_folder() / shipped.name
-        path = next(filter(Path.exists, places), places[-1])
-        if not path.exists():
-            self.compile(path)
-        binary = path.read_bytes()
+        path = next(filter(Path.exists, (shipped, SOURCES / "spirv" / shipped.name)), None)
+        binary = path.read_bytes() if path else cached(cache_folder() / f"{shipped.stem}.bin", self.compile)
         return _marked_as_vectorised(binary) if self.target == "cpu" else binary
 
-    def compile(self, output: Path) -> None:
+    def compile(self) -> bytes:
         problem = f"{self.source} or one of its headers was edited, and must be compiled"
         library = installed_library("intel-sycl-rt", "libsycl-jit.so")
         if library is None:
             raise CompileError(f"{problem}, but the SYCL runtime's compiler is missing. {_ADVICE}")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output.parent) as folder:
-            draft = Path(folder, output.name)
+        with tempfile.TemporaryDirectory() as folder:
+            draft = Path(folder, "module.spv")
             command = [sys.executable, "-I", compiler.__file__, library, self.source, draft, *self.options]
             run = subprocess.run(
                 [*map(str, command), f"-I{self.source.parent}"], capture_output=True, text=True
@@ -87,7 +84,7 @@ class Module(NamedTuple):
                 raise CompileError(
                     f"{problem}, but the SYCL runtime's compiler has changed ({reason}). {_ADVICE}"
                 )
-            draft.replace(output)  # whole or not at all, whoever else is compiling or is killed
+            return draft.read_bytes()
 
 
 def instructions(binary: bytes) -> Iterator[tuple[int, int, Sequence[int]]]:

@@ -1,7 +1,7 @@
 """Ordered launches on one device.
 
 Work goes to dpnp's own queue for the device, through dpnp's order manager, so that it is ordered with
-whatever the caller does to the same arrays.
+whatever the caller does to the same arrays. All threads share that manager.
 """
 
 import ctypes
@@ -28,6 +28,7 @@ Step: TypeAlias = Callable[[list[Any]], Any]
 _TENSOR = struct.Struct("Qq")
 _DROPOUT = struct.Struct("QIIf4x")
 _STEPS_BETWEEN_WAITS = 1024
+_MOST_FOLLOWERS = 8
 
 
 class LocalMemory(NamedTuple):
@@ -72,6 +73,7 @@ class Stream:
         self.on_host = on_host
         self._kernels: dict[str, Any] = {}
         self._running: deque[tuple[Any, Step]] = deque()
+        self._followers: tuple[Any, ...] = ()
         self._steps = itertools.count(1)
         self._lock = threading.Lock()
         self._thread = threading.local()
@@ -83,15 +85,13 @@ class Stream:
         """
         if not teams:
             return
-        if name not in self._kernels:
+        if (kernel := self._kernels.get(name)) is None:
             source, function = name.split(".")
             module = spirv.Module(spirv.source_folder() / f"{source}.cpp", self.shapes.target)
             program = _program(self.queue, module.load())
-            self._kernels[name] = program.get_sycl_kernel(f"__sycl_kernel_{function}")
+            kernel = self._kernels[name] = program.get_sycl_kernel(f"__sycl_kernel_{function}")
         team, arguments = self.shapes.team, [_argument(value) for value in values]
-        start = functools.partial(
-            self.queue.submit_async, self._kernels[name], arguments, [teams * team], [team]
-        )
+        start = functools.partial(self.queue.submit_async, kernel, arguments, [teams * team], [team])
         self.submit(functools.partial(_holding, start, (values, keep)))
 
     def forget_kernels(self) -> None:
@@ -104,20 +104,40 @@ class Stream:
         if next(self._steps) % _STEPS_BETWEEN_WAITS == 0:
             self.queue.wait()  # only this makes the runtime free its records of finished products
         order = dpctl.utils.SequentialOrderManager[self.queue]
-        event = step(order.submitted_events)
-        if event is None:  # it ran on this thread
-            return
-        if self.on_host:
-            event.wait()
-            return
+        try:
+            event = step(order.submitted_events)
+            if event is None:  # it ran on this thread
+                return
+            if self.on_host:
+                event.wait()
+                return
+            with self._lock:
+                self._running.append((event, step))
+        except KeyboardInterrupt:  # nothing holds the step's arrays any more
+            self.queue.wait()
+            raise
         order.add_event_pair(event, event)
+        for queue in self._followers:
+            dpctl.utils.SequentialOrderManager[queue].add_event_pair(event, event)
+        self._release_finished()
+
+    def _release_finished(self) -> None:
         with self._lock:
-            self._running.append((event, step))
             while self._running and self._running[0][0].execution_status == dpctl.event_status_type.complete:
                 self._running.popleft()
 
+    def join(self, queue: Any) -> None:
+        """Wait for another queue of this context. From now on, dpnp's work there follows ours."""
+        queue.wait()
+        if queue not in self._followers:
+            self._followers = (queue, *self._followers)[:_MOST_FOLLOWERS]
+
     def wait(self) -> None:
-        dpctl.utils.SequentialOrderManager[self.queue].wait()
+        # The manager's own `wait` walks its lists without the GIL, and crashes if another thread submits.
+        order = dpctl.utils.SequentialOrderManager[self.queue]
+        for event in order.submitted_events + order.host_task_events:
+            event.wait()
+        self._release_finished()
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """dpctl has no graphs, but a replay at least skips the launchers and finds its arguments packed."""

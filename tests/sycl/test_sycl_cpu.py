@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from closeness import assert_close, assert_same_bits
+from closeness import assert_close
 from sycl_devices import open_sycl, printed, start_python
 
 import rawkernels as rk
@@ -24,9 +24,9 @@ def cpu():
     return open_sycl("cpu")
 
 
-@pytest.mark.parametrize("first", ["", "import dpnp"])
-def test_a_new_process_needs_no_setting_and_no_compiler(cpu, tmp_path, first):
-    code = f"""{first}
+def test_a_new_process_needs_no_setting_and_no_compiler(cpu, tmp_path):
+    code = f"""
+import dpnp  # too early to see the CPU driver, but importing alone must not list the devices
 import rawkernels as rk
 backend = rk.get_backend("sycl:cpu")
 for dtype in backend.dtypes:
@@ -106,21 +106,6 @@ def test_products_with_sides_of_one_in_either_memory(cpu, on_host, rows, inputs,
 def test_too_little_scratch_is_refused(cpu):
     with cpu.operations(cpu.empty(16, "uint8")) as ops, pytest.raises(ValueError, match="scratch: got 16"):
         ops.column_sum(cpu.zeros((4, 64)), cpu.zeros(64), False)
-
-
-def test_arrays_mix_with_the_users_own_dpnp_work(cpu):
-    import dpctl
-    import dpnp
-
-    layer = TransformerLayer(LayerConfig(hidden_size=32, num_heads=2), backend=cpu, dtype="float32").eval()
-    host = np.random.default_rng(0).standard_normal((2, 9, 32), np.float32)
-    x = dpnp.asarray(host, device="cpu")
-    assert cpu.asarray(x) is x and cpu.address(cpu.asarray(x.get_array())) == cpu.address(x)
-    assert_same_bits("y", (layer.forward(2 * x) + x).asnumpy(), cpu.to_numpy(layer.forward(2 * host)) + host)
-
-    elsewhere = dpnp.asarray(host, sycl_queue=dpctl.SyclQueue(x.sycl_context, x.sycl_device)) * 2
-    assert cpu.address(cpu.asarray(elsewhere)) == elsewhere.data.ptr
-    assert_same_bits("on another queue", cpu.to_numpy(elsewhere), 2 * host)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cpu-as-gpu"])

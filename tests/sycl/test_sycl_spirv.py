@@ -68,14 +68,15 @@ def test_edited_source_survives_a_killed_compiler_and_two_at_once_and_is_cached(
     psutil = pytest.importorskip("psutil")
     backend = open_sycl("cpu")
     edit(sources / "prepare_mask.cpp", "? 0.0f : -INFINITE", "? 0.0f : -123.0f")
-    victim = start_python(MASK_A_KEY, RAWKERNELS_SYCL_SOURCE=str(sources))
-    while not (any(spirv.cache_folder().glob("*")) and (compilers := psutil.Process(victim.pid).children())):
+    (scratch := sources.with_name("scratch")).mkdir()
+    victim = start_python(MASK_A_KEY, RAWKERNELS_SYCL_SOURCE=str(sources), TMPDIR=str(scratch))
+    while not (any(scratch.iterdir()) and (compilers := psutil.Process(victim.pid).children())):
         assert victim.poll() is None, victim.communicate()
         time.sleep(0.01)
     for process in victim, *compilers:
         process.kill()
     victim.communicate()
-    assert not any(spirv.cache_folder().glob("*.spv"))
+    assert not any(spirv.cache_folder().glob("*"))
 
     pair = [start_python(MASK_A_KEY, RAWKERNELS_SYCL_SOURCE=str(sources)) for _ in range(2)]
     assert [printed(process) for process in pair] == ["-123.0", "-123.0"]
@@ -85,6 +86,17 @@ def test_edited_source_survives_a_killed_compiler_and_two_at_once_and_is_cached(
         backend.reload_kernels()
         exec(MASK_A_KEY, {})
         assert capsys.readouterr().out == expected
+
+
+def test_a_damaged_entry_or_a_cache_that_cannot_be_written_only_costs_a_compilation(sources, monkeypatch):
+    module, built = spirv.Module(edit(sources / "adam.cpp").source, "gpu"), []
+    monkeypatch.setattr(spirv.Module, "compile", lambda _: built.append(1) or b"module")
+    assert [module.load(), module.load(), len(built)] == [b"module", b"module", 1]
+    (entry,) = spirv.cache_folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert [module.load(), module.load(), len(built)] == [b"module", b"module", 2]
+    monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(entry))  # a file, under which nothing can be made
+    assert module.load() == b"module"
 
 
 def test_the_rebuild_command_replaces_what_is_stale(sources, capsys):
