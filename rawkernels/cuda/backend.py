@@ -87,12 +87,12 @@ class CudaBackend:
         return array
 
     def asarray(self, array: object, dtype: object = None) -> Array:
-        given, on_device = locate(self, "array", array)
+        given, is_here = locate(self, "array", array)
         wanted = given.dtype if dtype is None else as_dtype(dtype)
-        if on_device and wanted == given.dtype and given.flags.c_contiguous:
+        if is_here and wanted == given.dtype and given.flags.c_contiguous:
             return given
         out = self.empty(given.shape, wanted)
-        if on_device:
+        if is_here:
             with self.operations() as ops:
                 ops.copy(given, out)
         else:

@@ -3,6 +3,9 @@
 import functools
 import hashlib
 import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -110,3 +113,11 @@ def cubin(kernel: Variant, target: str) -> bytes:
     texts, options = read_sources(kernel.source), options_for(kernel, target)
     key = hashlib.sha256(repr((texts, options, nvrtc_version())).encode()).hexdigest()[:32]
     return cached(cache_folder() / f"{kernel.source}-{key}.bin", lambda: compile_sources(texts, options)[0])
+
+
+def cubins(kernels: Sequence[Variant], target: str) -> list[bytes]:
+    """Compiled side by side, except once the main thread has ended: Python then refuses work for a pool."""
+    if len(kernels) < 2 or not threading.main_thread().is_alive():
+        return [cubin(kernel, target) for kernel in kernels]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda kernel: cubin(kernel, target), kernels))

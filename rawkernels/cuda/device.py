@@ -4,7 +4,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -137,14 +136,11 @@ class Device:
         return self._kernels[entry]
 
     def load(self, entries: Iterable[Entry]) -> None:
-        """Compiles what is missing, side by side."""
         missing = [entry for entry in entries if entry not in self._kernels]
         variants = list({entry.variant for entry in missing} - self._modules.keys())
-        compile_one = functools.partial(compiler.cubin, target=self.properties.target)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for variant, cubin in zip(variants, pool.map(compile_one, variants), strict=True):
-                load = functools.partial(load_module, variant, cubin)
-                self._modules[variant] = with_room(f"loading {variant.source}.cu", load)
+        for variant, cubin in zip(variants, compiler.cubins(variants, self.properties.target), strict=True):
+            load = functools.partial(load_module, variant, cubin)
+            self._modules[variant] = with_room(f"loading {variant.source}.cu", load)
         early_start = self.properties.family == HOPPER and runtime.driverGetVersion() >= _EARLY_START_DRIVER
         for entry in missing:
             prepare = functools.partial(Kernel, entry, self._modules[entry.variant], early_start)

@@ -9,9 +9,15 @@ import pytest
 from rawkernels.cuda import compiler
 
 KERNEL = compiler.variant("take_rows", WORD="u32")
-COMPILE = (
-    "from rawkernels.cuda.compiler import *; print(len(cubin(variant('take_rows', WORD='u32'), 'sm_80')))"
-)
+# It is done by a thread that outlives the main one.
+COMPILE = """
+import threading
+from rawkernels.cuda.compiler import cubins, variant
+def work():
+    threading.main_thread().join()
+    print(len(cubins([variant("take_rows", WORD="u32")] * 2, "sm_80")[0]))
+threading.Thread(target=work).start()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +39,11 @@ def append(name, text):
 def test_a_second_use_compiles_nothing(compilations):
     assert compiler.cubin(KERNEL, "sm_80") == compiler.cubin(KERNEL, "sm_80")
     assert len(compilations) == 1
+
+
+def test_kernels_that_compile_side_by_side_keep_their_order():
+    kernels = [KERNEL, compiler.variant("take_rows", WORD="u8")]
+    assert compiler.cubins(kernels, "sm_80") == [compiler.cubin(kernel, "sm_80") for kernel in kernels]
 
 
 def test_a_header_of_a_header_recompiles_it(compilations):
@@ -74,7 +85,7 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 
 
 def test_two_writers_after_one_was_killed(compilations):
-    killed = f"import os; os.replace = lambda *paths: os.kill(os.getpid(), 9); {COMPILE}"
+    killed = f"import os; os.replace = lambda *paths: os.kill(os.getpid(), 9){COMPILE}"
     assert subprocess.run([sys.executable, "-c", killed]).returncode == -9
     writers = [subprocess.Popen([sys.executable, "-c", COMPILE], stdout=subprocess.PIPE) for _ in range(2)]
     sizes = [int(writer.communicate()[0]) for writer in writers]

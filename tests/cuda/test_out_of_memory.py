@@ -72,6 +72,11 @@ def test_cublaslts_statuses(releases, status, kind):
     assert type(error) is kind and str(error).endswith(f"the product forward 1x2x3 float32 {FREE}")
 
 
+@pytest.mark.gpu
+def test_cublaslt_names_its_status(cuda):
+    assert errors.is_out_of_memory(cublas.lt.cuBLASLtError(3))  # CUBLAS_STATUS_ALLOC_FAILED
+
+
 @contextlib.contextmanager
 def full_card():
     cupy.get_default_memory_pool().free_all_blocks()
