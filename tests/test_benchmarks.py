@@ -1,11 +1,8 @@
 """The GPU benchmarks' harness, on stand-in sides and at toy size. Nothing here judges speed."""
 
 import json
-import os
 import pkgutil
-import time
 
-import numpy as np
 import psutil
 import pytest
 
@@ -13,27 +10,11 @@ from benchmarks import __main__ as command
 from benchmarks import harness, report, results
 from benchmarks.cases import CASES
 from benchmarks.plan import Case, Row, Settings, Side
-from benchmarks.worker import Bench, Job, Loop
-
-
-def stand_in(bench, act):
-    if act == "raise":
-        raise ValueError("no such kernel")
-    if act == "crash":
-        print("last words", flush=True)
-        os._exit(3)
-    if act == "hang":
-        time.sleep(600)
-    if act == "watch":
-        others = [p for p in psutil.Process().parent().children() if p.pid != os.getpid()]
-        return Job(lambda: bench.facts.update(others=[p.status() for p in others if p.is_running()]))
-    ones = {"y": np.ones(3)}
-    bench.check(lambda: bench.expect_close("error", {"y": np.full(3, float(act))}, ones, 0.1))
-    return Loop(lambda: None, lambda: None, {"things_per_second": 5})
+from benchmarks.worker import Bench
 
 
 def case_of(name, *acts):
-    return Case(name, "test", {act: Side(f"{__name__}:stand_in", {"act": act}) for act in acts}, (), 1)
+    return Case(name, "test", {act: Side("benchmark_stand_in:stand_in", {"act": act}) for act in acts}, (), 1)
 
 
 def test_a_failure_costs_only_its_own_side():
