@@ -8,6 +8,7 @@ import numpy as np
 
 from ._backend import Backend
 from ._checks import as_flag, as_integer, as_number, check_dtype, check_shape
+from ._host import storage_of
 from ._records import Array, Update
 from ._tables import (
     Staging,
@@ -33,6 +34,7 @@ class _Known(NamedTuple):
     identity: list[bytes]
     readings: Sequence[tuple[Callable[[TensorLists], object], object]]  # where identity does not settle it
     backend: Backend
+    stream: object  # the table was uploaded on this one, and its memory returns to it
     table: Any
     watchers: list[weakref.ref[Any]]
 
@@ -45,8 +47,7 @@ def _identity(tensor_lists: TensorLists) -> list[bytes]:
 
 
 def _torch_layout(tensor_lists: TensorLists) -> object:
-    """PyTorch can swap the storage under a tensor."""
-    return [(t.data_ptr(), t.shape, t.dtype, t.is_contiguous()) for tensors in tensor_lists for t in tensors]
+    return [storage_of(tensor) for tensors in tensor_lists for tensor in tensors]
 
 
 def _owners(tensor_lists: TensorLists) -> list[Any]:
@@ -71,7 +72,7 @@ def _remember(tensor_lists: TensorLists, arrays: TensorLists, backend: Backend, 
     borrowed = (array for column in arrays for array in column)
     if all(a is b and not isinstance(a, np.ndarray) for a, b in zip(given, borrowed, strict=True)):
         readers = [] if _owner_ids(tensor_lists) == object_ids(given) else [_owner_ids]
-    elif all(hasattr(tensor, "data_ptr") for tensor in given):
+    elif all(map(storage_of, given)):
         readers = [_torch_layout]
     else:
         return
@@ -82,7 +83,7 @@ def _remember(tensor_lists: TensorLists, arrays: TensorLists, backend: Backend, 
 
     watchers = [weakref.ref(owner, forget) for owner in _owners(tensor_lists)]
     readings = [(read, read(tensor_lists)) for read in readers]
-    known[key] = _Known(_identity(tensor_lists), readings, backend, table, watchers)
+    known[key] = _Known(_identity(tensor_lists), readings, backend, backend.follow(None), table, watchers)
     for oldest in tuple(known)[:-_CACHE_SIZE]:
         known.pop(oldest, None)
 
@@ -161,7 +162,7 @@ def multi_tensor_adam(
         if noop_flag is not None:
             update = update._replace(skip=borrow_flag(backend, "noop_flag", noop_flag))
         staging = Staging(backend)
-        if known:
+        if known and known.stream == backend.follow(None):
             table = known.table
         else:
             arrays = _borrow_all(backend, tensor_lists)

@@ -70,6 +70,8 @@ def as_number(
 
 def as_flag(name: str, value: object) -> bool:
     """A bool, or the number 0 or 1."""
+    if isinstance(value, bool):
+        return value
     number = _python_scalar(value)
     if not isinstance(number, numbers.Real) or number not in (0, 1):
         raise TypeError(f"{name}: got {value!r}, expected True or False")
@@ -119,12 +121,16 @@ def as_allocation(shape: Any, dtype: object) -> tuple[tuple[int, ...], DType, in
 # Arrays
 
 
+def _fits(shape: tuple[int, ...], expected: Sequence[int | str]) -> bool:
+    return len(shape) == len(expected) and all(
+        size == wanted or isinstance(wanted, str) for size, wanted in zip(shape, expected, strict=True)
+    )
+
+
 def check_shape(name: str, array: Array, expected: Sequence[int | str]) -> None:
     """A string in `expected` names an axis of any size."""
     shape = tuple(array.shape)
-    if len(shape) != len(expected) or any(
-        size != wanted and not isinstance(wanted, str) for size, wanted in zip(shape, expected, strict=True)
-    ):
+    if shape != expected and not _fits(shape, expected):
         raise ValueError(f"{name}: got shape {list(shape)}, expected [{', '.join(map(str, expected))}]")
 
 
@@ -191,6 +197,8 @@ def as_lengths(backend: Backend, lengths: object, tokens: int, packed: str) -> N
 
 
 def is_contiguous(backend: Backend, array: Array) -> bool:
+    if (flags := getattr(array, "flags", None)) is not None:
+        return bool(flags.c_contiguous)
     expected = array.dtype.itemsize
     for size, stride in zip(array.shape[::-1], backend.strides(array)[::-1], strict=True):
         if size > 1 and stride != expected:
@@ -207,6 +215,8 @@ def is_plain(backend: Backend, array: Array) -> bool:
 def byte_range(backend: Backend, array: Array) -> tuple[int, int]:
     """The lowest address of an array that is not empty, and the one past its highest."""
     start = end = backend.address(array)
+    if is_contiguous(backend, array):
+        return start, start + array.nbytes
     for size, stride in zip(array.shape, backend.strides(array), strict=True):
         if stride < 0:
             start += (size - 1) * stride
@@ -240,7 +250,7 @@ def check_writable(backend: Backend, name: str, value: object, array: Array) -> 
     flags = getattr(array, "flags", None)  # NumPy and dpnp spell it differently, and CuPy has no such flag
     if not getattr(flags, "writeable" if isinstance(array, np.ndarray) else "writable", True):
         raise ValueError(f"{name}: got a read-only array, expected a writable one")
-    if _overlaps_itself(backend, array):
+    if not is_contiguous(backend, array) and _overlaps_itself(backend, array):
         raise ValueError(f"{name}: got a broadcast array, expected one whose elements do not share memory")
 
 

@@ -44,6 +44,14 @@ def assert_same_bits(name, actual, expected):
     _require(name, "different in their bits", actual.view(bits) != expected.view(bits), actual, expected)
 
 
+def assert_all_same_bits(actual, expected):
+    """For two mappings from names to arrays."""
+    __tracebackhide__ = True
+    assert actual.keys() == expected.keys()
+    for name, values in expected.items():
+        assert_same_bits(name, actual[name], values)
+
+
 def _require(name, fault, wrong, actual, expected):
     """Fail if any element is `wrong`, saying where they lie: the pattern usually points to the fault."""
     __tracebackhide__ = True

@@ -13,6 +13,7 @@ from rawkernels.model._layer_config import parameter_shapes
 from rawkernels.numpy.dropout import keep_rows, keep_scores
 
 TOLERANCES = {FLOAT64: 1e-11, FLOAT32: 1e-4, FLOAT16: 3e-3, BFLOAT16: 2e-2}
+MEMORY_FLAGS = "normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint"
 
 #: A layer whose output is each token plus the mean of the tokens it may see, and a sequence for it.
 MEAN_CONFIG = LayerConfig(4, 1, 4, attn_dropout=0, hidden_dropout=0)

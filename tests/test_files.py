@@ -1,10 +1,12 @@
-"""Files are whole or absent."""
+"""Files are whole or absent, and the cache always has a place."""
 
 import os
 import time
 
+import platformdirs
 import pytest
 
+from rawkernels._cache import cache_root
 from rawkernels._files import writing
 
 
@@ -39,6 +41,15 @@ def test_what_a_killed_writer_left_is_removed_once_it_is_old(tmp_path):
     with writing(path):
         pass
     assert set(tmp_path.iterdir()) == {path, recent}
+
+
+def test_a_user_without_a_home_gets_a_private_cache(monkeypatch):
+    def homeless(name):
+        raise RuntimeError("Could not determine home directory")
+
+    monkeypatch.delenv("RAWKERNELS_CACHE_DIR", raising=False)
+    monkeypatch.setattr(platformdirs, "user_cache_path", homeless)
+    assert cache_root() == cache_root() and cache_root().stat().st_mode & 0o777 == 0o700
 
 
 def test_a_pipe_is_written_to_and_stays_a_pipe(tmp_path):

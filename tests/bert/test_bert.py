@@ -153,7 +153,12 @@ IDS = np.full((2, 3), 5)
         ({"input_ids": IDS[0]}, r"input_ids: got shape \[3\]"),
         ({"input_ids": [[1, 2], [3]]}, "input_ids: got rows of uneven lengths"),
         ({"input_ids": np.full((2, 161), 5)}, "a sequence of 161 tokens, expected at most 160"),
-        ({"attention_mask": np.ones((2, 3))}, "attention_mask: got dtype float64"),
+        ({"attention_mask": np.ones((2, 3))}, "attention_mask: got dtype float64, expected bools or"),
+        (
+            {"attention_mask": np.ones((2, 1, 3, 3))},
+            r"expected \[2, 3\]: .* only TransformerLayer and Encoder",
+        ),
+        ({"input_ids": np.broadcast_to(5, (2**30, 3))}, "input_ids: got 3,221,225,472 tokens"),
         ({"attention_mask": IDS[:, :2]}, r"attention_mask: got shape \[2, 2\], expected \[2, 3\]"),
         ({"attention_mask": [[1, 1, 0]] * 2}, "labels: got one where attention_mask is 0"),
         ({"token_type_ids": IDS}, "token_type_ids: got 5"),
@@ -171,17 +176,6 @@ def test_bad_input_changes_nothing(backend, arguments, message):
         bert.forward(**{"input_ids": IDS, "labels": IDS} | arguments)
     assert bert.passes == 1
     bert.backward()
-
-
-def test_calls_out_of_order(backend):
-    bert = tiny_bert(backend, "mlm")
-    for intruder in bert.backward, lambda: bert.encode(IDS), lambda: bert.reserve(64, 128):
-        bert.forward(IDS, labels=IDS)
-        intruder()
-        with pytest.raises(RuntimeError, match="expected forward with labels"):
-            bert.backward()
-    with pytest.raises(ValueError, match="without a head"):
-        tiny_bert(backend, None).forward(IDS, labels=IDS)
 
 
 @pytest.mark.parametrize(

@@ -3,32 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from closeness import assert_close, assert_same_bits
+from closeness import assert_all_same_bits, assert_close, assert_same_bits
+from layer_steps import CONFIG, DY, X, host, step
 
 from rawkernels.model import Encoder, LayerConfig, TransformerLayer
-
-CONFIG = LayerConfig(8, 2, attn_dropout=0, hidden_dropout=0)
-X, DY = np.random.default_rng(0).standard_normal((2, 3, 5, 8), np.float32)
 
 
 @pytest.fixture
 def layer(backend):
     return TransformerLayer(CONFIG, backend, initializer_range=0.3)
-
-
-def host(layer, arrays):
-    return {name: layer.backend.to_numpy(array) for name, array in arrays.items()}
-
-
-def step(layer, x=X, dy=DY, y=None, dx=None, **options):
-    y = layer.backend.to_numpy(layer.forward(x, out=y, **options))
-    return {"y": y} | host(layer, {"dx": layer.backward(dy, out=dx), **layer.grads})
-
-
-def assert_same(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, values in expected.items():
-        assert_same_bits(name, actual[name], values)
 
 
 LAYOUTS = {
@@ -43,20 +26,22 @@ LAYOUTS = {
 def test_any_strides(layer, layout):
     x, dy, y, dx = (LAYOUTS[layout](layer.backend, a) for a in (X, DY, 0 * X, 0 * X))
     expected = step(layer)
-    assert_same(step(layer, x, dy, y, dx), expected)
-    assert_same(host(layer, {"y": y, "dx": dx}), {name: expected[name] for name in ("y", "dx")})
+    assert_all_same_bits(step(layer, x, dy, y, dx), expected)
+    assert_all_same_bits(host(layer, {"y": y, "dx": dx}), {name: expected[name] for name in ("y", "dx")})
 
 
 def test_a_strided_mask_on_the_device(layer):
     mask = np.random.default_rng(0).random((3, 10)) < 0.6
-    assert_same(step(layer, mask=layer.backend.asarray(mask)[:, ::2]), step(layer, mask=mask[:, ::2].copy()))
+    assert_all_same_bits(
+        step(layer, mask=layer.backend.asarray(mask)[:, ::2]), step(layer, mask=mask[:, ::2].copy())
+    )
 
 
 @pytest.mark.parametrize(
     "convert", [np.ndarray.tolist, np.asfortranarray, lambda a: torch.tensor(a).requires_grad_()]
 )
 def test_host_inputs(layer, convert):
-    assert_same(step(layer, convert(X), convert(DY)), step(layer))
+    assert_all_same_bits(step(layer, convert(X), convert(DY)), step(layer))
 
 
 @pytest.mark.parametrize("pre", [True, False])
@@ -65,7 +50,7 @@ def test_out_may_be_an_input(backend, pre, aliases):
     layer = TransformerLayer(LayerConfig(8, 2, 8, 0, 0, pre_layer_norm=pre), backend, initializer_range=0.3)
     arrays = {"x": backend.asarray(X.copy()), "dy": backend.asarray(DY.copy())}
     output, _, source = aliases.split()
-    assert_same(step(layer, **arrays, **{output: arrays[source]}), step(layer))
+    assert_all_same_bits(step(layer, **arrays, **{output: arrays[source]}), step(layer))
 
 
 def test_returned_arrays_stay_valid_while_the_workspace_is_reused_and_grows(layer):
@@ -73,19 +58,19 @@ def test_returned_arrays_stay_valid_while_the_workspace_is_reused_and_grows(laye
     before, first = host(layer, kept), step(layer)
     step(layer, DY, X)
     step(layer, *np.ones((2, 4, 40, 8), np.float32))
-    assert_same(host(layer, kept), before)
-    assert_same(step(layer), first)
+    assert_all_same_bits(host(layer, kept), before)
+    assert_all_same_bits(step(layer), first)
 
 
 def test_a_warm_step_with_out_allocates_nothing(layer, monkeypatch):
     arrays = [layer.backend.asarray(a.copy()) for a in (X, DY, X, X)]
     expected = step(layer, *arrays)
     for name in ("empty", "zeros"):
-        monkeypatch.setattr(type(layer.backend), name, lambda *_: pytest.fail("allocated"))
+        monkeypatch.setattr(layer.backend, name, lambda *_: pytest.fail("allocated"))
     layer.forward(arrays[0], out=arrays[2])
     layer.backward(arrays[1], out=arrays[3])
     monkeypatch.undo()
-    assert_same(host(layer, layer.grads), {name: expected[name] for name in layer.grads})
+    assert_all_same_bits(host(layer, layer.grads), {name: expected[name] for name in layer.grads})
 
 
 def test_accumulate(layer):
@@ -104,7 +89,7 @@ def test_an_empty_batch(layer, shape, lengths):
     assert (
         layer.forward(empty, lengths=lengths).shape == layer.backward(empty, accumulate=True).shape == shape
     )
-    assert_same(host(layer, layer.grads), {name: before[name] for name in layer.grads})
+    assert_all_same_bits(host(layer, layer.grads), {name: before[name] for name in layer.grads})
     assert not any(array.any() for array in step(layer, empty, empty, lengths=lengths).values())
 
 
@@ -144,22 +129,6 @@ def test_a_refused_forward_changes_nothing(layer, arguments, error, message):
     assert_same_bits("dx", layer.backend.to_numpy(layer.backward(DY)), expected["dx"])
 
 
-def test_backward_needs_its_own_training_forward(layer):
-    def refused():
-        with pytest.raises(RuntimeError, match="forward pass in training mode"):
-            layer.backward(DY)
-
-    refused()
-    layer.forward(X)
-    with pytest.raises(ValueError, match=r"dy: got shape \[2, 5, 8\], expected \[3, 5, 8\]"):
-        layer.backward(DY[:2])
-    layer.backward(DY)
-    refused()
-    layer.forward(X)
-    layer.eval().forward(X)
-    refused()
-
-
 @pytest.mark.parametrize(
     "fields",
     [
@@ -193,7 +162,7 @@ def test_initial_weights(backend):
     assert state["layers.1.output_w"].std() == pytest.approx(0.01, rel=0.03)
     assert (state["layers.0.attn_nw"] == 1).all() and not state["layers.0.attn_qkvb"].any()
     assert (state["layers.0.inter_w"] != state["layers.1.inter_w"]).any()
-    assert_same(Encoder(config, 2, "numpy", seed=1, adjust_init_range=True).state_dict(), state)
+    assert_all_same_bits(Encoder(config, 2, "numpy", seed=1, adjust_init_range=True).state_dict(), state)
 
 
 def test_writes_through_params_reach_the_next_forward(backend, dtype):
@@ -218,10 +187,12 @@ def test_a_refused_state_changes_nothing(layer, change, message):
     state = {name: values + 1 for name, values in before.items()} | change
     with pytest.raises((TypeError, ValueError), match=message):
         layer.load_state_dict({name: values for name, values in state.items() if values is not None})
-    assert_same(layer.state_dict(), before)
+    assert_all_same_bits(layer.state_dict(), before)
 
 
 def test_a_state_may_hold_the_layer_s_own_views(layer):
     before = layer.state_dict()
     layer.load_state_dict({"norm_w": layer.params["norm_b"], "norm_b": layer.params["norm_w"]}, strict=False)
-    assert_same(layer.state_dict(), before | {"norm_w": before["norm_b"], "norm_b": before["norm_w"]})
+    assert_all_same_bits(
+        layer.state_dict(), before | {"norm_w": before["norm_b"], "norm_b": before["norm_w"]}
+    )

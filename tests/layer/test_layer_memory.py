@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hardships import seeded
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rawkernels.model import Encoder, LayerConfig
@@ -15,7 +16,7 @@ from rawkernels.model._planner import ALIGNMENT, Buffer, Plan
 from rawkernels.model._workspace import Workspace
 
 
-@settings(deadline=None, derandomize=True, database=None)
+@seeded(100)
 @given(st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 5), st.integers(0, 5)), max_size=14))
 def test_live_buffers_never_overlap(specs):
     plan = Plan(Buffer(str(i), (size,), BYTE, *sorted(life)) for i, (size, *life) in enumerate(specs))

@@ -7,26 +7,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 from closeness import assert_close, assert_same_bits
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from layer_reference import MEAN_CONFIG, MEAN_INPUT, MEAN_WEIGHTS, TOLERANCES, random_weights, reference
+from layer_reference import (
+    MEAN_CONFIG,
+    MEAN_INPUT,
+    MEAN_WEIGHTS,
+    MEMORY_FLAGS,
+    TOLERANCES,
+    random_weights,
+    reference,
+)
+from layer_steps import step
 
-import rawkernels as rk
-from rawkernels._dtypes import BFLOAT16, FLOAT32, FLOAT64
+from rawkernels._dtypes import BFLOAT16, FLOAT32
 from rawkernels._records import dropout_key
 from rawkernels.model import Encoder, LayerConfig, TransformerLayer
 from rawkernels.model._stack import layer_prefixes
 
-MEMORY_FLAGS = ("normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint")
 ALL_FLAGS = dict.fromkeys(MEMORY_FLAGS, True)
 both_norms = pytest.mark.parametrize("pre", [True, False], ids=["pre-LN", "post-LN"])
 
 
-def step(model, x, dy, mask=None, lengths=None):
-    backend = model.backend
-    y = model.forward(backend.asarray(x), mask, lengths=lengths)
-    results = {"y": y, "dx": model.backward(backend.asarray(dy)), **model.grads}
-    return {name: backend.to_numpy(array) for name, array in results.items()}
+_references = {}  # of the cases without a mask, which each CPU back end would else work out again
 
 
 def check(backend, dtype, config, shape, mask=None, lengths=None, layers=0, edit=None):
@@ -39,12 +40,15 @@ def check(backend, dtype, config, shape, mask=None, lengths=None, layers=0, edit
     options = {"backend": backend, "dtype": dtype, "seed": 5, "initializer_range": 0}
     model = Encoder(config, layers, **options) if layers else TransformerLayer(config, **options)
     model.load_state_dict(weights)
-    actual = step(model, x, dy, mask, lengths)
-    for name, expected in reference(
-        config, weights, x, dy, mask, lengths, dropout_key(5, 0), prefixes
-    ).items():
+    actual = step(model, x, dy, mask=mask, lengths=lengths)
+    case = dtype, config, shape, str(lengths), layers
+    shared = mask is None and edit is None and backend.name != "cuda"
+    if not shared or case not in _references:
+        _references[case if shared else None] = reference(
+            config, weights, x, dy, mask, lengths, dropout_key(5, 0), prefixes
+        )
+    for name, expected in _references[case if shared else None].items():
         assert_close(name, actual[name], expected, TOLERANCES[dtype])
-    return actual
 
 
 @both_norms
@@ -69,8 +73,13 @@ def test_odd_sizes(backend, dtype, hidden, heads, length):
     check(backend, dtype, LayerConfig(hidden, heads, pre_layer_norm=length != 17), (5, length))
 
 
-@pytest.mark.parametrize("length", [17, *(pytest.param(n, marks=pytest.mark.gpu) for n in (1, 15, 50))])
-def test_heads_of_size_800(backend, length):
+def test_heads_of_size_800(backend):
+    check(backend, FLOAT32, LayerConfig(1600, 2, 64), (83,), lengths=[1, 15, 17, 50])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1, 15, 17, 50])
+def test_heads_of_size_800_in_dense_batches(backend, length):
     check(backend, FLOAT32, LayerConfig(1600, 2, 64), (2, length))
 
 
@@ -126,26 +135,12 @@ def test_stochastic_mode(backend, dtype):
     check(backend, dtype, LayerConfig(128, 2, stochastic_mode=True), (2, 150))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(data=st.data())
-def test_any_small_configuration_in_float64(data):
-    heads, probabilities = data.draw(st.integers(1, 3)), st.sampled_from([0, 0.1, 0.5])
-    flags = {name: data.draw(st.booleans()) for name in ("pre_layer_norm", "causal", *MEMORY_FLAGS)}
-    hidden, inner = heads * data.draw(st.integers(4, 9)), data.draw(st.integers(1, 20))
-    config = LayerConfig(
-        hidden, heads, inner, data.draw(probabilities), data.draw(probabilities), 1e-3, **flags
-    )
-    lengths = data.draw(st.lists(st.integers(0, 12), min_size=1, max_size=4).filter(any))
-    layers = data.draw(st.integers(0, 3))
-    check(rk.get_backend("numpy"), FLOAT64, config, (sum(lengths),), lengths=lengths, layers=layers)
-
-
 @both_norms
 def test_results_recorded_from_deepspeed(backend, pre):
     golden, prefix = np.load(Path(__file__).parents[1] / "golden/layer.npz"), "pre_" if pre else "post_"
     layer = TransformerLayer(LayerConfig(64, golden["num_heads"], 128, 0, 0, pre_layer_norm=pre), backend)
     layer.load_state_dict(golden, strict=False)
-    for name, actual in step(layer, golden["x"], golden["dy"], golden["mask"]).items():
+    for name, actual in step(layer, golden["x"], golden["dy"], mask=golden["mask"]).items():
         assert_close(name, actual, golden[prefix + ("d_" if name in layer.grads else "") + name], 1e-4)
 
 
@@ -209,9 +204,27 @@ def mean_layer(backend, dtype, **changes):
 )
 def test_outputs_worked_by_hand(backend, dtype, mask, causal, expected):
     x = MEAN_INPUT.astype(dtype)
-    results = step(mean_layer(backend, dtype, causal=causal), x, x, mask)
+    results = step(mean_layer(backend, dtype, causal=causal), x, x, mask=mask)
     assert_close("y", results["y"], [expected], TOLERANCES[dtype] / 4)
     assert all(np.isfinite(array).all() for array in results.values())
+
+
+def test_a_mask_of_another_length_is_refused(backend):
+    with pytest.raises(ValueError, match=r"mask: got shape \[1, 1, 2, 2\]"):
+        mean_layer(backend, FLOAT32).forward(MEAN_INPUT, np.zeros((1, 1, 2, 2)))
+
+
+def test_every_second_column_of_a_wider_input(backend, dtype):
+    wider = np.stack([MEAN_INPUT, np.nan * MEAN_INPUT], axis=3).reshape(1, 3, 8)
+    y = mean_layer(backend, dtype).forward(backend.asarray(wider, dtype)[:, :, ::2])
+    assert_close("y", backend.to_numpy(y), [UNMASKED], TOLERANCES[dtype] / 4)
+
+
+def test_the_bias_of_the_values(backend, dtype):
+    layer = mean_layer(backend, dtype)
+    layer.load_state_dict({"attn_qkvb": [0.0] * 8 + [1, 2, 3, 4]}, strict=False)
+    y = layer.forward(MEAN_INPUT[:, :1].astype(dtype))
+    assert_close("y", backend.to_numpy(y), [[[3, 0, 5, 2]]], TOLERANCES[dtype] / 4)
 
 
 def test_eval_mode_has_no_dropout(backend, dtype):

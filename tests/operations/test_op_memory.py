@@ -1,6 +1,8 @@
 """What a back end provides beside its kernels."""
 
+import copy
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
 def test_a_back_end_is_found_again_by_its_spec(backend):
     assert isinstance(backend, rk.Backend)
     assert rk.get_backend(backend.spec) is backend and rk.get_backend(backend) is backend
+    assert copy.deepcopy(backend) is backend and pickle.loads(pickle.dumps(backend)) is backend
 
 
 @pytest.mark.parametrize("shape", [5, np.int64(5), (2, 3), [0, 4], ()])
@@ -26,9 +29,29 @@ def test_new_arrays(backend, dtype, shape):
     assert backend.address(array) % 256 == 0 or not array.size
 
 
-def test_an_impossible_size_raises_memory_error(backend):
-    with pytest.raises(MemoryError):
-        backend.empty(2**55, "uint8")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "error", "message"),
+    [
+        (2**55, "uint8", MemoryError, "36,028,797,018,963,968 bytes"),
+        ((2**32, 2**32), "uint8", MemoryError, "18,446,744,073,709,551,616 bytes"),
+        ((-2, -2), "float32", ValueError, r"shape: got \[-2, -2\]"),
+        (2.5, "float32", TypeError, "shape: got 2.5"),
+        (2, "object", TypeError, "dtype: got object"),
+        (2, "(", TypeError, r"dtype: got '\('"),
+    ],
+)
+def test_impossible_arrays(backend, shape, dtype, error, message):
+    for make in backend.empty, backend.zeros:
+        with pytest.raises(error, match=message):
+            make(shape, dtype)
+
+
+def test_tensors_that_dlpack_would_misreport(backend):
+    freed = torch.ones(4)[1:]
+    freed.untyped_storage().resize_(0)
+    for tensor, message in (freed, "no memory"), (torch.tensor([1j]).conj().imag, "resolve_neg"):
+        with pytest.raises(ValueError, match=message):
+            backend.asarray(tensor)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,14 @@ import numpy as np
 import pytest
 import torch
 from closeness import assert_close, assert_same_bits
+from conformance import TOLERANCES, Rig
+from hardships import LAYOUTS, laid_out, seeded, together
+from hypothesis import given
+from hypothesis import strategies as st
 
 import rawkernels as rk
 from rawkernels._adam import _owners
+from rawkernels._dtypes import FLOAT32, FLOATS
 
 GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "optimizers.npz")
 SETTINGS = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "step": 1, "mode": 1}
@@ -90,6 +95,56 @@ def test_any_strides(backend):
     assert not result[..., 3].any()
 
 
+def test_any_tensors_between_guards(backend):
+    sizes = st.sampled_from([0, 1, 3, 64, 67])
+    tensors = st.tuples(
+        sizes, sizes, st.tuples(*[st.sampled_from(FLOATS[:3])] * 3), st.tuples(*[LAYOUTS] * 4)
+    )
+
+    @seeded(6 if backend.name == "cuda" else 15)
+    @given(st.lists(tensors, min_size=1, max_size=3), st.booleans(), st.integers(1, 1000))
+    def check(specs, decoupled, step):
+        rig, lists, expected = Rig(backend, FLOAT32), [], []
+
+        def read(values, alignment):
+            return rig.given(values, values.dtype, alignment)
+
+        def written(values, alignment):
+            return rig.output(
+                "a tensor", *values.shape, dtype=values.dtype, start=values, alignment=alignment
+            )
+
+        for *shape, types, layouts in specs:
+            noise = rig.random.standard_normal((4, *shape))
+            starts = [
+                a.astype(t) for a, t in zip([*noise[:3], 1 + noise[3] ** 2], [*types, types[2]], strict=True)
+            ]
+            lists.append(list(map(laid_out, [read, *[written] * 3], starts, layouts)))
+            g, p, m, v = (start.astype(float) for start in starts)
+            g = g + 0.1 * p * (not decoupled)
+            m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+            direction = m / (1 - 0.9**step) / (np.sqrt(v / (1 - 0.999**step)) + 1e-8)
+            expected.append((p - 0.1 * (direction + 0.1 * p * decoupled), m, v))
+        adam(list(zip(*lists, strict=True)), step=step, mode=decoupled, weight_decay=0.1)
+        rig.results()
+        for arrays, references in zip(lists, expected, strict=True):
+            for name, array, reference in zip("pmv", arrays[1:], references, strict=True):
+                assert_close(name, backend.to_numpy(array), reference, TOLERANCES[array.dtype], floor=0.1)
+
+    check()
+
+
+def test_threads_with_their_own_tensors(backend):
+    def run(size):
+        for _ in range(4):  # tables come and go while the other threads look for theirs
+            lists = unit_lists(backend, [size, 5])
+            for step in 1, 2, 3:
+                adam(lists, step=step)
+            assert_all(backend, lists[1][0], 0.7)
+
+    together(backend, *(lambda size=size: run(size) for size in (1, 70, 5000)))
+
+
 def test_a_changed_list_is_noticed_and_no_tensor_is_kept_alive(backend):
     lists = unit_lists(backend, [3, 3, 3])
     adam(lists)
@@ -156,6 +211,7 @@ def test_bad_tensors_change_nothing(backend, spoil, message):
         {"beta1": 1},
         {"epsilon": np.nan},
         {"step": 0},
+        {"step": 2**63},
         {"mode": 2},
         {"noop_flag": [0, 0]},
     ],

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from closeness import assert_close, assert_same_bits
+from hardships import both_copies, together
 
 from rawkernels._adam import _owners
 from rawkernels.model import Adam, Lamb, LayerConfig, Schedule, TransformerLayer
@@ -137,6 +138,36 @@ def test_resume_is_exact(backend, kind):
     assert (resumed.loss_scale, resumed.skipped_steps, resumed.steps) == (2**15, 2, 7)
 
 
+@both_copies
+def test_a_copy_steps_its_own_arrays(duplicate):
+    params, one = [np.ones(4, np.float32)], [np.ones(4, np.float32)]
+    optimizer = Adam(params, lr=0.1)
+    optimizer.step(one)
+    copies, twin = duplicate((params, optimizer))
+    twin.step(one)
+    assert (params[0][0], copies[0][0], twin.counters) == (pytest.approx(0.9), pytest.approx(0.8), {0: 2})
+
+
+def test_a_tensor_whose_storage_is_swapped(backend, device):
+    param, one = torch.ones(4, device=device), [torch.ones(4, device=device)]
+    optimizer = Adam([param], lr=0.1)
+    optimizer.step(one)
+    param.data = torch.full((4,), 5.0, device=device)
+    optimizer.step(one)
+    assert param.tolist() == pytest.approx([4.9] * 4, rel=1e-5)
+    param.resize_(1000)
+    with pytest.raises(ValueError, match=r"params\[0\]: got shape \[1000\], expected \[4\]"):
+        optimizer.step(one)
+
+
+def test_no_thread_loses_a_step(backend):
+    param, one = full(backend, 1), [full(backend, 1)]
+    optimizer = Adam([param], lr=0.01)
+    together(backend, *[lambda: [optimizer.step(one) for _ in range(10)]] * 3)
+    assert (optimizer.steps, optimizer.counters) == (30, {0: 30})
+    assert backend.to_numpy(param) == pytest.approx([0.7] * 4, 1e-4)
+
+
 def test_a_layer_computes_with_its_updated_weights(backend, dtype):
     config = LayerConfig(16, 2, 32, attn_dropout=0, hidden_dropout=0)
     layer, fresh = (TransformerLayer(config, backend=backend, dtype=dtype) for _ in range(2))
@@ -169,6 +200,8 @@ def test_a_dropped_optimizer_keeps_its_moments_until_its_step_is_done(backend, m
         ({"max_grad_norm": -1}, "max_grad_norm: got"),
         ({"schedule": "linear"}, "schedule: got"),
         ({"loss_scale": "on"}, "loss_scale: got"),
+        ({"lr": 1e39}, "lr: got 1e.39, expected a number that float32 can hold"),
+        ({"groups": [{"params": 5}]}, r"groups\[0\]: got .* expected a mapping with a list"),
         ({"groups": [{"params": ["c"]}]}, r"groups\[0\]: got 'c'"),
         ({"groups": [{"params": ["a"]}, {"params": ["a"]}]}, r"groups\[1\]: got 'a'"),
         ({"groups": [{"params": ["a"], "decay": 0}]}, r"groups\[0\]: got 'decay'"),
@@ -186,7 +219,12 @@ def test_bad_gradients_and_state_change_nothing(backend):
         with pytest.raises(ValueError, match="grads"):
             optimizer.step(grads)
     state = optimizer.state_dict() | {"exp_avg.a": np.ones(4), "steps": 3}
-    for wrong in {"exp_avg_sq.b": np.ones(5)}, {"exp_avg.c": np.ones(4)}:
+    for wrong in (
+        {"exp_avg_sq.b": np.ones(5)},
+        {"exp_avg.c": np.ones(4)},
+        {"step.a": [-1]},
+        {"gradient_state": np.zeros(8)},
+    ):
         with pytest.raises(ValueError, match="state"):
             optimizer.load_state_dict(state | wrong)
     assert joined(backend, params.values()).tolist() == [1] * 8
