@@ -42,13 +42,12 @@ def read_labelled(path: PathLike, settings: Settings) -> Labelled:
 
 
 def _read(file: TextFile, settings: Settings) -> list[Example]:
-    if file.suffix == ".txt" and not settings.header:
-        try:
-            examples = list(read_examples(file, settings.columns, labelled=True))
-        except InputError as error:
-            raise InputError(f"{error}. For text without labels, pass --task mlm") from None
-    else:
+    try:
         examples = list(read_examples(file, settings.columns, labelled=True))
+    except InputError as error:
+        if file.suffix != ".txt" or settings.header:
+            raise
+        raise InputError(f"{error}. For text without labels, pass --task mlm") from None
     empty = [example for example in examples if not example.text]
     if len(empty) == len(examples):
         raise InputError(f"{file.path} holds no texts")
@@ -91,6 +90,5 @@ def _split(examples: list[Example], share: float, seed: int) -> tuple[list[Examp
     for group in rows.values():
         seen += len(group)  # what rounding takes from one label goes to the next
         held.update(group[: min(int(np.ceil(share * seen - 1e-9)) - len(held), len(group) - 1)])
-    return [each for row, each in enumerate(examples) if row not in held], [
-        examples[row] for row in sorted(held)
-    ]
+    kept = [each for row, each in enumerate(examples) if row not in held]
+    return kept, [examples[row] for row in sorted(held)]

@@ -117,7 +117,8 @@ class RunFolder:
         if not path.exists():
             return None
         metrics = read_json(path)
-        for key in "train_loss", "train_seconds", "tokens_per_second", "skipped_steps":
+        scores = [key for key in metrics if key.startswith(("eval_", "majority_"))]
+        for key in "train_loss", "train_seconds", "tokens_per_second", "skipped_steps", *scores:
             as_number(f"{path}: {key}", metrics.get(key))
         return metrics
 
@@ -128,8 +129,9 @@ class RunFolder:
             yield
         except (OSError, SafetensorError) as error:
             cause = getattr(error, "strerror", None) or error
-            kept = (self.path / CHECKPOINT).exists()
-            advice = "the last checkpoint is whole, so make room and add --resume" if kept else "see --out"
+            advice = "make room or choose another --out"
+            if (self.path / CHECKPOINT).exists():
+                advice = "the last checkpoint is whole, so make room and add --resume"
             raise TrainingError(f"cannot write to {self.path} ({cause}); {advice}") from None
 
     @contextmanager
@@ -198,10 +200,9 @@ class RunFolder:
         _check_version(path, record.get("format_version"))
         if not isinstance(before := record.get("settings"), dict):
             raise InputError(f"{path} is damaged (it has no settings); pass --overwrite to start again")
-        if changed := [
-            _change(key, before.get(key), now) for key, now in identity.items() if before.get(key) != now
-        ]:
-            raise InputError(f"cannot resume {self.path}: {'; '.join(changed)}")
+        if keys := [key for key in identity if before.get(key) != identity[key]]:
+            changes = "; ".join(_change(key, before.get(key), identity[key]) for key in keys)
+            raise InputError(f"cannot resume {self.path}: {changes}")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
