@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from rawkernels._checks import check_shape
+from rawkernels._checks import as_number, check_shape
 from rawkernels._dtypes import FLOAT32, FLOAT64, FLOATS, as_dtype, wide
 from rawkernels._records import TENSOR_ROW, Update
 
 from .._optimizers import checked_update
-from ._buffers import address, as_array, backend_in_callback, host_backend, like
+from ._buffers import address, as_array, backend_in_callback, host_backend, like, varying_like
 
 
 class AdamWState(NamedTuple):
@@ -75,12 +75,14 @@ def _adam(update: Update, tensors: list[tuple[Any, ...]], count: jax.Array, rate
         vmap_method="sequential",
         input_output_aliases={i: i for i in range(len(written))},
     )(*written, *grads, rate.astype(FLOAT32).reshape(1))
-    return [results[i : -1 : len(params)] for i in range(len(params))]
+    return [varying_like(results[i : -1 : len(params)], (own, count, rate)) for i, own in enumerate(tensors)]
 
 
 def _checked_leaves(params: Any, state: AdamWState, grads: Any) -> list[tuple[Any, ...]]:
     if params is None:
         raise ValueError("params: got None, expected the parameters, which weight decay needs")
+    if not all(hasattr(state, field) for field in AdamWState._fields):
+        raise TypeError(f"state: got a {type(state).__name__}, expected one with count, mu and nu")
     named, structure = jax.tree.flatten_with_path(params)
     columns = {"params": params, "state.mu": state.mu, "state.nu": state.nu, "updates": grads}
     leaves = []
@@ -121,6 +123,8 @@ def adamw(
     `mask`, a tree of bools or a function of the parameters that gives one, says which of them decay.
     """
     settings = checked_update((_number(b1), _number(b2)), _number(eps), _number(weight_decay), True)
+    if not callable(learning_rate) and not isinstance(learning_rate, jax.Array | np.ndarray):
+        as_number("learning_rate", learning_rate, 0)
     for name, value in ("eps_root", _number(eps_root)), ("nesterov", nesterov):
         if value:
             raise ValueError(
@@ -143,6 +147,8 @@ def adamw(
     def step(grads: Any, state: AdamWState, params: Any, in_place: bool) -> tuple[Any, AdamWState]:
         tensors = _checked_leaves(params, state, grads)
         rate = jnp.asarray(learning_rate(state.count) if callable(learning_rate) else learning_rate)
+        if rate.size != 1:
+            check_shape("learning_rate", rate, ())
         own_decay, structure = decays(params), jax.tree.structure(params)
         results: list[Any] = [None] * len(tensors)
         if in_place:

@@ -1,5 +1,6 @@
 """From the buffers that XLA lends a callback to a back end, its arrays and its stream."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +11,11 @@ import numpy as np
 
 from rawkernels._backend import Backend
 from rawkernels._dtypes import FLOAT64, DType
+from rawkernels._host import DLPACK_HOST
 from rawkernels._records import Array
 from rawkernels._select import get_backend
 from rawkernels._tables import backend_of
 
-_DLPACK_HOST = 1
 _host_lock = threading.Lock()  # XLA may run independent callbacks on several threads
 
 
@@ -35,7 +36,7 @@ def possible_backends(dtype: DType) -> tuple[Backend, ...]:
 def backend_in_callback(context: Any, buffer: Any, dtype: DType, host: Backend) -> Iterator[Backend]:
     """The back end for `buffer`. Kernels of the block are ordered with XLA's other work."""
     kind, index = buffer.__dlpack_device__()
-    if kind == _DLPACK_HOST:
+    if kind in DLPACK_HOST:
         with _host_lock:
             try:
                 yield host
@@ -49,6 +50,29 @@ def backend_in_callback(context: Any, buffer: Any, dtype: DType, host: Backend) 
         )
     with backend.on_stream(context.stream):
         yield backend
+
+
+def device_memory() -> int | None:
+    """The most bytes that XLA could get on the default device, if that is known."""
+    if jax.default_backend() == "gpu":
+        limit: int | None = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        return limit
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+
+
+def _varying_axes(tree: Any) -> set[Any]:
+    return {axis for leaf in jax.tree.leaves(tree) for axis in jax.typeof(leaf).manual_axis_type.varying}
+
+
+def varying_like(tree: Any, others: Any) -> Any:
+    """`tree`, marked as differing between the devices of a `shard_map` wherever any of `others` does.
+
+    JAX takes a callback's results to be equal on all of them.
+    """
+    axes = _varying_axes(others)
+    if not axes:
+        return tree
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - _varying_axes(x)), to="varying"), tree)
 
 
 def spec(shape: tuple[int, ...], dtype: Any) -> Any:

@@ -16,17 +16,27 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from rawkernels._backend import Backend
 from rawkernels._checks import as_integer, as_number, check_shape
-from rawkernels._dtypes import FLOATS, DType, wide
+from rawkernels._dtypes import FLOATS, DType, as_dtype, wide
 from rawkernels._records import Extent
 
 from .._binding import Layout, cached_layout
 from .._layer_config import LayerConfig, initial_distribution, parameter_shapes
 from .._layer_core import Tokens
 from .._layer_memory import layer_extent
+from .._limits import FOR_INFERENCE, FOR_TRAINING
 from .._masks import MaskForm, mask_form
 from .._replay import Replays, Work
 from .._stack import Stack
-from ._buffers import address, as_array, backend_in_callback, like, possible_backends, spec
+from ._buffers import (
+    address,
+    as_array,
+    backend_in_callback,
+    device_memory,
+    like,
+    possible_backends,
+    spec,
+    varying_like,
+)
 
 Arrays = dict[str, jax.Array]
 
@@ -47,9 +57,12 @@ class _Static(NamedTuple):
     def memory(self, for_backward: bool) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
         """The saved bytes and the scratch, large enough for any back end."""
         layouts = [self.layout(backend, for_backward) for backend in self.backends]
-        saved, scratch = (
-            max(sizes) for sizes in zip(*((a.saved.size, a.scratch.size) for a in layouts), strict=True)
-        )
+        saved, scratch = max(a.saved.size for a in layouts), max(a.scratch.size for a in layouts)
+        if (limit := device_memory()) is not None and saved + scratch > limit:
+            raise MemoryError(
+                f"transformer_layer needs {saved + scratch:,} bytes, and JAX may use {limit:,}."
+                f" {FOR_TRAINING if for_backward else FOR_INFERENCE}"
+            )
         return spec((max(saved, 1),), np.uint8), spec((max(scratch, 1),), np.uint8)
 
 
@@ -91,16 +104,16 @@ def _queue(
 def _call(static: _Static, for_backward: bool, results: dict[str, Any], arguments: dict[str, Any]) -> Any:
     offsets = np.arange(static.extent.sequences + 1, dtype=np.int32) * static.extent.max_length
     callback = functools.partial(_queue, static, for_backward, object())
-    return buffer_callback(callback, results, vmap_method="sequential")(arguments | {"offsets": offsets})
+    written = buffer_callback(callback, results, vmap_method="sequential")(arguments | {"offsets": offsets})
+    return varying_like(written, arguments)
 
 
 def _forward(static: _Static, for_backward: bool, x: jax.Array, params: Arrays, constants: Arrays) -> Any:
     """The results, and the arguments that the kernels saw."""
     saved, scratch = static.memory(for_backward)
     arguments = {"x": x, **{name: weight.astype(x.dtype) for name, weight in params.items()}, **constants}
-    return _call(
-        static, for_backward, {"y": like(x), "saved": saved, "scratch": scratch}, arguments
-    ), arguments
+    results = {"y": like(x), "saved": saved, "scratch": scratch}
+    return _call(static, for_backward, results, arguments), arguments
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -143,7 +156,9 @@ def _apply(static: _Static, params: Any, x: jax.Array, mask: jax.Array | None, k
     if mask is not None and static.mask:
         given = static.mask.given
         constants["mask"] = jnp.broadcast_to(_constant(mask).reshape(given), (*given[:3], x.shape[1]))
-    y: jax.Array = _layer(static, x.reshape(-1, x.shape[2]), params, constants)
+    # Under shard_map, this makes JAX add up the devices' gradients of whatever they share.
+    rows, params = varying_like((x.reshape(-1, x.shape[2]), params), (x, params, constants))
+    y: jax.Array = _layer(static, rows, params, constants)
     return y.reshape(x.shape)
 
 
@@ -201,13 +216,13 @@ def init_params(
 ) -> dict[str, jax.Array]:
     """Starting weights for `transformer_layer`. With `num_layers`, they follow `adjust_init_range`."""
     _check_config(config)
-    deviation, depth = (
-        as_number("initializer_range", initializer_range, 0),
-        as_integer("num_layers", num_layers, 0),
-    )
+    deviation = as_number("initializer_range", initializer_range, 0)
+    depth = as_integer("num_layers", num_layers, 0)
+    if (kind := as_dtype(dtype)) not in FLOATS:
+        raise TypeError(f"dtype: got {kind}, expected float32, float16 or bfloat16")
     shapes, params = parameter_shapes(config), {}
     for (name, shape), own_key in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True):
         mean, spread = initial_distribution(name, deviation, depth)
         values = spread * jax.random.normal(own_key, shape) if spread else jnp.full(shape, mean)
-        params[name] = values.astype(dtype)
+        params[name] = values.astype(kind)
     return params

@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests share the GPU
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 
 @pytest.fixture(autouse=True)
@@ -15,3 +16,11 @@ def on_the_back_end(backend, monkeypatch):
         pytest.skip(str(error))
     with jax.default_device(device):
         yield
+
+
+@pytest.fixture
+def mesh(backend, on_the_back_end):
+    """Up to two devices, along the axis "data"."""
+    import jax
+
+    return jax.sharding.Mesh(jax.devices("gpu" if backend.name == "cuda" else "cpu")[:2], ("data",))

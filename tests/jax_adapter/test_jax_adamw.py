@@ -75,18 +75,43 @@ def test_narrow_parameters_and_untouched_arguments():
     assert all((p == 1).all() for p in params.values()) and not joined(start).any()
 
 
+def test_resumes_from_optax():
+    optax = pytest.importorskip("optax")
+    theirs, params = optax.adam(0.1), np.ones(3, np.float32)
+    state, update = theirs.init(params), jax.jit(theirs.update)
+    for _ in range(3):
+        updates, state = update(np.ones_like(params), state)
+        params = params + np.asarray(updates)
+    params, _ = adamw(0.1, weight_decay=0).apply(np.ones_like(params), state[0], params)
+    assert_close("params", params, np.full(3, 0.6), 1e-4)
+
+
+def test_split_and_whole_parameters_under_shard_map(mesh):
+    optimizer, specs = adamw(0.1, weight_decay=0), [jax.P("data"), jax.P()]
+
+    def step(params):
+        return optimizer.apply(params, optimizer.init(params), params)[0]
+
+    signs = np.array([1, -1], np.float32)
+    after = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(specs,), out_specs=specs))([signs, signs])
+    assert_close("params", joined(after), [0.9, -0.9] * 2, 1e-5)
+
+
 def test_bad_input():
     for options in {"nesterov": True}, {"eps_root": 1e-8}, {"mu_dtype": "bfloat16"}, {"eps": -1}:
         with pytest.raises(ValueError, match=f"^{next(iter(options))}: got"):
             adamw(0.1, **options)
+    with pytest.raises(ValueError, match=r"^learning_rate: got -1"):
+        adamw(-1)
     (init, update), params = adamw(0.1), tree(0)
     for arguments, message in [
         ((params, init(params)), "params: got None"),
+        ((params, (), params), "state: got a tuple"),
         ((params[0], init(params), params), "updates: got PyTreeDef"),
         (
             ([params[0], params[1] | {"b": np.ones(2)}], init(params), params),
             r"updates\[1\]\['b'\]: got shape",
         ),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((TypeError, ValueError), match=message):
             update(*arguments)

@@ -1,5 +1,7 @@
 import dataclasses
 import functools
+import operator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -90,25 +92,69 @@ def test_vmap_gives_each_example_its_gradient():
         assert_all_close({name: value[i] for name, value in batched.items()}, expected, 1e-4)
 
 
-@pytest.mark.parametrize("wrap", [lambda body: body, jax.checkpoint], ids=["kept", "checkpoint"])
-def test_scan_equals_a_loop(wrap):
+def test_scan_with_and_without_checkpoints_equals_a_loop():
     _, x, dy = inputs()
     keys, mask = jax.random.split(jax.random.key(0), 3), np.zeros((2, 1, 1, 9), np.float32)
     layers = [random_weights(CONFIG, np.float32, np.random.default_rng(seed)) for seed in range(3)]
     stacked = {name: np.stack([weights[name] for weights in layers]) for name in layers[0]}
 
-    def scanned(stacked, x):
-        return jax.lax.scan(
-            wrap(lambda h, own: (layer(own[0], h, mask, key=own[1]), None)), x, (stacked, keys)
-        )[0]
+    def body(x, own):
+        return layer(own[0], x, mask, key=own[1]), None
+
+    def scanned(body):
+        return lambda stacked, x: jax.lax.scan(body, x, (stacked, keys))[0]
 
     def looped(stacked, x):
-        for i, key in enumerate(keys):
-            x = layer({name: weights[i] for name, weights in stacked.items()}, x, mask, key=key)
+        for i in range(3):
+            x, _ = body(x, jax.tree.map(operator.itemgetter(i), (stacked, keys)))
         return x
 
-    actual = jax.jit(functools.partial(results, scanned))(stacked, x, dy)
-    assert_all_close(actual, results(looped, stacked, x, dy), 1e-5)
+    ways = looped, scanned(body), scanned(jax.checkpoint(body))
+    expected, *others = jax.jit(lambda *given: [results(way, *given) for way in ways])(stacked, x, dy)
+    for actual in others:
+        assert_all_close(actual, expected, 1e-5)
+
+
+def test_shard_map_adds_up_the_gradients_of_shared_weights(mesh):
+    params, x, dy = inputs()
+    whole, split = jax.P(), jax.P("data")
+    sharded = jax.shard_map(layer, mesh=mesh, in_specs=(whole, split), out_specs=split)
+    actual = jax.jit(functools.partial(results, sharded))(params, x, dy)
+    assert_all_close(actual, reference(CONFIG, params, x, dy), 1e-4)
+
+
+def test_a_pullback_may_be_used_again_and_from_two_threads():
+    params, x, dy = inputs()
+    _, pull_back = jax.vjp(layer, params, x)
+    expected = np.asarray(pull_back(dy)[1])
+    with ThreadPoolExecutor(2) as pool:
+        for scale, dx in zip(
+            (2, 4, 8, 16), pool.map(lambda s: pull_back(s * dy)[1], (2, 4, 8, 16)), strict=True
+        ):
+            assert_close("dx", dx, scale * expected, 1e-6)
+
+
+def test_other_derivatives_are_refused():
+    params, x, _ = inputs()
+    gradient = jax.grad(lambda x: layer(params, x).sum())
+    for derivative in lambda x: jax.jvp(functools.partial(layer, params), (x,), (x,)), jax.jacrev(gradient):
+        with pytest.raises((TypeError, ValueError), match=r"forward-mode|JVP"):
+            jax.jit(derivative).lower(x)
+
+
+def test_what_cannot_fit_is_refused_while_tracing():
+    config = LayerConfig(8, 1, 2**18)
+    params = {
+        name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in parameter_shapes(config).items()
+    }
+    for shape, kind, message in [
+        ((2**16, 512, 8), MemoryError, r"needs [\d,]+ bytes.*lower the batch size"),
+        ((1, 2**22, 8), ValueError, "expected at most"),
+    ]:
+        with pytest.raises(kind, match=message):
+            jax.eval_shape(
+                functools.partial(layer, config=config), params, jax.ShapeDtypeStruct(shape, np.float32)
+            )
 
 
 def test_a_trace_survives_a_change_of_back_end(backend, monkeypatch):
