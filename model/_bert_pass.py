@@ -94,7 +94,6 @@ def plan_pass(network: Network, shape: Shape) -> tuple[Plan, StackPlan]:
             Buffer("embed_stats", (shape.tokens, 2), wide(dtype), EMBED, EMBED_BACKWARD),
             Buffer("dy", per_token, dtype, HEAD, LAYERS_BACKWARD),
             Buffer("dx", per_token, dtype, LAYERS_BACKWARD, EMBED_BACKWARD),
-            Buffer("d_normed", per_token, dtype, EMBED_BACKWARD, EMBED_BACKWARD),
             Buffer("d_embedded", per_token, dtype, EMBED_BACKWARD, EMBED_BACKWARD),
             Buffer("embed_backward_scratch", scratch, BYTE, EMBED_BACKWARD, EMBED_BACKWARD),
         ]
@@ -240,12 +239,10 @@ class BertPass:
     def _embed_backward(self, dropping: bool, accumulate: bool) -> None:
         b, g, tokens = self.buffers, self._params.kernel_grads, self.shape.tokens
         with self._backend.operations(b["embed_backward_scratch"]) as ops:
-            d_normed = b["dx"]
-            if dropout := self._dropout(_EMBEDDINGS, dropping):
-                d_normed = b["d_normed"]
-                ops.add_norm_backward(b["dx"], dropout=dropout, dx=d_normed)
             ops.add_norm_backward(
-                d_normed,
+                b["dx"],
+                dropout=self._dropout(_EMBEDDINGS, dropping),
+                dropout_last=True,
                 norm=self._norm("embeddings"),
                 total=b["embedded"],
                 stats=b["embed_stats"],
@@ -254,7 +251,5 @@ class BertPass:
                 dshift=g["embeddings.norm_b"],
                 accumulate=accumulate,
             )
-            for k, table in enumerate(TABLES):
-                part = slice(k * tokens, (k + 1) * tokens)
-                ids, order = self.inputs["grad_ids"][part], self.inputs["order"][part]
-                ops.embed_grad_table(b["d_embedded"], ids, order, g[table])
+            ids, order = (self.inputs[name].reshape(3, tokens) for name in ("grad_ids", "order"))
+            ops.embed_grad_tables(b["d_embedded"], ids, order, (g[TABLES[0]], g[TABLES[1]], g[TABLES[2]]))

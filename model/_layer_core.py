@@ -51,15 +51,8 @@ def _dropout(layer: Layer, tokens: Tokens, site: int) -> Dropout | None:
 
 def _attention(layer: Layer, tokens: Tokens) -> Attention:
     config = layer.config
-    return Attention(
-        tokens.offsets,
-        tokens.max_length,
-        config.num_heads,
-        config.causal,
-        tokens.mask,
-        _dropout(layer, tokens, 0),
-        config.stochastic_mode,
-    )
+    dropout = _dropout(layer, tokens, 0)
+    return Attention(tokens.offsets, tokens.max_length, config.num_heads, config.causal, tokens.mask, dropout)
 
 
 def _norms(layer: Layer) -> tuple[Norm, Norm]:

@@ -146,6 +146,7 @@ class Operations(Protocol):
         stats: Array | None = None,
         dskip: Array | None = None,
         dropout: Dropout | None = None,
+        dropout_last: bool = False,
         dtotal: Array | None = None,
         dx: Array | None = None,
         dgain: Array | None = None,
@@ -157,6 +158,7 @@ class Operations(Protocol):
 
         `norm`, `total`, `stats`, `dgain` and `dshift` come together; without them norm′(dout) is dout.
         `dskip` is the gradient that reaches `total` past the norm. Absent outputs are not stored.
+        With `dropout_last` the dropout followed the norm, as in `embed`, and so acts on `dout` instead.
         """
 
     # Embeddings and loss
@@ -173,11 +175,13 @@ class Operations(Protocol):
     ) -> None:
         """total = Σₖ tables[k][ids[k]];  out = dropout(norm(total)), as in `add_norm`. `ids` is [3, rows]."""
 
-    def embed_grad_table(self, dtotal: Array, ids: Array, order: Array, dtable: Array) -> None:
-        """dtable[ids[i]] += dtotal[i] wherever ids[i] is not negative.
+    def embed_grad_tables(
+        self, dtotal: Array, ids: Array, order: Array, dtables: tuple[Array, Array, Array]
+    ) -> None:
+        """dtables[k][ids[k, i]] += dtotal[i] wherever ids[k, i] is not negative.
 
-        `order` is the stable argsort of `ids`; both are aligned only to 4 bytes. `dtable` has the wide
-        type, and its other rows are left alone.
+        `order` is the stable argsort of each row of `ids`. The tables have the wide type, and their
+        other rows are left alone.
         """
 
     def cross_entropy(

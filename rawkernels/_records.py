@@ -66,7 +66,6 @@ class Attention(NamedTuple):
     causal: bool = False
     mask: Array | None = None  # from `Operations.prepare_mask`; all lengths then equal `max_length`
     dropout: Dropout | None = None
-    any_order: bool = False  # sums may be taken in an order that changes from run to run
 
 
 class Norm(NamedTuple):

@@ -4,9 +4,10 @@ import functools
 
 from .._dtypes import DType
 from .._records import Activation, Array, Extent
+from .._rounding import ceil_div
 from .block import Block
 from .compiler import variant
-from .kernel import ELEMENTS, Entry, ceil_div, vector_width
+from .kernel import ELEMENTS, Entry, vector_width
 
 #: What activation.cuh calls them.
 ACTIVATIONS = {None: "identity", "gelu_tanh": "gelu_tanh", "gelu_erf": "gelu_erf", "tanh": "plain_tanh"}

@@ -1,9 +1,9 @@
 """Launches add_norm.cu."""
 
 from .._records import Array, Dropout, Norm
+from .._rounding import ceil_div
 from .block import Block
 from .dropout import dropout_fields
-from .kernel import ceil_div
 from .row import row_kernel
 
 #: With fewer rows, a row spread over several warps is done sooner than one that needs no barrier.
@@ -32,7 +32,7 @@ def add_norm(
         x.dtype,
         columns,
         values_per_thread(rows),
-        0,
+        None,
         BIAS=bias is not None,
         DROPOUT=dropout is not None,
         RESIDUAL=residual is not None,

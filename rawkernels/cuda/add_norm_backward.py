@@ -1,10 +1,10 @@
 """Launches add_norm_backward.cu."""
 
 from .._records import Array, Dropout, Extent, Norm
+from .._rounding import ceil_div
 from .block import Block
 from .device import Properties
 from .dropout import dropout_fields
-from .kernel import ceil_div
 from .row import row_kernel
 
 _THREADS = 384
@@ -25,6 +25,7 @@ def add_norm_backward(
     stats: Array | None = None,
     dskip: Array | None = None,
     dropout: Dropout | None = None,
+    dropout_last: bool = False,
     dtotal: Array | None = None,
     dx: Array | None = None,
     dgain: Array | None = None,
@@ -43,7 +44,8 @@ def add_norm_backward(
         RESIDENT=resident,
         NORM=norm is not None,
         SKIP=dskip is not None,
-        DROPOUT=dropout is not None,
+        DROP_DOUT=dropout is not None and dropout_last,
+        DROP_DX=dropout is not None and not dropout_last,
         BIAS=dbias is not None,
     )
     blocks = min(ceil_div(rows, teams), resident * block.properties.multiprocessors)

@@ -3,8 +3,11 @@
 from typing import Any
 
 from .._records import Array, Attention, Extent
+from .._rounding import ceil_div
 from .attention_tile import (
     FULL_MASK,
+    JOINT_HEAD,
+    JOINT_LONGEST,
     KEY_BLOCK,
     KEY_MASK,
     NO_MASK,
@@ -13,10 +16,11 @@ from .attention_tile import (
     choose,
     choose_bits,
     choose_path,
+    joint_pays,
 )
 from .block import Block
+from .device import HOPPER, Properties
 from .dropout import dropout_fields
-from .kernel import ceil_div
 from .tensor_map import tensor_map
 
 _TILE_ROWS = (64, 128)  # what the backward kernels may have
@@ -31,9 +35,16 @@ def _slots(tokens: int, sequences: int, rows: int) -> int:
     return tokens // rows + sequences
 
 
-def scratch_size(extent: Extent) -> int:
-    """For the two arrays of `struct Gradients`."""
-    return max(
+def _far_size(properties: Properties, extent: Extent) -> int:
+    """For a head's dq at three bytes a value, in each block of the joint kernel."""
+    if properties.family != HOPPER or extent.max_length <= KEY_BLOCK:
+        return 0
+    return 3 * JOINT_HEAD * JOINT_LONGEST * min(extent.sequences * extent.heads, properties.multiprocessors)
+
+
+def scratch_size(properties: Properties, extent: Extent) -> int:
+    """For the two arrays of `struct Gradients`, and the joint kernel's sums."""
+    return _far_size(properties, extent) + max(
         _slots(extent.tokens, extent.sequences, rows)
         * (8 * extent.heads * rows + 12 * extent.hidden * rows // 64)
         for rows in _TILE_ROWS
@@ -115,22 +126,33 @@ def attention_backward(
     dbias: Array,
     accumulate: bool,
 ) -> None:
-    features, tokens = _features(qkv, spec), qkv.shape[0]
-    path, head = choose_path(block.properties.family, features), features.head
-    dq, dkv = choose("attention_dq", path, features), choose("attention_dkv", path, features)
-    rows = dq.tiling.rows
-    slots = _slots(tokens, spec.offsets.size - 1, rows)
-    queries, partial = (
-        block.take(8 * spec.heads * slots * rows),
-        block.partial_sums(slots * rows // 64, dbias, accumulate),
-    )
-    fields = *_fields(dq, spec, tokens, lse, bits), dqkv.data.ptr, queries, partial, slots
+    features, properties = _features(qkv, spec), block.properties
+    path, head = choose_path(properties.family, features), features.head
+    (tokens, hidden), sequences = out.shape, spec.offsets.size - 1
+    extent = Extent(tokens, sequences, spec.max_length, hidden, spec.heads, 0, qkv.dtype)
+    joint = path == "wgmma" and joint_pays(properties.multiprocessors, extent)
+    keys = choose("attention_joint" if joint else "attention_dkv", path, features)
+    rows, step = keys.tiling.rows, keys.tiling.step
+    slots = _slots(tokens, sequences, rows)
+    queries = None if joint else block.take(8 * spec.heads * slots * rows)
+    partial = block.partial_sums(slots * rows // 64, dbias, accumulate)
+    fields = *_fields(keys, spec, tokens, lse, bits), dqkv.data.ptr, queries, partial, slots
+    flops = _product_flops(out, spec)
 
+    if joint:
+        maps = *_qkv_maps(qkv, head, keys), _map(out, head, keys, step), _map(dout, head, keys, step)
+        blocks = min(sequences * spec.heads, properties.multiprocessors)
+        uneven = tokens < sequences * spec.max_length and blocks < sequences * spec.heads
+        arguments = *maps, *fields, block.take(_far_size(properties, extent)), uneven
+        block.launch(keys.entry, blocks, *arguments, flops=5 * flops, moved=[8 * out.nbytes])
+        return
+
+    dq = choose("attention_dq", path, features)
     dq_inputs: tuple[Any, ...] = qkv.data.ptr, out.data.ptr, dout.data.ptr
     dkv_inputs: tuple[Any, ...] = qkv.data.ptr, dout.data.ptr
     if path == "wgmma":
         dq_inputs = *_qkv_maps(qkv, head, dq), _map(out, head, dq, rows), _map(dout, head, dq, rows)
-        dkv_inputs = *_qkv_maps(qkv, head, dkv), _map(dout, head, dkv, dkv.tiling.step)
-    grid, flops, moved = _grid(block, dq, spec, head), _product_flops(out, spec), [6 * out.nbytes]
+        dkv_inputs = *_qkv_maps(qkv, head, keys), _map(dout, head, keys, step)
+    grid, moved = _grid(block, dq, spec, head), [6 * out.nbytes]
     block.launch(dq.entry, grid, *dq_inputs, *fields, flops=3 * flops, moved=moved)
-    block.launch(dkv.entry, grid, *dkv_inputs, *fields, flops=4 * flops, moved=moved)
+    block.launch(keys.entry, grid, *dkv_inputs, *fields, flops=4 * flops, moved=moved)

@@ -1,15 +1,18 @@
 """Which attention kernels suit a problem, and in what tiles."""
 
 import functools
+import math
 from typing import Literal, NamedTuple
 
 from .._dtypes import FLOAT32, DType
+from .._records import Extent
+from .._rounding import ceil_div
 from .compiler import variant
 from .device import AMPERE, HOPPER
 from .kernel import ELEMENTS, Entry
 from .tensor_map import HOPPER_SHARED_BYTES
 
-Pass = Literal["attention", "attention_dq", "attention_dkv"]
+Pass = Literal["attention", "attention_dq", "attention_dkv", "attention_joint"]
 Path = Literal["wgmma", "mma", "plain"]
 
 KEY_BLOCK = 128
@@ -34,7 +37,7 @@ class Tiling(NamedTuple):
     tile_buffers: int = 0
 
 
-#: By pass and accumulator width. Both backward passes must have the same rows.
+#: By pass and accumulator width. dq and dkv must have the same rows.
 _HOPPER_TILINGS = {
     ("attention", 32): Tiling(192, 128, 4, 2),
     ("attention", 64): Tiling(192, 128, 4, 2),
@@ -45,7 +48,12 @@ _HOPPER_TILINGS = {
     ("attention_dkv", 32): Tiling(128, 64, 8, 2),
     ("attention_dkv", 64): Tiling(128, 64, 8, 2),
     ("attention_dkv", 128): Tiling(128, 64, 2, 2),
+    ("attention_joint", 32): Tiling(128, 64, 8, 2),
+    ("attention_joint", 64): Tiling(128, 64, 4, 2),
 }
+
+#: The joint kernel's limits, and its time for a tile of scores as a share of the other two's.
+JOINT_LONGEST, JOINT_HEAD, _JOINT_COST = 512, 64, 0.8
 
 
 class Choice(NamedTuple):
@@ -59,6 +67,17 @@ def choose_path(family: int, features: Features) -> Path:
         return "plain"
     # Hopper's tiles would be mostly empty on short sequences, and its copy engine needs 16-byte rows.
     return "wgmma" if family == HOPPER and features.max_length > 64 and features.head % 8 == 0 else "mma"
+
+
+def joint_pays(multiprocessors: int, extent: Extent) -> bool:
+    """Whether Hopper's backward should be one kernel. It does less work, but cannot split a head."""
+    if extent.hidden > JOINT_HEAD * extent.heads or extent.max_length > JOINT_LONGEST:
+        return False
+    heads = extent.sequences * extent.heads
+    longest, mean = ceil_div(extent.max_length, KEY_BLOCK), extent.tokens / extent.sequences / KEY_BLOCK
+    joint = max(longest**2, ceil_div(heads, multiprocessors) * mean**2)  # in tiles of scores
+    split = max(longest, math.ceil(heads * mean / multiprocessors) * mean)
+    return _JOINT_COST * joint <= split
 
 
 def _constants(features: Features, tiling: Tiling, width: int) -> dict[str, object]:
@@ -82,7 +101,10 @@ def choose(source: Pass, path: Path, features: Features) -> Choice:
         tiling = tiling._replace(rows=128) if features.max_length <= 128 else tiling
         constants = _constants(features, tiling, width)
         kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
-        return Choice(Entry(kernel, 2 * tiling.rows + 128, shared=HOPPER_SHARED_BYTES), tiling, width)
+        other_warpgroups = 2 if source == "attention_joint" else 1
+        return Choice(
+            Entry(kernel, 2 * tiling.rows + 128 * other_warpgroups, shared=HOPPER_SHARED_BYTES), tiling, width
+        )
 
     resident = 1 if source == "attention" else 2
     if path == "mma":

@@ -4,9 +4,10 @@ from cupy.cuda import runtime
 
 from .._dtypes import DType
 from .._records import Array
+from .._rounding import ceil_div
 from .block import Block
 from .compiler import variant
-from .kernel import ELEMENTS, Entry, ceil_div
+from .kernel import ELEMENTS, Entry
 
 _MOST_AXES = 8
 _OTHER_TYPES = {

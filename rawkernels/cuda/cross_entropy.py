@@ -1,9 +1,10 @@
 """Launches cross_entropy.cu."""
 
 from .._records import Array
+from .._rounding import ceil_div
 from .block import Block
 from .compiler import variant
-from .kernel import ELEMENTS, Entry, ceil_div, vector_width
+from .kernel import ELEMENTS, Entry, vector_width
 
 
 def cross_entropy(

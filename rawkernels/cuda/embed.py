@@ -1,10 +1,10 @@
 """Launches embed.cu."""
 
 from .._records import Array, Dropout, Norm
+from .._rounding import ceil_div
 from .add_norm import values_per_thread
 from .block import Block
 from .dropout import dropout_fields
-from .kernel import ceil_div
 from .row import row_kernel
 
 
@@ -20,7 +20,7 @@ def embed(
 ) -> None:
     rows, columns = out.shape
     entry, teams = row_kernel(
-        "embed", out.dtype, columns, values_per_thread(rows), 0, DROPOUT=dropout is not None
+        "embed", out.dtype, columns, values_per_thread(rows), None, DROPOUT=dropout is not None
     )
     addresses = (table.data.ptr for table in tables)  # a profile should not count them as read whole
     arguments = ids, *addresses, *norm, total, out, stats, rows, *dropout_fields(dropout)

@@ -29,12 +29,14 @@ class Entry(NamedTuple):
     def function(self) -> str:
         return self.name or self.variant.source
 
-    def signature(self) -> Signature:
-        return Signature(self.function, "\n".join(read_sources(self.variant.source).values()))
+
+class Module(NamedTuple):
+    functions: dict[str, Any]
+    text: str  # as it was when loaded: arguments must not be packed by a later edit of it
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def source_text(variant: Variant) -> str:
+    return "\n".join(read_sources(variant.source).values())
 
 
 def vector_width(columns: int) -> int:
@@ -42,26 +44,25 @@ def vector_width(columns: int) -> int:
     return min(columns & -columns, 8)
 
 
-def load_module(variant: Variant, cubin: bytes) -> dict[str, Any]:
-    """Its kernels, by name."""
-    names = kernel_names("\n".join(read_sources(variant.source).values()))
+def load_module(variant: Variant, cubin: bytes) -> Module:
+    text = source_text(variant)
     with tempfile.TemporaryDirectory() as folder:  # CuPy takes a binary only by its path
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
         module = cupy.RawModule(path=str(path))
-        return {name: module.get_function(name) for name in names}
+        return Module({name: module.get_function(name) for name in kernel_names(text)}, text)
 
 
 class Kernel:
     """Launches go through the driver, since CuPy's cannot let a kernel start while the last one drains."""
 
-    def __init__(self, entry: Entry, module: dict[str, Any], early_start: bool) -> None:
+    def __init__(self, entry: Entry, module: Module, early_start: bool) -> None:
         self._name = entry.function
-        self._kernel = module[self._name]
+        self._kernel = module.functions[self._name]
         if entry.shared:
             self._kernel.max_dynamic_shared_size_bytes = entry.shared
         self._function = driver.CUfunction(self._kernel.kernel.ptr)
-        self._signature = entry.signature()
+        self._signature = Signature(self._name, module.text)
         config = self._config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = entry.threads, 1, 1, 1
         config.sharedMemBytes = entry.shared

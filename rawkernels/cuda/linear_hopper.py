@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from .._dtypes import as_dtype
 from .._records import Array, Extent
+from .._rounding import ceil_div
 from .activation import ACTIVATIONS
 from .block import Block
 from .compiler import variant
 from .device import HOPPER, Properties
-from .kernel import ELEMENTS, Entry, ceil_div
+from .kernel import ELEMENTS, Entry
 from .products import Operands, Product
 from .tensor_map import HOPPER_SHARED_BYTES, tensor_map
 
@@ -53,9 +54,11 @@ def default_tile(properties: Properties, product: Product) -> Tile | None:
     )
     if product.activation:  # cuBLASLt would need another pass over the result
         return tile
-    full_rate = product.flops / 4096 / properties.multiprocessors
     # Its bias and its addend cost cuBLASLt a tenth, and it is as good as ours once the inner loop is long.
-    needed = 0.92 if product.bias or product.add else 0.95 if product.inner <= 1024 else 2
+    adds = product.bias or product.add
+    if not adds and product.inner > 1024:
+        return None
+    full_rate, needed = product.flops / 4096 / properties.multiprocessors, 0.92 if adds else 0.95
     many = _pairs(product, tile) > properties.multiprocessors // 2
     return tile if many and full_rate >= needed * _cycles(properties, product, tile) else None
 

@@ -1,10 +1,11 @@
 """Launches prepare_mask.cu."""
 
 from .._records import Array
+from .._rounding import ceil_div
 from .block import Block
 from .compiler import variant
 from .copy import type_name
-from .kernel import Entry, ceil_div
+from .kernel import Entry
 
 
 def prepare_mask(block: Block, mask: Array, causal: bool, out: Array) -> None:

@@ -3,19 +3,22 @@
 import functools
 
 from .._dtypes import DType
+from .._rounding import ceil_div
 from .compiler import variant
-from .kernel import ELEMENTS, Entry, ceil_div, vector_width
+from .kernel import ELEMENTS, Entry, vector_width
 
 
 @functools.cache
 def row_kernel(
-    source: str, dtype: DType, columns: int, per_thread: int, threads: int, **constants: object
+    source: str, dtype: DType, columns: int, per_thread: int, threads: int | None, **constants: object
 ) -> tuple[Entry, int]:
     """The kernel in which a thread holds about `per_thread` values, and the rows in each of its blocks.
 
-    A block has at most `threads` threads, or one team; with 0, teams of several warps are alone.
+    A block has at most `threads` threads, or one team; with None, teams of several warps are alone.
     """
     team = min(32 * ceil_div(columns, 32 * per_thread), 1024)
-    teams = max(threads // team, 1) if threads else 4 if team == 32 else 1
+    if threads is None:
+        threads = 128 if team == 32 else team
+    teams = max(threads // team, 1)
     shape = {"COLUMNS": columns, "VECTOR": vector_width(columns), "TEAM": team, "TEAMS": teams}
     return Entry(variant(source, ELEMENT=ELEMENTS[dtype], **shape, **constants), team * teams), teams

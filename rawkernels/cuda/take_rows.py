@@ -1,9 +1,10 @@
 """Launches take_rows.cu."""
 
 from .._records import Array
+from .._rounding import ceil_div
 from .block import Block
 from .compiler import variant
-from .kernel import Entry, ceil_div
+from .kernel import Entry
 
 _WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from .._records import Update
+from .._rounding import ceil_div
 from .block import Block
-from .kernel import ceil_div
 from .tensor_table import TensorTable
 
 

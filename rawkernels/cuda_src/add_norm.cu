@@ -5,7 +5,6 @@
 //
 // Rows go from last to first. The product before ends on the last rows and the one after begins on the
 // first, so both hand-overs find part of their data in L2.
-#include "dropout.cuh"
 #include "row.cuh"
 
 KERNEL __launch_bounds__(TEAMS * TEAM) add_norm(
@@ -25,13 +24,9 @@ KERNEL __launch_bounds__(TEAMS * TEAM) add_norm(
     DropoutBits bits(dropout);
     Row sum;
     FOR_CHUNKS(c) {
-        u32 keep = DROPOUT ? bits.keep_columns(row, column_of(c)) : 0;
-        FOR_VECTOR(i) {
-            float value = xs[c][i];
-            if (BIAS) value += biases[c][i];
-            if (DROPOUT) value = bits.apply(value, keep, i);
-            sum[c][i] = RESIDUAL ? value + residuals[c][i] : value;
-        }
+        FOR_VECTOR(i) sum[c][i] = BIAS ? xs[c][i] + biases[c][i] : xs[c][i];
+        if (DROPOUT) drop_chunk(sum[c], bits, row, c);
+        if (RESIDUAL) FOR_VECTOR(i) sum[c][i] += residuals[c][i];
         if (total) store_chunk(total, row, c, sum[c], !NORM);
         if (BIAS || DROPOUT || RESIDUAL) round_to_storage(sum[c]);
     }

@@ -2,9 +2,8 @@
 //
 // One pass. Blocks stay resident and stride over the rows, so each thread keeps its columns' three
 // sums in registers, and loads the next row while it works on this one. Each block leaves one row of
-// partial sums for finish_sums.cu. NORM, SKIP, DROPOUT and BIAS say which parts exist.
-// Rows go from last to first, as in add_norm.cu.
-#include "dropout.cuh"
+// partial sums for finish_sums.cu. NORM, SKIP, DROP_DX and BIAS say which parts exist, and DROP_DOUT
+// that dout passes the dropout first. Rows go from last to first, as in add_norm.cu.
 #include "row.cuh"
 
 struct Inputs {
@@ -60,7 +59,10 @@ KERNEL __launch_bounds__(TEAMS * TEAM, RESIDENT) add_norm_backward(
         next = load_row(row - stride);
 
         Row d, normed;
-        FOR_CHUNKS(c) FOR_VECTOR(i) d[c][i] = in.dout[c][i];
+        FOR_CHUNKS(c) {
+            FOR_VECTOR(i) d[c][i] = in.dout[c][i];
+            if (DROP_DOUT) drop_chunk(d[c], bits, row, c);
+        }
         if (NORM) {
             float along_ones = 0, along_normed = 0;
             FOR_CHUNKS(c) FOR_VECTOR(i) {
@@ -78,11 +80,8 @@ KERNEL __launch_bounds__(TEAMS * TEAM, RESIDENT) add_norm_backward(
 
         FOR_CHUNKS(c) {
             if (SKIP) FOR_VECTOR(i) d[c][i] += in.dskip[c][i];
-            if (dtotal) store_chunk(dtotal, row, c, d[c], !DROPOUT);
-            if (DROPOUT) {
-                u32 keep = bits.keep_columns(row, column_of(c));
-                FOR_VECTOR(i) d[c][i] = bits.apply(d[c][i], keep, i);
-            }
+            if (dtotal) store_chunk(dtotal, row, c, d[c], !DROP_DX);
+            if (DROP_DX) drop_chunk(d[c], bits, row, c);
             if (dx) store_chunk(dx, row, c, d[c]);
             if (BIAS) FOR_VECTOR(i) dbias[c][i] += d[c][i];
         }

@@ -1,4 +1,4 @@
-// The frame of the three Hopper attention kernels. One block stays on each multiprocessor and takes
+// The frame of the Hopper attention kernels. One block stays on each multiprocessor and takes
 // tiles in turn, so the next tile's loads hide behind this one's arithmetic.
 //
 // Roles
@@ -28,9 +28,9 @@ struct Rings {
 
 // A map sees its matrix as [token][head][HEAD], so columns past HEAD load as zeros. Rows past the
 // sequence's end are its neighbour's. They get no weight, which hides all but a NaN or an infinity.
-template <class Operand> DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row) {
+template <class Operand> DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row, Stay stay = USUAL) {
     UNROLL for (int p = 0; p < Operand::PANELS; p++)
-        load_box(to.panels[p], map, done, p * Operand::PANEL, third * tile.a.heads.value + tile.head, tile.start + row);
+        load_box(to.panels[p], map, done, p * Operand::PANEL, third * tile.a.heads.value + tile.head, tile.start + row, stay);
 }
 
 // Each kernel starts at the end of the tokens where the one before it stopped, which is still in L2.

@@ -121,8 +121,8 @@ struct QueryGradient {
             float sum = warp_sum<4>(products[r]);
             delta[r] = tile.row(r) < tile.length ? sum * fast_reciprocal(dropout_scale(tile.a)) : 0;
             Queries& to = *tile.queries(g, tile.row(0));
-            int t = fragment_row() / 2, at = 2 * r + fragment_row() % 2;
-            if (lane_id() % 4 == 0) to.lse[t][at] = lse[r], to.delta[t][at] = delta[r];
+            int query = fragment_row() + 8 * r;
+            if (lane_id() % 4 == 0) Queries::of(to.lse, query) = lse[r], Queries::of(to.delta, query) = delta[r];
         }
     }
 

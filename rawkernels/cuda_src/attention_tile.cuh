@@ -44,9 +44,11 @@ struct Attention {
 // that a thread of dkv gets its four in one load.
 struct alignas(16) Queries {
     float lse[4][4], delta[4][4];
+
+    static DEVICE float& of(float (&field)[4][4], u32 query) { return field[query % 8 / 2][query / 8 * 2 + query % 2]; }
 };
 
-// What the two backward kernels share. Both arrays have a slot for each tile, see `Tile::slot`.
+// What the backward kernels share. Both arrays have a slot for each tile, see `Tile::slot`.
 struct Gradients {
     T* dqkv;
     Queries* queries;  // [head][slot][WARPS]
@@ -67,6 +69,11 @@ struct Tile {
     u32 sequence, head, index;
     u32 start;  // of the sequence
     int length;
+    u32 warp = threadIdx.x / 32;  // which 16 of the rows are this thread's
+
+    // The first tile of a head.
+    DEVICE Tile(const Attention& a, u32 sequence, u32 head)
+        : a(a), sequence(sequence), head(head), index(0), start(a.offsets[sequence]), length(a.offsets[sequence + 1] - start) {}
 
     // Tiles of one head are neighbours, so that they meet in L2. Late ones are often empty or, if
     // causal, long; each head starts at another, so that blocks that stride over them get even shares.
@@ -87,7 +94,7 @@ struct Tile {
 
     DEVICE int first_row() const { return index * ROWS; }
     DEVICE bool empty() const { return first_row() >= length; }
-    DEVICE int row(int half) const { return first_row() + threadIdx.x / 32 * 16 + fragment_row() + 8 * half; }
+    DEVICE int row(int half) const { return first_row() + warp * 16 + fragment_row() + 8 * half; }
     DEVICE int hidden() const { return a.heads.value * HEAD; }
 
     // The part of the other side that a tile of queries, or of keys, has to meet.
@@ -155,27 +162,30 @@ struct Tile {
                 const float* top = x + 16 * group + i / 2 * 4 + i % 2;
                 sums[i] = (row(0) < length ? top[0] : 0) + (row(1) < length ? top[2] : 0);
             }
-            warps[threadIdx.x / 32][32 * group + summed_column()] = sum_over_rows(sums);
+            warps[warp][32 * group + summed_column()] = sum_over_rows(sums);
         }
         sync();
         int thread = threadIdx.x % 128, column = first + thread;
         if (thread >= WIDTH || column >= HEAD) return;
         float sum = 0;
-        UNROLL for (int w = 0; w < 4; w++) sum += warps[threadIdx.x / 128 * 4 + w][thread];
+        UNROLL for (int w = 0; w < 4; w++) sum += warps[warp / 4 * 4 + w][thread];
         partial(g, index, third)[column] = sum;
         // A key bias shifts all of a query's scores alike, so its gradient is exactly zero.
         if (third == VALUE) partial(g, index, KEY)[column] = 0;
     }
 
-    DEVICE void clear_spare_slot(const Gradients& g) const {
-        if (index || !has_spare_slot()) return;
+    // In place of `store_column_sums`, for rows that no one works on: zeros, up to the `last` third.
+    DEVICE void clear_column_sums(const Gradients& g, int tile, Third last) const {
 #pragma unroll 1
-        for (int i = threadIdx.x % 128; i < 3 * HEAD; i += 128)
-            partial(g, ceil_div(length, ROWS), Third(i / HEAD))[i % HEAD] = 0;
+        for (int i = threadIdx.x % 128; i < (last + 1) * HEAD; i += 128) partial(g, tile, Third(i / HEAD))[i % HEAD] = 0;
+    }
+
+    DEVICE void clear_spare_slot(const Gradients& g) const {
+        if (index == 0 && has_spare_slot()) clear_column_sums(g, ceil_div(length, ROWS), VALUE);
     }
 
 private:
     DEVICE float* partial(const Gradients& g, int tile, Third third) const {
-        return g.partial + (3 * i64(slot(tile) * (WARPS / 4) + threadIdx.x / 128) + third) * hidden() + head * HEAD;
+        return g.partial + (3 * i64(slot(tile) * (WARPS / 4) + warp / 4) + third) * hidden() + head * HEAD;
     }
 };

@@ -1,5 +1,4 @@
 // total = the sum of three looked-up rows;  out = dropout(LayerNorm(total)), in one pass.
-#include "dropout.cuh"
 #include "row.cuh"
 
 KERNEL __launch_bounds__(TEAMS * TEAM) embed(
@@ -23,10 +22,7 @@ KERNEL __launch_bounds__(TEAMS * TEAM) embed(
 
     DropoutBits bits(dropout);
     FOR_CHUNKS(c) {
-        if (DROPOUT) {
-            u32 keep = bits.keep_columns(row, column_of(c));
-            FOR_VECTOR(i) sum[c][i] = bits.apply(sum[c][i], keep, i);
-        }
+        if (DROPOUT) drop_chunk(sum[c], bits, row, c);
         store_chunk(out, row, c, sum[c]);
     }
 }

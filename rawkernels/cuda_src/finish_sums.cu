@@ -19,25 +19,30 @@ constexpr int COLUMNS = 16, THREADS = 512, ROWS = THREADS / COLUMNS;
 
 // A block takes COLUMNS of the first sum that has any left. Its time is that of its chain of loads, so
 // blocks are narrow and keep many rows in flight.
-KERNEL __launch_bounds__(THREADS) finish_sums(const __grid_constant__ Sums all) {
+//
+// `settled` says that the kernel before wrote none of these sums, and let this one start only when all
+// before it were done. Blocks then work on the multiprocessors that its last round leaves idle, and
+// just one waits for it, so that the next kernel still follows both. Only L2 is current without a wait.
+KERNEL __launch_bounds__(THREADS) finish_sums(const __grid_constant__ Sums all, int settled) {
     int which = 0, block = blockIdx.x;
     while (block >= ceil_div(all.sums[which].columns, COLUMNS)) block -= ceil_div(all.sums[which++].columns, COLUMNS);
     const Sum& job = all.sums[which];
     int column = block * COLUMNS + threadIdx.x % COLUMNS;
-    await_previous_kernel();
+    if (!settled) await_previous_kernel();
 
     float sum = 0;
     for (int first = threadIdx.x / COLUMNS; first < job.rows && column < job.columns; first += 16 * ROWS) {
         float parts[16];
         UNROLL for (int i = 0; i < 16; i++) {
             int row = first + i * ROWS;
-            parts[i] = row < job.rows ? job.partial[i64(row) * job.columns + column] : 0;
+            parts[i] = row < job.rows ? __ldcg(job.partial + i64(row) * job.columns + column) : 0;
         }
         UNROLL for (int i = 0; i < 16; i++) sum += parts[i];
     }
     __shared__ float sums[THREADS];
     sums[threadIdx.x] = sum;
     __syncthreads();
+    if (settled && blockIdx.x == gridDim.x - 1) await_previous_kernel();
     if (threadIdx.x >= COLUMNS || column >= job.columns) return;
 
     float total[1] = {0};

@@ -92,17 +92,19 @@ template <int N> struct Cursor {
     }
 };
 
-// The barriers of such a ring: `full` counts the producer's bytes, and `empty` the consumers' arrivals.
+// The barriers of such a ring: `full` counts the writers' arrivals and bytes, and `empty` the readers' arrivals.
 template <int N> struct Ring {
     Barrier full[N], empty[N];
 
-    DEVICE void init(int arrivals) {
-        for (int i = 0; i < N; i++) full[i].init(1), empty[i].init(arrivals);
+    DEVICE void init(int readers, int writers = 1) {
+        for (int i = 0; i < N; i++) full[i].init(writers), empty[i].init(readers);
     }
 
-    // For the producer: waits until the buffer is free, and returns the barrier that its copies signal.
+    DEVICE void wait_until_free(Cursor<N> at) { empty[at.index].wait(at.parity ^ 1); }
+
+    // For a producer of copies: waits until the buffer is free, and returns the barrier that they signal.
     DEVICE Barrier& acquire(Cursor<N> at, int bytes) {
-        empty[at.index].wait(at.parity ^ 1);
+        wait_until_free(at);
         full[at.index].expect(bytes);
         return full[at.index];
     }
@@ -113,15 +115,26 @@ template <int N> struct Ring {
     DEVICE void release(u32 index) { empty[index].arrive(); }
 };
 
+// How long L2 should keep what a copy reads.
+enum Stay { USUAL, BRIEF };
+
+DEVICE u64 cache_policy(Stay stay) {
+    u64 usual, brief;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(usual));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(brief));
+    return stay == BRIEF ? brief : usual;
+}
+
 // Coordinates come innermost first. What lies outside the tensor loads as zeros and is not stored.
 DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int x, int y) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                  :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(x), "r"(y) : "memory");
 }
 
-DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
-                 :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(x), "r"(y), "r"(z) : "memory");
+DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, Stay stay) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(x), "r"(y), "r"(z), "l"(cache_policy(stay)) : "memory");
 }
 
 // One read from L2 lands at the same place in both blocks of a cluster, and signals both.
@@ -131,9 +144,9 @@ DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& done, int
                  :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(x), "r"(y), "h"(u16(3)) : "memory");
 }
 
-DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(done.address()) : "memory");
+DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done, Stay stay = USUAL) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(done.address()), "l"(cache_policy(stay)) : "memory");
 }
 
 DEVICE void prefetch_box(const TensorMap& map, int x, int y) {
@@ -155,5 +168,10 @@ template <int PENDING> DEVICE void await_stores() { asm volatile("cp.async.bulk.
 // The inverse of `load_matrices`.
 DEVICE void store_matrices(u32 address, const u32* x) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+}
+
+DEVICE void store_matrices_transposed(u32 address, const u32* x) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                  :: "r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
 }

@@ -3,7 +3,7 @@
 // TEAM threads (whole warps) share a row, and a block holds TEAMS of them. Each thread has CHUNKS runs
 // of VECTOR neighbouring columns. If a team is several warps, all the block's threads sum together.
 #pragma once
-#include "common.cuh"
+#include "dropout.cuh"
 
 static_assert(TEAM % 32 == 0 && COLUMNS % VECTOR == 0);
 constexpr int CHUNKS = ceil_div(COLUMNS, TEAM * VECTOR);
@@ -30,6 +30,11 @@ DEVICE Chunk load_chunk_once(const T* matrix, i64 row, int chunk) {
 DEVICE void store_chunk(T* matrix, i64 row, int chunk, const float* x, bool soon = true) {
     T* to = matrix + row * COLUMNS + column_of(chunk);
     soon ? store<VECTOR>(to, x) : store_for_later<VECTOR>(to, x);
+}
+
+DEVICE void drop_chunk(float (&x)[VECTOR], const DropoutBits& bits, int row, int chunk) {
+    u32 keep = bits.keep_columns(row, column_of(chunk));
+    FOR_VECTOR(i) x[i] = bits.apply(x[i], keep, i);
 }
 
 // Two means over the row at once. Calls alternate `turn`, which saves a second barrier.

@@ -18,8 +18,16 @@ template <int HEIGHT, int COLUMNS> struct alignas(1024) SharedTile {
     }
 
     // This lane's address for loading or storing the 16 x 16 fragment whose top left corner is here.
-    DEVICE u32 fragment_address(int row, int column) const {
-        u32 at = offset(lane_id() % 16, lane_id() / 16 * 8), swizzled = at ^ (at >> 3 & (ROW_BYTES - 16));
+    DEVICE u32 fragment_address(int row, int column) const { return address(row, column, lane_id() % 16, lane_id() / 16 * 8); }
+
+    // The same, where the registers hold that fragment's transpose.
+    DEVICE u32 transposed_address(int row, int column) const {
+        return address(row, column, lane_id() / 16 * 8 + lane_id() % 8, lane_id() & 8);
+    }
+
+    // Of the eight values that lie `down` and `across` from a fragment's corner.
+    DEVICE u32 address(u32 row, u32 column, u32 down, u32 across) const {
+        u32 at = offset(down, across), swizzled = at ^ (at >> 3 & (ROW_BYTES - 16));
         return shared_address(this) + offset(row, column / PANEL * PANEL) + (swizzled ^ column % PANEL * 2);
     }
 

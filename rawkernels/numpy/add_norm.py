@@ -50,6 +50,7 @@ def add_norm_backward(
     stats: Values | None = None,
     dskip: Values | None = None,
     dropout: Dropout | None = None,
+    dropout_last: bool = False,
     dtotal: Values | None = None,
     dx: Values | None = None,
     dgain: Values | None = None,
@@ -57,7 +58,7 @@ def add_norm_backward(
     dbias: Values | None = None,
     accumulate: bool = False,
 ) -> None:
-    gradient = load(dout)
+    gradient = drop(load(dout), dropout if dropout_last else None)
     if norm is not None:
         assert total is not None and stats is not None
         mean, inverse_deviation = stats[:, :1], stats[:, 1:]
@@ -70,6 +71,6 @@ def add_norm_backward(
     if dskip is not None:
         gradient = gradient + load(dskip)
     store(dtotal, gradient)
-    gradient = drop(gradient, dropout)
+    gradient = drop(gradient, None if dropout_last else dropout)
     store(dx, gradient)
     store(dbias, gradient.sum(axis=0), accumulate)

@@ -36,7 +36,7 @@ class NumpyOperations:
     attention = staticmethod(attention.attention)
     add_norm_backward = staticmethod(add_norm.add_norm_backward)
     add_norm = staticmethod(add_norm.add_norm)
-    embed_grad_table = staticmethod(embed.embed_grad_table)
+    embed_grad_tables = staticmethod(embed.embed_grad_tables)
     embed = staticmethod(embed.embed)
     cross_entropy = staticmethod(cross_entropy.cross_entropy)
     check_gradients = staticmethod(grad_norm.check_gradients)

@@ -1,4 +1,4 @@
-"""Three embedding tables with their LayerNorm, and a table's gradient."""
+"""Three embedding tables with their LayerNorm, and their gradients."""
 
 import numpy as np
 
@@ -22,8 +22,11 @@ def embed(
     store(out, drop(normalize(values, norm, stats), dropout))
 
 
-def embed_grad_table(dtotal: Values, ids: Values, order: Values, dtable: Values) -> None:
-    order = order[ids[order] >= 0]
-    if len(order):
-        rows, starts = np.unique(ids[order], return_index=True)
-        dtable[rows] += np.add.reduceat(load(dtotal[order]), starts)
+def embed_grad_tables(
+    dtotal: Values, ids: Values, order: Values, dtables: tuple[Values, Values, Values]
+) -> None:
+    for table_ids, table_order, dtable in zip(ids, order, dtables, strict=True):
+        counted = table_order[table_ids[table_order] >= 0]
+        if len(counted):
+            rows, starts = np.unique(table_ids[counted], return_index=True)
+            dtable[rows] += np.add.reduceat(load(dtotal[counted]), starts)

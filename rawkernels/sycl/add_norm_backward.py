@@ -20,6 +20,7 @@ def add_norm_backward(
     stats: Array | None = None,
     dskip: Array | None = None,
     dropout: Dropout | None = None,
+    dropout_last: bool = False,
     dtotal: Array | None = None,
     dx: Array | None = None,
     dgain: Array | None = None,
@@ -30,7 +31,8 @@ def add_norm_backward(
     rows, scratch, gradients = block.rows(*dout.shape), block.scratch(), (dgain, dshift, dbias)
     sums = [partial_sums(scratch, rows, gradient) for gradient in gradients]
     gain = None if norm is None else norm.gain
-    values = dout, gain, total, stats, dskip, dropout_bytes(dropout), dtotal, dx, *sums
+    dropouts = (dropout, None) if dropout_last else (None, dropout)
+    values = dout, gain, total, stats, dskip, *map(dropout_bytes, dropouts), dtotal, dx, *sums
     block.launch("add_norm_backward.add_norm_backward", rows.teams, rows.packed, *values, keep=dropout)
     for partial, gradient in zip(sums, gradients, strict=True):
         finish(block, partial, gradient, accumulate)

@@ -59,7 +59,7 @@ class SyclOperations(Block):
     attention_backward = attention_backward.attention_backward
     add_norm = add_norm.add_norm
     add_norm_backward = add_norm_backward.add_norm_backward
-    embed_grad_table = embed.embed_grad_table
+    embed_grad_tables = embed.embed_grad_tables
     embed = embed.embed
     cross_entropy = cross_entropy.cross_entropy
     check_gradients = check_gradients.check_gradients

@@ -20,6 +20,10 @@ def embed(
     block.launch("embed.embed", rows.teams, rows.packed, *values, keep=dropout)
 
 
-def embed_grad_table(block: Block, dtotal: Array, ids: Array, order: Array, dtable: Array) -> None:
+def embed_grad_tables(
+    block: Block, dtotal: Array, ids: Array, order: Array, dtables: tuple[Array, Array, Array]
+) -> None:
     rows = block.rows(*dtotal.shape)
-    block.launch("embed.embed_grad_table", rows.teams, rows.packed, dtotal, ids, order, dtable)
+    for k, dtable in enumerate(dtables):
+        values = dtotal, ids[k : k + 1], order[k : k + 1], dtable
+        block.launch("embed.embed_grad_table", rows.teams, rows.packed, *values)

@@ -10,6 +10,8 @@ from rawkernels.cuda import attention, linear_hopper
 from rawkernels.cuda.backend import CudaBackend
 from rawkernels.cuda.block import Block
 from rawkernels.cuda.device import Device, Properties, kernel_family
+from rawkernels.cuda.kernel import source_text
+from rawkernels.cuda.signature import Signature
 
 
 class DryCublas:
@@ -24,7 +26,7 @@ class DryCublas:
 
 class DryKernel:
     def __init__(self, entry):
-        self.signature = entry.signature()
+        self.signature = Signature(entry.function, source_text(entry.variant))
 
     def launch(self, grid, arguments, stream):
         assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16

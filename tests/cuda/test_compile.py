@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from dry_device import DryBackend
 
-from rawkernels.cuda import compiler, linear_hopper
+from rawkernels.cuda import attention, compiler, linear_hopper
 from rawkernels.cuda.block import Block
 from rawkernels.cuda.products import Product
 from rawkernels.cuda.profile import _DELAY
@@ -56,6 +56,7 @@ def test_every_source(capability, dtype, monkeypatch):
     train_bert(backend, dtype)
     train_layer(backend, dtype)
     if capability == 90:
+        train_layer(backend, dtype, length=1024)  # too long for the joint backward
         train_layer(backend, dtype, length=64)  # short sequences take the older attention
     sources = {path.stem for path in compiler.source_folder().glob("*.cu")}
     expected = {name for name in sources if capability == 90 or not name.endswith("_hopper")}
@@ -76,6 +77,8 @@ def test_every_source(capability, dtype, monkeypatch):
 def test_attention_variants(capability, dtype, head, options, monkeypatch):
     backend = DryBackend(capability, monkeypatch)
     train_layer(backend, dtype, head, **options)
+    monkeypatch.setattr(attention, "joint_pays", lambda *_: False)
+    train_layer(backend, dtype, head, **options)
     variants = [variant for variant in backend.variants if variant.source.startswith("attention")]
     assert_clean(variants, backend._gpu.properties.target)
 
@@ -94,7 +97,7 @@ def test_float32_on_other_cards(capability, monkeypatch):
 
 
 def test_a_spill_is_noticed(monkeypatch):
-    texts = compiler.read_sources("embed_grad_table")
-    texts["embed_grad_table.cu"] = texts["embed_grad_table.cu"].replace("bounds__(64)", "bounds__(1024, 2)")
+    texts = compiler.read_sources("embed_grad_tables")
+    texts["embed_grad_tables.cu"] = texts["embed_grad_tables.cu"].replace("bounds__(64)", "bounds__(1024, 2)")
     monkeypatch.setattr(compiler, "read_sources", lambda source: texts)
-    assert faults(compiler.variant("embed_grad_table", ELEMENT="f32", VECTOR=4), "sm_80")
+    assert faults(compiler.variant("embed_grad_tables", ELEMENT="f32", VECTOR=4), "sm_80")

@@ -3,11 +3,12 @@ import pytest
 from closeness import assert_same_bits
 from conformance import conform, run
 
+from rawkernels._dtypes import FLOAT16
 from rawkernels._records import Dropout, dropout_key
 from rawkernels.numpy.dropout import keep_rows
 
-LIGHT = [(1, 4), (5, 7), (19, 20), (67, 36), (130, 384), (33, 768), (9, 1600), (3, 8192), (2, 8203)]
-HEAVY = [(4099, 768), (1500, 1024), (70000, 16), (300, 2048), (40, 20000)]
+LIGHT = [(1, 4), (5, 7), (19, 20), (67, 36), (130, 384), (33, 768), (9, 1600)]
+HEAVY = [(3, 8192), (2, 8203), (4099, 768), (1500, 1024), (70000, 16), (300, 2048), (40, 20000)]
 sizes = pytest.mark.parametrize(
     ("rows", "columns"), LIGHT + [pytest.param(*size, marks=pytest.mark.gpu) for size in HEAVY]
 )
@@ -59,7 +60,9 @@ def backward_case(rows, columns, parts):
         }
         arguments |= {name: make() for name, make in makers.items() if name in names}
         with rig.row_operations(rows, columns) as ops:
-            ops.add_norm_backward(dout, accumulate=accumulate, **arguments)
+            ops.add_norm_backward(
+                dout, accumulate=accumulate, dropout_last="dropout_last" in names, **arguments
+            )
 
     return case
 
@@ -72,6 +75,11 @@ def test_forward(backend, dtype, rows, columns):
 @sizes
 def test_backward(backend, dtype, rows, columns):
     conform(backend, dtype, backward_case(rows, columns, "norm dskip dropout dtotal dx dbias"))
+
+
+def test_a_very_wide_row(backend):
+    conform(backend, FLOAT16, forward_case(2, 8203, "bias dropout residual total norm out stats"))
+    conform(backend, FLOAT16, backward_case(2, 8203, "norm dskip dropout dtotal dx dbias"))
 
 
 @pytest.mark.parametrize("columns", [36, 384])
@@ -91,6 +99,7 @@ def test_forward_with_parts_absent(backend, dtype, columns, parts):
         "dropout dx",
         "dropout dx dbias accumulate",
         "norm dtotal",
+        "norm dropout dropout_last dtotal",
         "norm dskip dtotal narrow",
         "norm dtotal dx dbias accumulate",
         "norm dropout dtotal dx dbias accumulate narrow",

@@ -6,6 +6,7 @@ from closeness import assert_same_bits
 from conformance import TOLERANCES, Rig, conform
 
 import rawkernels as rk
+from rawkernels._dtypes import FLOAT16
 from rawkernels._records import MASK_PADDING, Attention, Extent
 
 gpu = pytest.mark.gpu
@@ -31,7 +32,7 @@ def attention_case(
             with rig.operations() as ops:
                 ops.prepare_mask(rig.given(mask, mask.dtype), causal and rows > 1, prepared)
         offsets, site = rig.indices(np.cumsum([0, *lengths])), rig.dropout(dropout)
-        spec = Attention(offsets, longest, heads, causal, prepared, site, options.get("any_order", False))
+        spec = Attention(offsets, longest, heads, causal, prepared, site)
 
         size = rig.backend.attention_bits_size(extent) if dropout else 0
         bits = rig.opaque("bits", size, dtype=np.uint8) if size else None
@@ -118,11 +119,6 @@ def test_bits_drawn_again(backend, dtype, lengths, causal):
     assert_same_bits("dqkv", again["dqkv"], kept["dqkv"])
 
 
-@pytest.mark.parametrize("lengths", [UNEVEN, pytest.param(LONG, marks=gpu)], ids=["short", "long"])
-def test_any_order(backend, dtype, lengths):
-    conform(backend, dtype, attention_case(lengths, 2, 64, dropout=0.1, any_order=True), repeats=False)
-
-
 def test_sharp_scores(backend, dtype):
     conform(backend, dtype, attention_case([200, 31], 2, 64, spread=3.0))
 
@@ -171,6 +167,41 @@ def test_masks(backend, dtype, form, length, head_size, causal, dropout):
     conform(
         backend, dtype, attention_case([length] * 3, 2, head_size, causal=causal, dropout=dropout, mask=mask)
     )
+
+
+@pytest.fixture
+def joint(backend, monkeypatch):
+    """Hopper's one-kernel backward whatever the shape, in so few blocks that each takes several heads."""
+    from rawkernels.cuda import attention
+
+    properties = backend._gpu.properties
+    if properties.family != 90:
+        pytest.skip("The joint kernel needs Hopper")
+    monkeypatch.setattr(backend._gpu, "properties", properties._replace(multiprocessors=4))
+    monkeypatch.setattr(attention, "joint_pays", lambda *_: True)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("dtype", "head_size"), [("bf16", 64), ("fp16", 32), ("fp16", 40)], indirect=["dtype"]
+)
+@pytest.mark.parametrize(("causal", "dropout"), [(False, 0.0), (False, 0.1), (True, 0.1)])
+def test_joint_backward(backend, joint, dtype, head_size, causal, dropout):
+    for lengths in [500, *LONG[1:], 321, 449], UNEVEN, [256] * 3:
+        conform(backend, dtype, attention_case(lengths, 3, head_size, causal=causal, dropout=dropout))
+
+
+@gpu
+@pytest.mark.parametrize("sequences", [256, 257])
+def test_joint_backward_around_the_most_sequences_that_it_ranks(backend, joint, sequences):
+    lengths = [150, *(n * 7 % 23 for n in range(1, sequences))]
+    conform(backend, FLOAT16, attention_case(lengths, 1, 32, dropout=0.1, accumulate=True))
+
+
+@gpu
+@pytest.mark.parametrize("form", ["keys", "added to keys", "full"])
+def test_joint_backward_with_masks(backend, joint, form):
+    conform(backend, FLOAT16, attention_case([300] * 3, 2, 64, dropout=0.1, mask=make_mask(form, 3, 2, 300)))
 
 
 @pytest.mark.parametrize(

@@ -29,19 +29,23 @@ def test_embed(backend, dtype, rows, columns, training):
 @pytest.mark.parametrize(
     ("rows", "columns"), [(1, 4), (50, 21), (700, 128), pytest.param(9000, 768, marks=gpu)]
 )
-@pytest.mark.parametrize("pattern", ["spread", "skewed", "one id", "none"])
-def test_embed_grad_table(backend, dtype, rows, columns, pattern):
+@pytest.mark.parametrize("patterns", [("spread", "skewed", "one id"), ("one id", "none", "spread")], ids=str)
+def test_embed_grad_tables(backend, dtype, rows, columns, patterns):
     def case(rig):
-        ids = {
+        choices = {
             "spread": rig.random.integers(-1, 300, rows),
             "skewed": np.minimum(rig.random.zipf(1.5, rows), 301) - 2,
             "one id": np.full(rows, 299),
             "none": np.full(rows, -1),
-        }[pattern]
-        order, dtotal = rig.indices(np.argsort(ids, kind="stable"), 4), rig.normal(rows, columns)
-        dtable = rig.gradient("dtable", 300, columns, accumulate=True, tolerance=TOLERANCES[FLOAT32])
+        }
+        ids = np.stack([choices[pattern] for pattern in patterns])
+        order, dtotal = rig.indices(np.argsort(ids, kind="stable")), rig.normal(rows, columns)
+        dtables = tuple(
+            rig.gradient(pattern, 300, columns, accumulate=True, tolerance=TOLERANCES[FLOAT32])
+            for pattern in patterns
+        )
         with rig.row_operations(rows, columns) as ops:
-            ops.embed_grad_table(dtotal, rig.indices(ids, 4), order, dtable)
+            ops.embed_grad_tables(dtotal, rig.indices(ids), order, dtables)
 
     conform(backend, dtype, case)
 
