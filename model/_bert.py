@@ -138,7 +138,8 @@ class Bert(Model):
         skipped = CLASSIFIER if chosen == "classify" and not keeps_classifier else ()
 
         # A download's folder is named after its commit, and the branch may have moved meanwhile.
-        folder = hub.model_folder(name_or_folder, **options | {"revision": folder.name})
+        options["revision"] = folder.name
+        folder = hub.model_folder(name_or_folder, **options)
         files = hub.read_files(folder, hub.TOKENIZER_FILES + (() if chosen else hub.SENTENCE_FILES))
         self._set_up(config, chosen, labels, folder, skipped)
         outdated = _OUTDATED_KEYS if keeps_classifier else (*_OUTDATED_KEYS, "problem_type")

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -83,10 +84,20 @@ def hub(server, tmp_path, monkeypatch):
     defaults = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path, "token": False}
     download = functools.partial(huggingface_hub.snapshot_download, **defaults)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", defaults["endpoint"])
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    return server
+    look_up, strays = socket.getaddrinfo, []
+
+    def only_ours(host, port, *arguments, **options):
+        if (host, port) != server.server_address:
+            strays.append(host)
+            raise OSError(f"{host} is not the test's server")
+        return look_up(host, port, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_ours)
+    monkeypatch.setenv("no_proxy", "*")
+    yield server
+    assert not strays
 
 
 def test_only_what_is_needed_is_fetched(hub, tmp_path):
