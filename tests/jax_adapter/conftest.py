@@ -4,6 +4,8 @@ import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests share the GPU
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# Compiling is most of these tests' time. This spares LLVM's passes, and leaves XLA's own as they are.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture(autouse=True)
