@@ -4,6 +4,7 @@ All weights arrive as one flat tensor. That keeps dispatch cheap, lets autograd 
 any cast by itself, and frees the kernels from how the parameters happen to lie in memory.
 """
 
+import functools
 import itertools
 import reprlib
 from collections.abc import Iterable
@@ -79,25 +80,18 @@ def tune_layers(x: Tensor, weights: Tensor, config: str) -> None:
             tune(both_passes)
 
 
-def _checking_offsets(
-    x: Tensor,
-    weights: Tensor,
-    mask: Tensor | None,
-    offsets: Tensor | None,
-    key: Tensor | None,
-    config: str,
-    max_length: int,
-    for_backward: bool,
-) -> tuple[Tensor, Tensor]:
-    """Anyone can call a registered operator. Reading offsets waits for the device, so `_Direct` does not."""
-    if offsets is not None and _passes.prepare(x, weights, mask, offsets, key, config, max_length, False):
+@functools.wraps(_passes.forward)
+def _checking_offsets(*arguments: Any) -> tuple[Tensor, Tensor]:
+    # Anyone can call a registered operator. Reading offsets waits for the device, so `_Direct` does not.
+    x, _, _, offsets, *_, max_length, _ = arguments
+    if offsets is not None and _passes.prepare(*arguments):
         starts = offsets.tolist()
         lengths = [end - start for start, end in itertools.pairwise(starts)]
         if starts[:1] != [0] or sum(lengths) != len(x) or min(lengths) < 0 or max(lengths) > max_length:
             raise ValueError(
                 f"offsets: got {reprlib.repr(starts)}, expected 0 to {len(x)} in steps of 0 to {max_length}"
             )
-    return _passes.forward(x, weights, mask, offsets, key, config, max_length, for_backward)
+    return _passes.forward(*arguments)
 
 
 layers = torch.library.custom_op("rawkernels::layers", _checking_offsets, mutates_args=())
@@ -105,16 +99,8 @@ layers_backward = torch.library.custom_op("rawkernels::layers_backward", _passes
 
 
 @layers.register_fake
-def _(
-    x: Tensor,
-    weights: Tensor,
-    mask: Tensor | None,
-    offsets: Tensor | None,
-    key: Tensor | None,
-    config: str,
-    max_length: int,
-    for_backward: bool,
-) -> tuple[Tensor, Tensor]:
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
+    x, weights, mask, offsets, *_, max_length, for_backward = arguments
     sizes = [size for tensor in (x, weights, mask, offsets) if tensor is not None for size in tensor.shape]
     size: int | torch.SymInt
     if not for_backward or x.is_meta:
@@ -122,7 +108,7 @@ def _(
     elif any(isinstance(size, torch.SymInt) for size in (*sizes, max_length)):
         size = torch.library.get_ctx().new_dynamic_size()  # the planner takes only real numbers
     else:
-        problem = _passes.prepare(x, weights, mask, offsets, key, config, max_length, True)
+        problem = _passes.prepare(*arguments)
         size = problem.saved_size if problem else 0
     return x.new_empty(x.shape), x.new_empty((size,), dtype=torch.uint8)
 

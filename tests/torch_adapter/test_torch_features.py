@@ -48,6 +48,8 @@ def test_compiled_whole_with_any_shape(device):
         )
         assert_tensors_close(seeded(layer, *batch, call=compiled), seeded(layer, *batch), 0)
     assert len(graphs) == 2
+    frozen = torch.compile(layer.requires_grad_(False).eval(), fullgraph=True, backend="eager")
+    assert torch.equal(frozen(batch[0]), layer(batch[0]))
 
 
 @pytest.mark.gpu
