@@ -1,5 +1,6 @@
 """Launches the attention kernels: attention*.cu."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .._records import Array, Attention, Extent
@@ -85,13 +86,13 @@ def _grid(block: Block, choice: Choice, spec: Attention, head: int) -> tuple[int
     return items, ceil_div(head, choice.width)
 
 
-def _map(matrix: Array, head: int, choice: Choice, rows: int) -> bytes:
-    tokens, columns = matrix.shape
-    return tensor_map(matrix.data.ptr, (head, columns // head, tokens), (min(choice.width, 64), 1, rows))
-
-
-def _qkv_maps(qkv: Array, head: int, choice: Choice) -> tuple[bytes, bytes]:
-    return _map(qkv, head, choice, choice.tiling.rows), _map(qkv, head, choice, choice.tiling.step)
+def _maps(choice: Choice, spec: Attention, head: int, *boxes: tuple[Array, int]) -> Iterator[bytes]:
+    """For each matrix and the rows of its box, the axes that `load_head` expects."""
+    window, panel = _tiles(choice, spec) * choice.tiling.rows, min(choice.width, 64)
+    for matrix, rows in boxes:
+        tokens, columns = matrix.shape
+        sizes, strides = (head, columns // head, window, tokens + 1), (2 * head, 2 * columns, 2 * columns)
+        yield tensor_map(matrix.data.ptr - window * 2 * columns, sizes, strides, (panel, 1, rows, 1))
 
 
 def _product_flops(out: Array, spec: Attention) -> int:
@@ -103,7 +104,8 @@ def attention(block: Block, qkv: Array, spec: Attention, out: Array, lse: Array,
     features = _features(qkv, spec)
     path = choose_path(block.properties.family, features)
     choice = choose("attention", path, features)
-    inputs = _qkv_maps(qkv, features.head, choice) if path == "wgmma" else (qkv.data.ptr,)
+    boxes = (qkv, choice.tiling.rows), (qkv, choice.tiling.step)
+    inputs = _maps(choice, spec, features.head, *boxes) if path == "wgmma" else (qkv.data.ptr,)
     arguments = *inputs, out, *_fields(choice, spec, qkv.shape[0], lse, bits)
     grid = _grid(block, choice, spec, features.head)
     block.launch(choice.entry, grid, *arguments, flops=2 * _product_flops(out, spec), moved=[qkv])
@@ -140,7 +142,7 @@ def attention_backward(
     flops = _product_flops(out, spec)
 
     if joint:
-        maps = *_qkv_maps(qkv, head, keys), _map(out, head, keys, step), _map(dout, head, keys, step)
+        maps = _maps(keys, spec, head, (qkv, rows), (qkv, step), (out, step), (dout, step))
         blocks = min(sequences * spec.heads, properties.multiprocessors)
         uneven = tokens < sequences * spec.max_length and blocks < sequences * spec.heads
         arguments = *maps, *fields, block.take(_far_size(properties, extent)), uneven
@@ -148,11 +150,11 @@ def attention_backward(
         return
 
     dq = choose("attention_dq", path, features)
-    dq_inputs: tuple[Any, ...] = qkv.data.ptr, out.data.ptr, dout.data.ptr
-    dkv_inputs: tuple[Any, ...] = qkv.data.ptr, dout.data.ptr
+    dq_inputs: Iterable[Any] = qkv.data.ptr, out.data.ptr, dout.data.ptr
+    dkv_inputs: Iterable[Any] = qkv.data.ptr, dout.data.ptr
     if path == "wgmma":
-        dq_inputs = *_qkv_maps(qkv, head, dq), _map(out, head, dq, rows), _map(dout, head, dq, rows)
-        dkv_inputs = *_qkv_maps(qkv, head, keys), _map(dout, head, keys, step)
+        dq_inputs = _maps(dq, spec, head, (qkv, rows), (qkv, dq.tiling.step), (out, rows), (dout, rows))
+        dkv_inputs = _maps(keys, spec, head, (qkv, rows), (qkv, step), (dout, step))
     grid, moved = _grid(block, dq, spec, head), [6 * out.nbytes]
     block.launch(dq.entry, grid, *dq_inputs, *fields, flops=3 * flops, moved=moved)
     block.launch(keys.entry, grid, *dkv_inputs, *fields, flops=4 * flops, moved=moved)

@@ -75,8 +75,9 @@ def joint_pays(multiprocessors: int, extent: Extent) -> bool:
         return False
     heads = extent.sequences * extent.heads
     longest, mean = ceil_div(extent.max_length, KEY_BLOCK), extent.tokens / extent.sequences / KEY_BLOCK
-    joint = max(longest**2, ceil_div(heads, multiprocessors) * mean**2)  # in tiles of scores
-    split = max(longest, math.ceil(heads * mean / multiprocessors) * mean)
+    # What the busiest block does, in tiles of keys. The longest sequence sets the price of one.
+    joint = max(longest, ceil_div(heads, multiprocessors) * mean)
+    split = math.ceil(heads * mean / multiprocessors)
     return _JOINT_COST * joint <= split
 
 

@@ -93,7 +93,10 @@ def _entry(product: Product, tile: Tile) -> Entry:
 
 
 def _map(matrix: Array | None, box_rows: int) -> bytes:
-    return b"" if matrix is None else tensor_map(matrix.data.ptr, matrix.shape[::-1], (64, box_rows))
+    if matrix is None:
+        return b""
+    rows, columns = matrix.shape
+    return tensor_map(matrix.data.ptr, (columns, rows), (2 * columns,), (64, box_rows))
 
 
 def linear_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> None:

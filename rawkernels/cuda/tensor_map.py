@@ -2,8 +2,6 @@
 
 import ctypes
 import functools
-import itertools
-import operator
 
 from cuda.bindings import driver
 
@@ -14,12 +12,11 @@ HOPPER_SHARED_BYTES = 227 << 10
 
 
 @functools.lru_cache(maxsize=8192)
-def tensor_map(address: int, sizes: tuple[int, ...], box: tuple[int, ...]) -> bytes:
-    """For a contiguous array, innermost axis first. A box's rows, of 64 or 128 bytes, are swizzled.
+def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
+    """Innermost axis first; it has no stride, and the others' are in bytes. A box's rows are swizzled.
 
     The result depends on the arguments alone, so it holds for any later array at the same address.
     """
-    strides = list(itertools.accumulate(sizes[:-1], operator.mul, initial=2))[1:]
     swizzle = driver.CUtensorMapSwizzle
     status, result = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,

@@ -145,7 +145,7 @@ struct Handover {
     }
 
     DEVICE void store(const Tile& tile, Packed& ds) {
-        if (tile.first_row() + ROWS > tile.length) {  // keys past the end are the neighbour's
+        if (tile.first_row() + ROWS > tile.length) {  // keys past the end may have any weight
             __syncwarp();                             // keeps this a branch, where selects would cost every step
             UNROLL for (int i = 0; i < SCORES / 2; i++) if (tile.row(i % 2) >= tile.length) ds[i] = 0;
         }

@@ -26,11 +26,14 @@ struct Rings {
     Landmark landmark;
 };
 
-// A map sees its matrix as [token][head][HEAD], so columns past HEAD load as zeros. Rows past the
-// sequence's end are its neighbour's. They get no weight, which hides all but a NaN or an infinity.
-template <class Operand> DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row, Stay stay = USUAL) {
+// Columns past HEAD and rows past the sequence's end load as zeros, so no NaN comes from a neighbour. The
+// copy engine only knows the bounds of an axis, so a map has two for the tokens: where the sequence ends,
+// and a window of whole tiles that ends there.
+template <class Operand> DEVICE void load_head(
+    Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row, Stay stay = USUAL) {
+    int head = third * tile.a.heads.value + tile.head, in_window = tile.a.tiles.value * ROWS - tile.length + row;
     UNROLL for (int p = 0; p < Operand::PANELS; p++)
-        load_box(to.panels[p], map, done, p * Operand::PANEL, third * tile.a.heads.value + tile.head, tile.start + row, stay);
+        load_box(to.panels[p], map, done, {p * Operand::PANEL, head, in_window, int(tile.start) + tile.length}, stay);
 }
 
 // Each kernel starts at the end of the tokens where the one before it stopped, which is still in L2.

@@ -131,10 +131,11 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int x, int y
                  :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(x), "r"(y) : "memory");
 }
 
-DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, Stay stay) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                 :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(x), "r"(y), "r"(z), "l"(cache_policy(stay)) : "memory");
+DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int4 at, Stay stay) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+                 :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+                    "l"(cache_policy(stay)) : "memory");
 }
 
 // One read from L2 lands at the same place in both blocks of a cluster, and signals both.

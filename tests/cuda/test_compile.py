@@ -38,6 +38,9 @@ def faults(variant, target, tuned=True):
     options = [*compiler.options_for(variant, target), "--ptxas-options=-v"]
     _, log = compiler.compile_sources(compiler.read_sources(variant.source), options)
     assert "bytes spill stores" in log
+    if "_hopper" in variant.source:  # roles that ask for more registers than the launch has would hang
+        four_warpgroups = "joint" in variant.source or dict(variant.constants).get("ROWS") == 192
+        assert f"Used {128 if four_warpgroups else 168} registers" in log, variant
     # A stack frame holds spills and arrays with run-time indices. The rest is about wgmma and setmaxnreg.
     slow = r"[1-9]\d* bytes (?:stack frame|spill stores)|Potential Performance Loss.*|"
     return [f"{variant}: {fault}" for fault in re.findall(slow * tuned + "warning.*", log)]

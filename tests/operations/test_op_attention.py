@@ -119,6 +119,42 @@ def test_bits_drawn_again(backend, dtype, lengths, causal):
     assert_same_bits("dqkv", again["dqkv"], kept["dqkv"])
 
 
+@pytest.mark.parametrize(
+    ("lengths", "head_size"),
+    [
+        ([70, 9, 30], 32),
+        pytest.param([200, 150, 77], 64, marks=gpu),
+        pytest.param([600, 150, 77], 64, marks=gpu),
+        pytest.param([200, 150, 77], 128, marks=gpu),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_stays_in_its_own_sequence(backend, dtype, lengths, head_size):
+    offsets, tokens, hidden = np.cumsum([0, *lengths]), sum(lengths), 2 * head_size
+    middle = slice(*offsets[1:3])
+
+    def results(fill):
+        rig, extent = Rig(backend, dtype), Extent(tokens, 3, max(lengths), hidden, 2, 1, dtype)
+        values = rig.random.standard_normal((tokens, 4 * hidden))
+        values[middle] = fill
+        qkv, dout = rig.given(values[:, hidden:]), rig.given(values[:, :hidden])
+        out, dqkv = rig.output("out", tokens, hidden), rig.output("dqkv", tokens, 3 * hidden)
+        lse, dbias = (
+            rig.opaque("lse", 2, tokens, dtype=rig.wide),
+            rig.opaque("dbias", 3 * hidden, dtype=rig.wide),
+        )
+        spec = Attention(rig.indices(offsets), max(lengths), 2)
+        with rig.operations(extent) as ops:
+            ops.attention(qkv, spec, out, lse, None)
+            ops.attention_backward(dout, qkv, out, lse, None, spec, dqkv, dbias, False)
+        return rig.results()
+
+    clean, spoiled = results(0), results(np.nan)
+    for name in clean:
+        assert np.isnan(spoiled[name][middle].astype(np.float32)).all()
+        assert_same_bits(name, np.delete(spoiled[name], middle, 0), np.delete(clean[name], middle, 0))
+
+
 def test_sharp_scores(backend, dtype):
     conform(backend, dtype, attention_case([200, 31], 2, 64, spread=3.0))
 
