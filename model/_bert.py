@@ -152,6 +152,8 @@ class Bert(Model):
 
         The weights are the masters, unless `dtype` names a type to round them to.
         """
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"folder: got {folder!r}, expected a path")
         saved = wide(self.dtype) if dtype is None else as_choice("dtype", as_dtype(dtype), FLOATS)
         weights = {name: array.astype(saved, copy=False) for name, array in self.state_dict().items()}
         config = self._stored_config | config_to_json(self.config, self.head, self.label_names)

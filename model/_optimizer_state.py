@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rawkernels._checks import check_dtype, check_shape, locate
 from rawkernels._dtypes import FLOAT32, FLOAT64
-from rawkernels._host import storage_of
+from rawkernels._host import DLPACK_ONEAPI, storage_of
 from rawkernels._records import LOSS_SCALE, Array
 from rawkernels._tables import Staging, backend_of, borrow_tensor, check_disjoint, settle, table_rows
 
@@ -63,6 +63,8 @@ class OptimizerState:
             self.given = given = by_name("params", params)
             if not given:
                 raise ValueError("params: got no arrays, expected at least one")
+            if len(set(map(str, given))) < len(given):
+                raise ValueError("params: got two names that are spelled alike, expected different ones")
             first, self.sample = next(iter(given.items()))
             self.backend = backend = backend_of(f"params[{first!r}]", self.sample)
             self.params = {n: borrow_tensor(backend, f"params[{n!r}]", p, True) for n, p in given.items()}
@@ -144,6 +146,15 @@ class OptimizerState:
         kinds = {"exp_avg": self.m, "exp_avg_sq": self.v, "step": self._counter}
         named = {f"{kind}.{name}": array for kind, arrays in kinds.items() for name, array in arrays.items()}
         return named | {"gradient_state": self.gradient_state}
+
+    def to_copy(self) -> Arrays:
+        """The parameters, as the objects that `copy` and `pickle` must take along."""
+        if any(a.__dlpack_device__()[0] == DLPACK_ONEAPI and not storage_of(a) for a in self.given.values()):
+            raise TypeError(
+                "params: got dpnp arrays, which cannot be copied or pickled with their optimizer; make a new"
+                " one, and give it this one's state_dict()"
+            )
+        return self.given if self.model is None else self.model
 
     def to_host(self) -> dict[str, NDArray[Any]]:
         return {key: self.backend.to_numpy(array) for key, array in self._saved().items()}

@@ -23,39 +23,10 @@ from rawkernels._records import (
 from rawkernels._tables import Staging, callers_stream
 
 from ._guards import exclusive, fixed
+from ._optimizer_settings import GROUP_SETTINGS, Settings, checked_groups, checked_limits, checked_update
 from ._optimizer_state import Arrays, Name, OptimizerState, ScaledParameters
 
 INITIAL_LOSS_SCALE = 2.0**16
-_GROUP_SETTINGS = "lr", "betas", "eps", "weight_decay"
-
-
-def checked_update(betas: Any, eps: object, weight_decay: object, bias_correction: object) -> Update:
-    """An `Update` with a learning rate of 1, from settings that a user gave."""
-    if not hasattr(betas, "__len__") or len(betas) != 2:
-        raise ValueError(f"betas: got {betas!r}, expected two numbers")
-    return Update(
-        1.0,
-        as_number("betas[0]", betas[0], 0, below=1),
-        as_number("betas[1]", betas[1], 0, below=1),
-        as_number("eps", eps, 0),
-        as_number("weight_decay", weight_decay, 0),
-        as_flag("bias_correction", bias_correction),
-    )
-
-
-def checked_limits(min_coeff: object, max_coeff: object) -> tuple[float, float]:
-    """The bounds of LAMB's trust ratio."""
-    lowest = as_number("min_coeff", min_coeff, 0)
-    return lowest, as_number("max_coeff", max_coeff, lowest)
-
-
-class Settings(NamedTuple):
-    """All that reaches the kernels by value, so that a graph is stale once it changes."""
-
-    updates: tuple[Update, ...]  # one for each group
-    max_norm: float
-    measure: bool  # whether gradients are measured before they are applied
-    rule: tuple[Any, ...]  # the optimizer's own options
 
 
 class Tables(NamedTuple):
@@ -94,7 +65,7 @@ class Optimizer(ABC):
         self.params = params
         self._state = OptimizerState(params)
         self.backend = self._state.backend
-        self.groups = self._checked_groups(groups)
+        self.groups = checked_groups(groups, self._state.params)
         self._members = [list(group["params"]) for group in self.groups]
 
         if isinstance(loss_scale, str) and as_choice("loss_scale", loss_scale, ("auto", "dynamic")) == "auto":
@@ -120,7 +91,7 @@ class Optimizer(ABC):
     def __getstate__(self) -> tuple[dict[str, Any], Arrays, dict[str, NDArray[Any]]]:
         settings = {name: value for name, value in vars(self).items() if name not in self._CONNECTED}
         with self._turns:
-            return settings, self._state.given or self.params, self._state.to_host()
+            return settings, self._state.to_copy(), self._state.to_host()
 
     def __setstate__(self, state: tuple[dict[str, Any], Arrays, dict[str, NDArray[Any]]]) -> None:
         settings, params, contents = state
@@ -128,24 +99,6 @@ class Optimizer(ABC):
         vars(self).update(settings, backend=self._state.backend)
         self._connect()
         self._state.from_host(contents)
-
-    def _checked_groups(self, groups: Iterable[Mapping[str, Any]]) -> tuple[dict[str, Any], ...]:
-        """The user's groups, then one of the parameters that they leave."""
-        rest, result = dict.fromkeys(self._state.params), []
-        for i, group in enumerate(groups):
-            names = group.get("params") if isinstance(group, Mapping) else None
-            if isinstance(names, str) or not isinstance(names, Iterable):
-                raise TypeError(f"groups[{i}]: got {group!r}, expected a mapping with a list under 'params'")
-            for key in group.keys() - {"params"}:
-                as_choice(f"groups[{i}]", key, _GROUP_SETTINGS)
-            names = tuple(names)
-            for name in names:
-                if not isinstance(name, str | int) or name not in rest:
-                    got = repr(name) if isinstance(name, str | int) else f"a {type(name).__name__}"
-                    raise ValueError(f"groups[{i}]: got {got}, expected names of parameters, each once")
-                del rest[name]
-            result.append({**group, "params": names})
-        return (*result, {"params": tuple(rest)}) if rest else tuple(result)
 
     def __repr__(self) -> str:
         return (
@@ -181,8 +134,8 @@ class Optimizer(ABC):
 
     def _given(self) -> tuple[object, ...] | None:
         """The settings unchecked, to notice a change cheaply; None if one could change in place."""
-        values = [getattr(self, name) for name in (*_GROUP_SETTINGS, *self._OPTIONS)]
-        values += [group.get(name, ...) for group in self.groups for name in _GROUP_SETTINGS]
+        values = [getattr(self, name) for name in (*GROUP_SETTINGS, *self._OPTIONS)]
+        values += [group.get(name, ...) for group in self.groups for name in GROUP_SETTINGS]
         return tuple(values) if all(value.__hash__ for value in values) else None
 
     def _tables(self, grads: Mapping[Name, Array], staging: Staging) -> Tables:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawkernels._backend import Backend
-from rawkernels._checks import byte_range, check_shape, locate
+from rawkernels._checks import as_flag, byte_range, check_shape, locate
 from rawkernels._dtypes import FLOAT32, FLOATS, DType, wide
 from rawkernels._records import GRAD_SCALE, GRADIENT_STATE_SIZE, LOSS_SCALE, Array
 from rawkernels._rounding import round_up
@@ -172,7 +172,7 @@ class Parameters(Mapping[str, Array]):
             raise TypeError(f"state: got a {type(state).__name__}, expected a mapping from names to arrays")
         missing = [name for name in self.slots if name not in state]
         unknown = [name for name in state if name not in self.slots]
-        if strict and (missing or unknown):
+        if as_flag("strict", strict) and (missing or unknown):
             lists = {"missing": missing, "unknown": unknown}
             faults = "; ".join(f"{kind} {_some(names)}" for kind, names in lists.items() if names)
             raise ValueError(f"state: expected exactly this model's {len(self)} names; {faults}")

@@ -1,5 +1,6 @@
 """Placing buffers in one array, so that two share bytes only if they are never live together."""
 
+import bisect
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -33,17 +34,17 @@ class Plan:
     def __init__(self, buffers: Iterable[Buffer]) -> None:
         self.buffers = tuple(buffers)
         self.offsets: dict[str, int] = {}
-        placed: list[tuple[int, Buffer]] = []
+        placed: list[tuple[int, int, int, int]] = []  # (start, end, first, last), in order
         for buffer in sorted(self.buffers, key=lambda b: -b.size):
-            offset = 0
-            for start, other in sorted(placed, key=lambda p: p[0]):
-                if other.first <= buffer.last and buffer.first <= other.last:
-                    if offset + buffer.size <= start:
+            offset, size = 0, buffer.size
+            for start, end, first, last in placed:
+                if first <= buffer.last and buffer.first <= last:
+                    if offset + size <= start:
                         break
-                    offset = max(offset, start + other.size)
-            placed.append((offset, buffer))
+                    offset = max(offset, end)
+            bisect.insort(placed, (offset, offset + size, buffer.first, buffer.last))
             self.offsets[buffer.name] = offset
-        self.size = max((start + buffer.size for start, buffer in placed), default=0)
+        self.size = max((end for _, end, _, _ in placed), default=0)
 
     def bind(self, backend: Backend, memory: Array) -> dict[str, Array]:
         """The buffers as views of `memory`, a byte array of at least `size`."""

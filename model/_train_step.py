@@ -10,7 +10,8 @@ from rawkernels._records import Array
 from ._bert import Bert
 from ._bert_pass import BertPass
 from ._guards import Turns, exclusive
-from ._optimizers import Optimizer, Settings
+from ._optimizer_settings import Settings
+from ._optimizers import Optimizer
 
 Work = Callable[[], None]
 

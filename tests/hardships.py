@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import pytest
 from conformance import POISON, Rig
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
 from rawkernels._dtypes import FLOAT32, as_dtype
@@ -22,10 +22,14 @@ both_copies = pytest.mark.parametrize(
 
 
 def seeded(examples):
-    """Hypothesis' settings: the same examples in every run."""
-    unchecked = [HealthCheck.too_slow, HealthCheck.differing_executors]
+    """The same examples in every run. A failing one is shown as it is, since shrinking it takes minutes."""
     return settings(
-        max_examples=examples, deadline=None, derandomize=True, database=None, suppress_health_check=unchecked
+        max_examples=examples,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=[HealthCheck.too_slow],
     )
 
 

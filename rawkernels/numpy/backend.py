@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import as_allocation
+from .._checks import as_allocation, locate
 from .._dtypes import FLOATS, DType, as_dtype
-from .._host import as_host, borrow_host
+from .._host import borrow_host
 from .._operations import Operations
 from .._records import Extent
 from . import activation, adam, add_norm, attention, copy, cross_entropy, embed, grad_norm, lamb, linear, mask
@@ -67,12 +67,7 @@ class NumpyBackend:
         return self.view(memory, -self.address(memory) % _ALIGNMENT, sizes, kind)
 
     def asarray(self, array: object, dtype: object = None) -> Values:
-        host = as_host(array)
-        if host is None:
-            where = getattr(array, "device", "another device")
-            raise ValueError(f"array: got an array on {where}, expected one on the host")
-        if host.dtype.kind not in "biuf" and host.dtype not in FLOATS:
-            raise TypeError(f"array: got dtype {host.dtype}, expected real numbers")
+        host, _ = locate(self, "array", array)
         return np.asarray(host, None if dtype is None else as_dtype(dtype), order="C")
 
     def to_numpy(self, array: object) -> Values:

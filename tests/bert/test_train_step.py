@@ -11,6 +11,18 @@ from rawkernels.model import Adam, Bert, Lamb, Schedule, TrainStep
 from rawkernels.model._bert_batch import shape_of
 
 LENGTHS = [(13, 4, 9), (3, 3), (140, 30), (12, 5, 9), (13, 4, 9), (3, 2)]
+#: Each head and each type on a CPU, and every pair of them on a GPU.
+heads_and_types = pytest.mark.parametrize(
+    ("head", "dtype"),
+    [
+        *[("mlm", "fp32"), ("mlm", "fp16"), ("classify", "bf16")],
+        *(
+            pytest.param(*pair, marks=pytest.mark.gpu)
+            for pair in [("classify", "fp32"), ("classify", "fp16"), ("mlm", "bf16")]
+        ),
+    ],
+    indirect=["dtype"],
+)
 
 
 def trainee(backend, head="mlm", dtype="float32", kind=Adam, **changes):
@@ -20,8 +32,9 @@ def trainee(backend, head="mlm", dtype="float32", kind=Adam, **changes):
     return bert, kind(bert.params, lr=1e-3, eps=1e-6, **options)
 
 
-@pytest.mark.parametrize(("head", "kind"), [("mlm", Adam), ("classify", Lamb)])
-def test_same_bits_as_the_three_calls(backend, dtype, head, kind):
+@heads_and_types
+def test_same_bits_as_the_three_calls(backend, dtype, head):
+    kind = Adam if head == "mlm" else Lamb
     (plain, optimizer), (bert, recorded) = (trainee(backend, head, dtype, kind) for _ in range(2))
     step, losses, expected = TrainStep(bert, recorded), [], []
     for seed, lengths in enumerate(LENGTHS * 2):
@@ -48,7 +61,7 @@ def test_losses_with_dropout_equal_the_reference(backend):
     np.testing.assert_allclose(losses(backend), losses("numpy"), rtol=1e-4)
 
 
-@pytest.mark.parametrize("head", ["mlm", "classify"])
+@heads_and_types
 def test_learns(backend, dtype, head):
     labels = LABELS if head == "classify" else None
     bert = Bert(tiny_config(num_hidden_layers=1), head, num_labels=labels, backend=backend, dtype=dtype)

@@ -1,3 +1,4 @@
+import copy
 import weakref
 from pathlib import Path
 
@@ -146,6 +147,22 @@ def test_a_copy_steps_its_own_arrays(duplicate):
     copies, twin = duplicate((params, optimizer))
     twin.step(one)
     assert (params[0][0], copies[0][0], twin.counters) == (pytest.approx(0.9), pytest.approx(0.8), {0: 2})
+
+
+def test_a_copy_of_arrays_on_the_device(backend):
+    optimizer = Adam([backend.zeros(4)], lr=0.1)
+    if backend.name == "sycl":
+        with pytest.raises(TypeError, match=r"params: got dpnp arrays, .* state_dict"):
+            copy.deepcopy(optimizer)
+        return
+    twin = copy.deepcopy(optimizer)
+    twin.step([full(backend, 1)])
+    assert joined(backend, optimizer.params + twin.params) == pytest.approx([0] * 4 + [-0.1] * 4, 1e-4)
+
+
+def test_names_that_a_state_would_confuse(backend):
+    with pytest.raises(ValueError, match="params: got two names"):
+        Adam({1: full(backend, 1), "1": full(backend, 1)})
 
 
 def test_a_tensor_whose_storage_is_swapped(backend, device):
