@@ -6,6 +6,7 @@ one fails. Tests marked `gpu` have shapes that are too heavy for a CPU, and run 
 
 import functools
 import os
+import re
 
 import pytest
 
@@ -15,14 +16,7 @@ from rawkernels._dtypes import as_dtype
 CHOSEN = [name.strip() for name in os.environ.get("RAWKERNELS_TEST_BACKENDS", "").split(",") if name.strip()]
 
 # These take longest. They go first, so that parallel workers end together.
-LONGEST = (
-    "test_compile",
-    "test_notebooks",
-    "test_data_parallel",
-    "test_wheel",
-    "test_benchmarks",
-    "test_train",
-)
+LONGEST = re.compile(r"test_(compile|notebooks|data_parallel|wheel|benchmarks|train|checkpoints|sycl_\w+)")
 
 
 def pytest_configure(config):
@@ -37,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if too_heavy(item)])
     items[:] = [item for item in items if not too_heavy(item)]
     if hasattr(config, "workerinput"):
-        items.sort(key=lambda item: item.path.stem not in LONGEST)
+        items.sort(key=lambda item: not LONGEST.fullmatch(item.path.stem))
 
 
 @functools.cache
