@@ -54,6 +54,8 @@ def hand_back(backend: Backend, *arrays: Any) -> None:
             with callers_stream(backend, array):
                 backend.follow(ours)
             return
+        if getattr(array, "is_xpu", False):
+            backend.synchronize()
 
 
 def borrow_tensor(backend: Backend, name: str, value: Any, written: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -92,6 +93,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     # State
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        if "state" not in vars(self):  # in a wrapper that inherits from us, and forwards what it lacks
+            raise AttributeError("state")
+        if (plan := vars(self).get("_plan")) is not None:
+            plan.state_watch.within_reach = True
+        state: defaultdict[Tensor, Any] = vars(self)["state"]
+        return state
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        vars(self)["state"], self._plan = state, None
 
     def _state_types(self, param: Tensor, group: Mapping[str, Any]) -> dict[str, torch.dtype]:
         narrow = param.dtype in NARROW
@@ -185,16 +199,15 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _current_plan(self) -> tuple[UpdatePlan, list[Tensor]]:
         """The plan and its gradients."""
         groups = self.param_groups
-        params = (
-            groups[0]["params"] if len(groups) == 1 else [*itertools.chain(*(g["params"] for g in groups))]
-        )
-        options = (
-            [(len(g["params"]), g.get("amsgrad")) for g in groups],
-            self.fp32_moments,
-            self.master_weights,
-        )
-        plan = self._plan if options == self._planned_for else None
-        if plan is not None and (grads := plan.follow(params, self.state)) is not None:
+        params = [*itertools.chain.from_iterable(group["params"] for group in groups)]
+        shape = [(len(group["params"]), group.get("amsgrad")) for group in groups]
+        plan, options = self._plan, (shape, self.fp32_moments, self.master_weights)
+        if (
+            plan is not None
+            and options == self._planned_for
+            and plan.state_watch.is_unchanged(lambda: vars(self)["state"])
+            and (grads := plan.follow(params)) is not None
+        ):
             return plan, grads
         self._plan, members = None, self._members()
         self._plan, self._planned_for = UpdatePlan(params, members, self.state), options

@@ -2,10 +2,12 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rawkernels._backend import Backend
 from rawkernels._checks import ARRAY_ALIGNMENT
@@ -69,6 +71,10 @@ def check_strided(name: str, value: object) -> None:
         raise TypeError(f"{name}: got a {type(value).__name__}, expected a tensor")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name}: got a sparse or nested tensor, expected a dense one")
+
+
+def addresses(tensors: Sequence[torch.Tensor]) -> NDArray[np.uint64]:
+    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.uint64, len(tensors))
 
 
 def reach(tensor: torch.Tensor) -> int:

@@ -5,11 +5,10 @@ layouts, in ways that run no Python for each tensor. All else waits until one ha
 An address could also be freed and given to another tensor, so the death of a storage ends a plan too.
 """
 
-import gc
 import itertools
 import operator
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,12 +22,10 @@ from rawkernels._dtypes import FLOATS
 from rawkernels._records import TENSOR_ROW
 from rawkernels._tables import object_ids
 
-from ._tensors import backend_for, capturing, is_lazy, numpy_dtype
+from ._state_watch import State, StateWatch
+from ._tensors import addresses, backend_for, capturing, is_lazy, numpy_dtype
 from ._update_memory import WrittenMemory
 
-State = Mapping[Tensor, Any]
-
-_address = Tensor.data_ptr
 _grad, _version = operator.attrgetter("grad"), operator.attrgetter("_version")
 
 #: The field of a row that each key of a parameter's state fills.
@@ -105,14 +102,12 @@ class Part:
                 if is_lazy(tensor) or not tensor.is_contiguous():
                     tensors[field] = tensor.clone(memory_format=torch.contiguous_format)
                     (self.staged if field == "grad" else self.written).append((tensor, tensors[field]))
-        addresses = [
-            _address(tensors[f]) if f in tensors else 0
-            for f in ("grad", "param", "m", "v", "v_max", "working")
-        ]
+        fields = "grad", "param", "m", "v", "v_max", "working"
+        starts = [tensors[field].data_ptr() if field in tensors else 0 for field in fields]
         types = (tensors["grad"], tensors["param"], tensors["m"], param)
         return (
-            *addresses,
-            _address(state["step"]),
+            *starts,
+            state["step"].data_ptr(),
             param.numel(),
             *(FLOATS.index(numpy_dtype(t.dtype)) for t in types),
         )
@@ -125,22 +120,13 @@ class Part:
             self._table = make_table([self])
         return self._table
 
-    def move_gradients(self, addresses: NDArray[np.uint64]) -> None:
-        self.rows["grad"], self._table = addresses, None
+    def move_gradients(self, starts: NDArray[np.uint64]) -> None:
+        self.rows["grad"], self._table = starts, None
 
 
 def make_table(parts: Sequence[Part]) -> Any:
     with _graph_memory(parts[0].device):
         return parts[0].backend.tensor_table(np.concatenate([part.rows for part in parts]))
-
-
-def _addresses(tensors: Sequence[Tensor]) -> NDArray[np.uint64]:
-    return np.fromiter(map(_address, tensors), np.uint64, len(tensors))
-
-
-def _entries(state: State) -> list[Any]:
-    """Every parameter's state in one list. It is each dictionary's values, in half the time of a loop."""
-    return gc.get_referents(*state.values())
 
 
 class UpdatePlan:
@@ -160,14 +146,12 @@ class UpdatePlan:
 
         self._spoiled: list[object] = [part for part in self.parts if part.staged or part.written]
         self._watchers = [weakref.ref(t.untyped_storage(), self._spoiled.append) for t in written.values()]
-        used = set(map(id, written.values()))
-        is_used = [id(entry) in used for entry in _entries(state)]
-        self._is_used = None if all(is_used) else is_used
+        self.state_watch = StateWatch(state, written.values())
         self._idle = [param for param in params if param.grad is None]
-        self._reading = self._read(params, state)
+        self._reading = self._read(params)
         # The compiler's test of class, type, device, shape and strides, for many tensors in one call.
         self._layouts = TensorGuards(*self.params, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._grad_addresses = _addresses(grads)
+        self._grad_addresses = addresses(grads)
         self._grad_sizes = np.array([grad.nbytes for grad in grads], np.uint64)
         self._grad_item_sizes = np.array([grad.itemsize for grad in grads], np.uint64)
         self._mastered = [member.param for member in members if "master_param" in member.state]
@@ -177,24 +161,12 @@ class UpdatePlan:
         """From here on, a write to a parameter that has a master copy is somebody else's."""
         self._versions = list(map(_version, self._mastered))
 
-    def _read(self, params: Sequence[Tensor], state: State) -> tuple[bytes, ...]:
-        """The state first, so that the parameters are still in the processor's cache for what follows."""
-        entries = _entries(state)
-        if self._is_used is not None:
-            entries = list(itertools.compress(entries, self._is_used))
-        return (
-            _addresses(entries).tobytes(),
-            object_ids(state, len(state)),
-            object_ids(params, len(params)),
-            _addresses(self.params).tobytes(),
-        )
+    def _read(self, params: Sequence[Tensor]) -> bytes:
+        return object_ids(params, len(params)) + addresses(self.params).tobytes()
 
-    def follow(self, params: Sequence[Tensor], state: State) -> list[Tensor] | None:
+    def follow(self, params: Sequence[Tensor]) -> list[Tensor] | None:
         """The gradients, if the plan still holds. It follows those that have only moved, as most do."""
-        try:
-            if self._spoiled or self._read(params, state) != self._reading:
-                return None
-        except (TypeError, RuntimeError):  # an entry is no longer a tensor in memory
+        if self._spoiled or self._read(params) != self._reading:
             return None
         grads = list(map(_grad, self.params))
         if (
@@ -203,13 +175,13 @@ class UpdatePlan:
             or list(map(_version, self._mastered)) != self._versions
         ):
             return None
-        addresses = _addresses(grads)
-        if not np.array_equal(addresses, self._grad_addresses):
+        starts = addresses(grads)
+        if not np.array_equal(starts, self._grad_addresses):
             offsets = np.fromiter(map(Tensor.storage_offset, grads), np.uint64) * self._grad_item_sizes
-            without_memory = self._grad_sizes[addresses == offsets].any()
-            if without_memory or self._written.meets(addresses, addresses + self._grad_sizes):
+            without_memory = self._grad_sizes[starts == offsets].any()
+            if without_memory or self._written.meets(starts, starts + self._grad_sizes):
                 return None
-            self._grad_addresses = addresses
+            self._grad_addresses = starts
             for part, places in zip(self.parts, self._places, strict=True):
-                part.move_gradients(addresses[places])
+                part.move_gradients(starts[places])
         return grads

@@ -47,6 +47,39 @@ def test_one_of_many_state_tensors_is_replaced_while_the_old_one_lives(device, k
     assert_all([old.flatten()[0], state[key].flatten()[0]], values)
 
 
+#: What a program may hold on to, and how it gets from there to the first parameter's first moment.
+WAYS_IN = {
+    "optimizer": (lambda optimizer, p: optimizer, lambda held, p: held.state[p]["exp_avg"]),
+    "state": (lambda optimizer, p: optimizer.state, lambda held, p: held[p]["exp_avg"]),
+    "dictionary": (lambda optimizer, p: optimizer.state[p], lambda held, p: held["exp_avg"]),
+    "tensor": (lambda optimizer, p: optimizer.state[p]["exp_avg"], lambda held, p: held),
+    "checkpoint": (lambda optimizer, p: optimizer.state_dict(), lambda held, p: held["state"][0]["exp_avg"]),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_addresses_are_read_for_as_long_as_the_state_is_within_reach(device, way):
+    (param, _), (hold, moment) = (params := ones(device, 2)), WAYS_IN[way]
+    optimizer = after_a_step(params)
+    held = hold(optimizer, param)
+    for _ in range(2):
+        optimizer.step()
+    assert optimizer._plan.state_watch.within_reach == (way != "optimizer")
+    old = moment(held, param).data
+    moment(held, param).data = old.clone()
+    del held
+    for _ in range(2):
+        optimizer.step()
+    assert not optimizer._plan.state_watch.within_reach
+    assert_all([old[0], optimizer.state[param]["exp_avg"][0]], [1 - 0.9**3, 1 - 0.9**5])
+
+
+def test_a_wrapper_that_inherits_and_forwards_sees_the_state():
+    optimizer = after_a_step(ones("cpu"))
+    wrapper = type("Wrapper", (FusedAdam,), {"__getattr__": lambda _, name: getattr(optimizer, name)})
+    assert object.__new__(wrapper).state is optimizer.state
+
+
 def test_entries_of_the_users_own_and_idle_parameters_need_no_new_plan(device):
     a, b = params = ones(device, 2)
     optimizer = after_a_step(params)
