@@ -72,9 +72,9 @@ class Backend(Protocol):
     def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
         """Open a block of operations that may overwrite the byte array `scratch`.
 
-        Parameter gradients may be computed beside the other work, so they are complete only when
-        the block ends. Until then the inputs of `linear_grad_weight` must not be overwritten, and
-        no other operation may touch a gradient that the block writes. `copy`, `zero`, `take_rows`,
+        Parameter gradients and losses may be computed beside the other work, so they are complete only
+        when the block ends. Until then the inputs of `linear_grad_weight` must not be overwritten, and
+        no other operation may touch such a result of the block. `copy`, `zero`, `take_rows`,
         `prepare_mask` and the updates need no scratch.
         """
 

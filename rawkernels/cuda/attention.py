@@ -7,8 +7,6 @@ from .._records import Array, Attention, Extent
 from .._rounding import ceil_div
 from .attention_tile import (
     FULL_MASK,
-    JOINT_HEAD,
-    JOINT_LONGEST,
     KEY_BLOCK,
     KEY_MASK,
     NO_MASK,
@@ -17,6 +15,7 @@ from .attention_tile import (
     choose,
     choose_bits,
     choose_path,
+    joint_far_bytes,
     joint_pays,
 )
 from .block import Block
@@ -37,10 +36,10 @@ def _slots(tokens: int, sequences: int, rows: int) -> int:
 
 
 def _far_size(properties: Properties, extent: Extent) -> int:
-    """For a head's dq at three bytes a value, in each block of the joint kernel."""
-    if properties.family != HOPPER or extent.max_length <= KEY_BLOCK:
+    if properties.family != HOPPER or extent.dtype.itemsize > 2 or extent.max_length <= KEY_BLOCK:
         return 0
-    return 3 * JOINT_HEAD * JOINT_LONGEST * min(extent.sequences * extent.heads, properties.multiprocessors)
+    blocks = min(extent.sequences * extent.heads, properties.multiprocessors)
+    return blocks * joint_far_bytes(extent.hidden // extent.heads)
 
 
 def scratch_size(properties: Properties, extent: Extent) -> int:

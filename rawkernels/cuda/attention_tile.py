@@ -52,8 +52,9 @@ _HOPPER_TILINGS = {
     ("attention_joint", 64): Tiling(128, 64, 4, 2),
 }
 
-#: The joint kernel's limits, and its time for a tile of scores as a share of the other two's.
-JOINT_LONGEST, JOINT_HEAD, _JOINT_COST = 512, 64, 0.8
+#: The joint kernel's limits: a wider head would not fit its registers, nor a longer one's dq stay in L2.
+_JOINT_HEAD, _JOINT_LONGEST = 64, 512
+_JOINT_COST = 0.8  # its time for a tile of scores, as a share of dq's and dkv's
 
 
 class Choice(NamedTuple):
@@ -71,7 +72,7 @@ def choose_path(family: int, features: Features) -> Path:
 
 def joint_pays(multiprocessors: int, extent: Extent) -> bool:
     """Whether Hopper's backward should be one kernel. It does less work, but cannot split a head."""
-    if extent.hidden > JOINT_HEAD * extent.heads or extent.max_length > JOINT_LONGEST:
+    if extent.hidden > _JOINT_HEAD * extent.heads or extent.max_length > _JOINT_LONGEST:
         return False
     heads = extent.sequences * extent.heads
     longest, mean = ceil_div(extent.max_length, KEY_BLOCK), extent.tokens / extent.sequences / KEY_BLOCK
@@ -79,6 +80,11 @@ def joint_pays(multiprocessors: int, extent: Extent) -> bool:
     joint = max(longest, ceil_div(heads, multiprocessors) * mean)
     split = math.ceil(heads * mean / multiprocessors)
     return _JOINT_COST * joint <= split
+
+
+def joint_far_bytes(head: int) -> int:
+    """A block's scratch for a head's dq, at three bytes a value. Shared memory holds a narrower head's."""
+    return 3 * _JOINT_HEAD * _JOINT_LONGEST if 32 < head <= _JOINT_HEAD else 0
 
 
 def _constants(features: Features, tiling: Tiling, width: int) -> dict[str, object]:
@@ -101,11 +107,12 @@ def choose(source: Pass, path: Path, features: Features) -> Choice:
         tiling = _HOPPER_TILINGS[source, width]
         tiling = tiling._replace(rows=128) if features.max_length <= 128 else tiling
         constants = _constants(features, tiling, width)
+        threads = 2 * tiling.rows + 128
+        if source == "attention_joint":
+            constants |= {"LONGEST": _JOINT_LONGEST, "FAR_BYTES": joint_far_bytes(features.head)}
+            threads += 128
         kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
-        other_warpgroups = 2 if source == "attention_joint" else 1
-        return Choice(
-            Entry(kernel, 2 * tiling.rows + 128 * other_warpgroups, shared=HOPPER_SHARED_BYTES), tiling, width
-        )
+        return Choice(Entry(kernel, threads, shared=HOPPER_SHARED_BYTES), tiling, width)
 
     resident = 1 if source == "attention" else 2
     if path == "mma":

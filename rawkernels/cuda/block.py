@@ -1,34 +1,19 @@
 """What the launchers of one block of operations share: the stream, the scratch and deferred work."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import cupy
 from cupy.cuda import runtime
 
 from .._dtypes import FLOATS
 from .._records import Array
-from .._rounding import ceil_div
-from .compiler import variant
 from .cublas import WORKSPACE_SIZE
 from .device import Device
+from .finish_sums import Sum, finish_sums
 from .kernel import Entry
 
 SCRATCH_ALIGNMENT = 256
-
-_FINISH_SUMS = Entry(variant("finish_sums"), 512)
-_SUMS_PER_LAUNCH, _COLUMNS_PER_BLOCK = 8, 16
-
-
-class _Sum(NamedTuple):
-    """The fields of `struct Sum`."""
-
-    partial: int = 0
-    out: Array = None
-    rows: int = 0
-    columns: int = 0
-    type: int = 0
-    accumulate: bool = False
 
 
 class Block:
@@ -37,8 +22,8 @@ class Block:
         self._scratch = scratch
         self._used = 0
         self._workspaces: dict[int, int] = {}
-        self._sums: list[_Sum] = []
-        self._last_arguments: Sequence[Any] | None = None  # if the last kernel was one of ours
+        self._sums: list[Sum] = []
+        self._settled = False
         self._side: tuple[Any, Any] | None = None
 
     def __enter__(self) -> Self:
@@ -49,7 +34,7 @@ class Block:
     def __exit__(self, error_type: object, *error: object) -> None:
         try:
             if error_type is None:
-                self._finish_sums()
+                finish_sums(self.launch, self._sums, self._settled)
             if self._side:
                 side, event = self._side
                 runtime.eventRecord(event.ptr, side.ptr)
@@ -64,12 +49,16 @@ class Block:
         *arguments: Any,
         flops: int = 0,
         moved: Sequence[Any] = (),
+        writes_no_sums: bool = False,
     ) -> None:
-        """`flops` and `moved` are for profiles: the bytes are those of the array arguments and of `moved`."""
+        """`flops` and `moved` are for profiles: the bytes are those of the array arguments and of `moved`.
+
+        If a block ends with a kernel that `writes_no_sums`, its `partial_sums` are finished beside that one.
+        """
         if self.device.wanted is not None:
             self.device.wanted.add(entry)
             return
-        kernel, self._last_arguments = self.device.kernel(entry), arguments
+        kernel, self._settled = self.device.kernel(entry), writes_no_sums
         kernel.launch((grid, 1) if isinstance(grid, int) else grid, arguments, self.stream)
         if self.device.timeline:
             arrays = (argument for argument in arguments if isinstance(argument, cupy.ndarray))
@@ -81,7 +70,7 @@ class Block:
         """Queue a library's work, through `queue(stream)`; if `beside`, off the block's critical path."""
         if self.device.wanted is not None:
             return
-        self._last_arguments = None
+        self._settled = False
         queue(self._fork() if beside and not self.device.timeline else self.stream)
         if self.device.timeline:
             self.device.timeline.add(name, self.stream, flops, moved)
@@ -109,20 +98,5 @@ class Block:
     def partial_sums(self, rows: int, out: Array, accumulate: bool) -> int:
         """The address of float32 [rows, out.size], whose columns are summed into `out` as the block ends."""
         address = self.take(4 * rows * out.size)
-        self._sums.append(_Sum(address, out, rows, out.size, FLOATS.index(out.dtype), accumulate))
+        self._sums.append(Sum(address, out, rows, out.size, FLOATS.index(out.dtype), accumulate))
         return address
-
-    def _settled(self, sums: Sequence[_Sum]) -> bool:
-        """As finish_sums.cu defines it. A kernel can only have written sums whose address it was given."""
-        if self._last_arguments is None:
-            return False
-        given = {argument for argument in self._last_arguments if type(argument) is int}
-        return not any(one.accumulate or one.partial in given for one in sums)
-
-    def _finish_sums(self) -> None:
-        for first in range(0, len(self._sums), _SUMS_PER_LAUNCH):
-            sums = self._sums[first : first + _SUMS_PER_LAUNCH]
-            fields = [field for one in sums for field in one] + [*_Sum()] * (_SUMS_PER_LAUNCH - len(sums))
-            blocks = sum(ceil_div(one.columns, _COLUMNS_PER_BLOCK) for one in sums)
-            moved = [4 * one.rows * one.columns for one in sums]
-            self.launch(_FINISH_SUMS, blocks, *fields, self._settled(sums), moved=moved)

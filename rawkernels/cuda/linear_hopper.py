@@ -114,4 +114,4 @@ def linear_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> No
     blocks = 2 * min(_pairs(product, tile), block.properties.multiprocessors // 2)
     arguments = *maps, x.bias, partial, product.rows, product.columns, product.inner
     entry = _entry(product._replace(rows=0, columns=0, inner=0), tile)
-    block.launch(entry, blocks, *arguments, flops=product.flops, moved=x[:-1])
+    block.launch(entry, blocks, *arguments, flops=product.flops, moved=x[:-1], writes_no_sums=partial is None)

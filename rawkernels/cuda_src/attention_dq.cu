@@ -1,7 +1,7 @@
 // Attention backward, first half: dq for a tile of queries, with its bias sums and each query's delta.
 //
-// dq and dkv each compute the scores. That costs two more products than a joint kernel, but every
-// gradient is summed in one thread's registers: no atomics, no float32 copy, and the same bits each run.
+// dq and dkv each compute the scores. That costs two more products than attention_joint_hopper.cu, but
+// a head can be split over any number of blocks, still with no atomics.
 #include "attention_products.cuh"
 
 KERNEL __launch_bounds__(32 * WARPS) attention_dq(

@@ -18,8 +18,8 @@
 static_assert(ROWS == 2 * STEP && STEP == 64 && ROOMY);
 constexpr int QUERY_WARP = WARPS, PRODUCER_WARP = WARPS + 4, JOINT_THREADS = THREADS + 128;
 constexpr int KEY_REGISTERS = WIDTH == 32 ? 192 : 200, QUERY_REGISTERS = 80;
-constexpr int LONGEST = 512, STEPS = LONGEST / STEP;  // beyond this, a head's dq would not stay in L2
-constexpr int NEAR = WIDTH == 32 ? STEPS : 3;         // the steps whose dq shared memory has room for
+constexpr int STEPS = LONGEST / STEP;
+constexpr int NEAR = FAR_BYTES ? 3 : STEPS;  // the steps whose dq shared memory has room for
 constexpr int MOST_RANKED = 256;
 
 // One step's dq between two tiles, in 24 bits a value: three of every four lend the fourth their lowest
@@ -44,6 +44,8 @@ struct WaitingSums {
         }
     }
 };
+
+static_assert(FAR_BYTES == 0 || FAR_BYTES == STEPS * sizeof(WaitingSums));
 
 struct Memory : KeyMemory {
     StepOperand out[2];
@@ -177,6 +179,7 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
     // A step of queries is half of a tile of them.
     auto store = [&](Accumulator& dq, Tile rows, int step) {
         rows.index = step / 2, rows.warp = step % 2 * 4 + rows.warp % 4;
+        // Shared memory has no room left for `WholeRows`.
         rows.store_gradient(dq, SCALE * dropout_scale(rows.a), g, QUERY);
         rows.store_column_sums(dq, g, QUERY, m.query_sums[turn ^= 1], sync_warpgroup);
         if (step % 2 == 0 && step + 1 == rows.query_steps()) rows.warp += 4, rows.clear_column_sums(g, rows.index, QUERY);
@@ -235,7 +238,7 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1) attention_joint_hopper(
     Memory& m = shared_memory<Memory>();
     if (threadIdx.x == 0) {
         prefetch_map(qkv_tiles), prefetch_map(qkv_steps), prefetch_map(out_steps), prefetch_map(dout_steps);
-        m.rings.tiles.init(32 * WARPS + 128), m.rings.steps.init(32 * WARPS, 1 + STEP);
+        m.rings.init(128, STEP);
         m.outs.init(STEP), m.handed.init(128, 32 * WARPS);
         for (Barrier& barrier : m.described) barrier.init(STEP);
         publish_barriers();

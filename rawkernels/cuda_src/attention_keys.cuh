@@ -143,6 +143,7 @@ struct KeyPipeline {
         buffer.advance();
 
         keys.store(tile, g, KEY), values.store(tile, g, VALUE);
+        m.rings.landmark.pass(), pin(dv);  // summed beside the stores, it would spill
         tile.store_column_sums(dv, g, VALUE, m.sums[turn ^= 1], sync_warpgroup);
     }
 };

@@ -24,6 +24,13 @@ struct Rings {
     Ring<TILE_BUFFERS> tiles;
     Ring<STAGES> steps;
     Landmark landmark;
+
+    // The counts are of threads beside the consumers and the producer.
+    DEVICE void init(int more_tile_readers = 0, int more_step_writers = 0) {
+        tiles.init(32 * WARPS + more_tile_readers);
+        steps.init(32 * WARPS, 1 + more_step_writers);
+        landmark.init();
+    }
 };
 
 // Columns past HEAD and rows past the sequence's end load as zeros, so no NaN comes from a neighbour. The
@@ -52,9 +59,7 @@ template <Order order, class Visit> DEVICE void for_each_tile(const Attention& a
 
 template <class Produce, class Consume> DEVICE void run_roles(Rings& rings, Produce produce, Consume consume) {
     if (threadIdx.x == 0) {
-        rings.tiles.init(32 * WARPS);
-        rings.steps.init(32 * WARPS);
-        rings.landmark.init();
+        rings.init();
         publish_barriers();
     }
     __syncthreads();

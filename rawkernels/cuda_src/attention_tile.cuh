@@ -40,8 +40,8 @@ struct Attention {
     Dropout dropout;
 };
 
-// What dq hands to dkv for 16 queries; padding is (+inf, 0). Query 8n + 2t + e is at [t][2n + e], so
-// that a thread of dkv gets its four in one load.
+// What the keys' gradients need of 16 queries; padding is (+inf, 0). Query 8n + 2t + e is at [t][2n + e], so
+// that a thread gets its four in one load.
 struct alignas(16) Queries {
     float lse[4][4], delta[4][4];
 
@@ -51,7 +51,7 @@ struct alignas(16) Queries {
 // What the backward kernels share. Both arrays have a slot for each tile, see `Tile::slot`.
 struct Gradients {
     T* dqkv;
-    Queries* queries;  // [head][slot][WARPS]
+    Queries* queries;  // [head][slot][WARPS], from dq to dkv; the joint kernel keeps its own
     float* partial;    // [slot][ROWS / 64][3 * hidden]: column sums of dqkv
     int slots;
 };

@@ -115,6 +115,12 @@ template <int N, class E> DEVICE void store_for_later(E* to, const float* x) {
     else __stcs(reinterpret_cast<uint4*>(to), __builtin_bit_cast(uint4, v));
 }
 
+// x, but the compiler no longer knows it.
+DEVICE int opaque(int x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 DEVICE int lane_id() { return threadIdx.x % 32; }
 
 template <int LANES = 32, class F> DEVICE F warp_sum(F x) {

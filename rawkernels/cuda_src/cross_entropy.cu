@@ -1,7 +1,7 @@
 // Each row's loss and its gradient, one block to a row.
 //
 // The first sweep finds the softmax's normalizer; the second writes the gradient, maybe over the logits.
-// A thread keeps its first KEPT vectors in registers between the two, which is all of BERT's vocabulary.
+// A thread keeps its first KEPT vectors in registers between the two: in 16 bits, all of BERT's vocabulary.
 #include "common.cuh"
 
 using Logits = Vector<T, VECTOR>;
@@ -44,7 +44,7 @@ KERNEL __launch_bounds__(512, 2) cross_entropy(
     if (threadIdx.x == 0) losses[number] = label < 0 ? 0 : *weight * (logf(sum) + (row_top - right));
     if (!dlogits) return;
 
-    asm volatile("" : "+r"(first));  // or the first sweep's offsets would be kept, and spill
+    first = opaque(first);  // or the first sweep's offsets would be kept, and spill
     float scale = *weight * (loss_scale ? *loss_scale : 1), share = label < 0 ? 0 : scale / sum;
     sweep(columns, [&](int at, float (&x)[VECTOR]) {
         UNROLL for (int i = 0; i < VECTOR; i++)

@@ -135,12 +135,6 @@ template <class Pass> DEVICE void multiply(Accumulators& sums, Memory& m, Cursor
     release(previous);
 }
 
-// Keeps the compiler from trading a constant index for an equal variable, which registers cannot take.
-DEVICE int opaque(int x) {
-    asm volatile("" : "+r"(x));
-    return x;
-}
-
 // One warp's way from accumulators to global memory, a patch at a time. One lane issues the copies.
 struct Epilogue {
     const Product& p;
@@ -187,6 +181,7 @@ struct Epilogue {
             }
             if (SLOPES && i % HALVES == HALVES - 1) flush_column_sums(column_sums, patch_column(i));
 
+            // Registers cannot be indexed by `i`, for which the compiler would trade an equal `next`.
             UNROLL for (int next = 1; next < PATCHES; next++) if (opaque(next) == i + 1) {
                 __syncwarp();  // keeps this a branch, where selects would move every patch every time
                 UNROLL for (int j = 0; j < 32; j++) sums[0][j] = sums[next % HALVES][next / HALVES * 32 + j];

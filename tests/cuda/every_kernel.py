@@ -39,7 +39,8 @@ def main():
     backend._gpu.properties = backend._gpu.properties._replace(multiprocessors=2)
     train_bert(backend)
     train_layer(backend, "float16", LayerConfig(128, 2, 392, pre_layer_norm=False), (1, 500))
-    train_layer(backend, "float16", LayerConfig(32, 1, 8), (1, 530))  # too long for the joint backward
+    train_layer(backend, "float16", LayerConfig(64, 1, 8), (1, 530))  # too long for the joint backward
+    train_layer(backend, "float16", LayerConfig(64, 2, 8, causal=True), (429,), lengths=[300, 0, 129])
     mask = random.random((2, 1, 131, 131)) > 0.2
     train_layer(backend, "float16", LayerConfig(160, 2, 72), (2, 131), mask=mask)
     train_layer(backend, "float16", LayerConfig(64, 2, causal=True), (75,), lengths=[60, 0, 15])

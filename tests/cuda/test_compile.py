@@ -74,6 +74,7 @@ def test_every_source(capability, dtype, monkeypatch):
         ("bfloat16", 32, {}),
         ("bfloat16", 128, {}),
         ("float16", 64, {"mask": np.ones((32, 512), bool)}),
+        ("bfloat16", 64, {"attn_dropout": 0}),
         ("float16", 64, {"causal": True, "attn_dropout": 0}),
     ],
 )

@@ -123,13 +123,16 @@ def test_bits_drawn_again(backend, dtype, lengths, causal):
     ("lengths", "head_size"),
     [
         ([70, 9, 30], 32),
-        pytest.param([200, 150, 77], 64, marks=gpu),
         pytest.param([600, 150, 77], 64, marks=gpu),
         pytest.param([200, 150, 77], 128, marks=gpu),
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_nan_stays_in_its_own_sequence(backend, dtype, lengths, head_size):
+    assert_nan_stays(backend, dtype, lengths, head_size)
+
+
+def assert_nan_stays(backend, dtype, lengths, head_size):
     offsets, tokens, hidden = np.cumsum([0, *lengths]), sum(lengths), 2 * head_size
     middle = slice(*offsets[1:3])
 
@@ -219,7 +222,7 @@ def joint(backend, monkeypatch):
 
 @gpu
 @pytest.mark.parametrize(
-    ("dtype", "head_size"), [("bf16", 64), ("fp16", 32), ("fp16", 40)], indirect=["dtype"]
+    ("dtype", "head_size"), [("bf16", 64), ("fp16", 32), ("fp16", 40), ("bf16", 8)], indirect=["dtype"]
 )
 @pytest.mark.parametrize(("causal", "dropout"), [(False, 0.0), (False, 0.1), (True, 0.1)])
 def test_joint_backward(backend, joint, dtype, head_size, causal, dropout):
@@ -236,8 +239,18 @@ def test_joint_backward_around_the_most_sequences_that_it_ranks(backend, joint, 
 
 @gpu
 @pytest.mark.parametrize("form", ["keys", "added to keys", "full"])
-def test_joint_backward_with_masks(backend, joint, form):
-    conform(backend, FLOAT16, attention_case([300] * 3, 2, 64, dropout=0.1, mask=make_mask(form, 3, 2, 300)))
+@pytest.mark.parametrize(("head_size", "causal"), [(64, False), (24, True)])
+def test_joint_backward_with_masks(backend, joint, form, head_size, causal):
+    case = attention_case(
+        [300] * 3, 2, head_size, causal=causal, dropout=0.1, mask=make_mask(form, 3, 2, 300)
+    )
+    conform(backend, FLOAT16, case)
+
+
+@gpu
+@pytest.mark.parametrize("head_size", [32, 64])
+def test_joint_backward_passes_no_nan_on_to_a_blocks_next_head(backend, joint, head_size):
+    assert_nan_stays(backend, FLOAT16, [330, 500, 300], head_size)
 
 
 @pytest.mark.parametrize(
