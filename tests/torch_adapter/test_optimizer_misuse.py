@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from unit_parameters import assert_all, ones
@@ -219,3 +220,19 @@ def test_parameters_on_two_devices_and_a_gradient_on_the_wrong_one(device):
     with pytest.raises(ValueError, match="on cpu, expected"):
         optimizer.step()
     assert_all(params, 0.9)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_file_mapped_read_only_is_refused_and_a_writable_one_stepped(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAWKERNELS_BACKEND", "numpy")
+    np.save(tmp_path / "ones.npy", np.ones(4, np.float32))
+
+    def step(mode):
+        param = torch.from_numpy(np.load(tmp_path / "ones.npy", mmap_mode=mode))
+        param.grad = torch.ones(4)
+        after_a_step([param])
+        return param
+
+    with pytest.raises(ValueError, match="mapped read-only"):
+        step("r")
+    assert_all([step("c")], 0.9)
