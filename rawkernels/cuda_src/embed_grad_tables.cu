@@ -17,12 +17,12 @@ struct Tables {
 };
 
 // This block's table and this thread's columns. `y` counts the tables, then `threads` vectors of each.
-struct Table {
+struct OneTable {
     const int *ids, *order;
     float *dtable, *edges;
     int rows, columns, column;
 
-    DEVICE Table(const Tables& all, u32 threads, u32 y) : rows(all.rows), columns(all.columns) {
+    DEVICE OneTable(const Tables& all, u32 threads, u32 y) : rows(all.rows), columns(all.columns) {
         u32 across = gridDim.y / 3, k = y / across;
         column = (y % across * threads + threadIdx.x % threads) * VECTOR;
         ids = all.ids + i64(k) * rows, order = all.order + i64(k) * rows;
@@ -44,7 +44,7 @@ DEVICE void add_to_table(float* to, const float (&x)[VECTOR]) {
 
 KERNEL __launch_bounds__(64) sum_spans(const T* dtotal, const __grid_constant__ Tables all) {
     await_previous_kernel();
-    Table table(all, 64, blockIdx.y);
+    OneTable table(all, 64, blockIdx.y);
     __shared__ int span_ids[SPAN + 2], span_rows[SPAN];  // the ids include one neighbour on each side
     int span = blockIdx.x, first = span * SPAN, thread = threadIdx.x;
     if (thread < SPAN + 2) span_ids[thread] = table.sorted_id(first + thread - 1);
@@ -71,7 +71,7 @@ KERNEL __launch_bounds__(64) sum_spans(const T* dtotal, const __grid_constant__ 
 // Only the blocks of the span in which a crossing run begins have work: 32 vectors of columns each.
 KERNEL __launch_bounds__(256) join_spans(const __grid_constant__ Tables all) {
     await_previous_kernel();
-    Table table(all, 32, gridDim.y - 1 - blockIdx.y);  // the token types have the longest runs, so they start first
+    OneTable table(all, 32, gridDim.y - 1 - blockIdx.y);  // the token types have the longest runs, so they start first
     int span = blockIdx.x, warp = threadIdx.x / 32;
     auto id_at = [&](int s, int i) { return table.sorted_id(s * SPAN + i); };
     int before = id_at(span, -1), last = id_at(span, SPAN - 1), id = id_at(span + 1, 0);

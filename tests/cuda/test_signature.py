@@ -44,7 +44,18 @@ def test_an_unknown_type_is_named():
 
 
 def test_the_compiler_agrees_on_every_argument_struct():
-    names = "Dropout", "Divisor", "Attention", "Gradients", "Table", "Update", "Sums", "Axes", "Product"
+    names = (
+        "Dropout",
+        "Divisor",
+        "Attention",
+        "Gradients",
+        "Table",
+        "Tables",
+        "Update",
+        "Sums",
+        "Axes",
+        "Product",
+    )
     text = "\n".join(path.read_text() for path in sorted(compiler.source_folder().iterdir()))
     text = re.sub("//.*", "", text)
     lines = ['#include "common.cuh"', "struct TensorRow; struct Queries;"]
