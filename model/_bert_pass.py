@@ -204,8 +204,8 @@ class BertPass:
             if not accumulate:  # the embeddings only add to theirs; a decoder overwrites the words'
                 start = self._params.slots[TABLES[self._mlm]].offset
                 ops.zero(self._params.flat_grad[start : self._params.slots["embeddings.norm_w"].offset])
-            ops.linear_grad_weight(b["logits"], features, g[self._decoder], accumulate)
             ops.column_sum(b["logits"], g["head.out_b"], accumulate)
+            ops.linear_grad_weight(b["logits"], features, g[self._decoder], accumulate)
             ops.linear_grad_input(b["logits"], w[self._decoder], b["d_features"])
 
             d_activated = d_pre = b["d_activated"]

@@ -6,7 +6,7 @@
     ff_in    = LN(attn_sum; attn_n)                 ff_sum   = ff_in + D(FFN(ff_in))
     y        = attn_sum + D(FFN(ff_in))             y        = LN(ff_sum; norm)
 
-ATT goes through `qkv` and `context`, FFN through `inner` and `activated`, and both end in `branch`.
+ATT goes through `qkv` and `context`, and FFN through `inner` and `activated`.
 A buffer that forward did not keep is rebuilt by backward as `<name>_again`.
 """
 
@@ -71,13 +71,13 @@ def forward(layer: Layer, tokens: Tokens, x: Array, y: Array) -> None:
             ops.add_norm(x, norm=norm, out=attn_in, stats=b.get("norm_stats"))
         ops.linear(attn_in, w["attn_qkvw"], w["attn_qkvb"], b["qkv"])
         ops.attention(b["qkv"], _attention(layer, tokens), b["context"], b["lse"], b.get("bits"))
-        ops.linear(b["context"], w["attn_ow"], None, b["branch"])
-        ops.add_norm(
-            b["branch"],
-            bias=w["attn_ob"],
-            dropout=_dropout(layer, tokens, 1),
+        ops.linear_add_norm(
+            b["context"],
+            w["attn_ow"],
+            w["attn_ob"],
+            _dropout(layer, tokens, 1),
             residual=x,
-            total=b.get("attn_sum"),
+            total=b["attn_sum"],
             norm=attn_norm,
             out=b["ff_in"],
             stats=b.get("attn_stats"),
@@ -86,20 +86,12 @@ def forward(layer: Layer, tokens: Tokens, x: Array, y: Array) -> None:
         ops.linear_activation(
             b["ff_in"], w["inter_w"], w["inter_b"], activation_of(config), b.get("inner"), b["activated"]
         )
-        ops.linear(b["activated"], w["output_w"], None, b["branch"])
-        dropout = _dropout(layer, tokens, 2)
+        branch = b["activated"], w["output_w"], w["output_b"], _dropout(layer, tokens, 2)
         if config.pre_layer_norm:
-            ops.add_norm(b["branch"], bias=w["output_b"], dropout=dropout, residual=b["attn_sum"], total=y)
+            ops.linear_add_norm(*branch, residual=b["attn_sum"], total=y)
         else:
-            ops.add_norm(
-                b["branch"],
-                bias=w["output_b"],
-                dropout=dropout,
-                residual=b["ff_in"],
-                total=b.get("ff_sum"),
-                norm=norm,
-                out=y,
-                stats=b.get("norm_stats"),
+            ops.linear_add_norm(
+                *branch, residual=b["ff_in"], total=b["ff_sum"], norm=norm, out=y, stats=b.get("norm_stats")
             )
 
 

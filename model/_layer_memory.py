@@ -51,17 +51,17 @@ def plan_layer(backend: Backend, config: LayerConfig, extent: Extent, for_backwa
     add(Buffer("qkv", triple, dtype, ATTENTION, ATTENTION), keep=True)
     add(Buffer("context", narrow, dtype, ATTENTION, ATTENTION), keep=True)
     add(Buffer("lse", (extent.heads, tokens), wide(dtype), ATTENTION, ATTENTION), keep=True)
-    add(Buffer("branch", narrow, dtype, ATTENTION, FEED_FORWARD), keep=False)
     add(Buffer("ff_in", narrow, dtype, ATTENTION, FEED_FORWARD), keep_normed, rebuild=True)
     add(Buffer("activated", inner, dtype, FEED_FORWARD, FEED_FORWARD), keep=False, rebuild=True)
-    if config.pre_layer_norm or for_backward:
+    if config.pre_layer_norm:
         add(Buffer("attn_sum", narrow, dtype, ATTENTION, FEED_FORWARD), keep=True)
+    else:
+        add(Buffer("attn_sum", narrow, dtype, ATTENTION, ATTENTION), keep=True)
+        add(Buffer("ff_sum", narrow, dtype, FEED_FORWARD, FEED_FORWARD), keep=True)
     if not for_backward:
         return LayerMemory(Plan(saved), Plan(scratch))
 
     saved += [Buffer(name, (tokens, 2), wide(dtype)) for name in ("attn_stats", "norm_stats")]
-    if not config.pre_layer_norm:
-        saved.append(Buffer("ff_sum", narrow, dtype))
     if config.gelu_checkpoint:
         scratch.append(Buffer("inner_again", inner, dtype, BACKWARD, BACKWARD))
     else:

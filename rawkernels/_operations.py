@@ -39,6 +39,20 @@ class Operations(Protocol):
     ) -> None:
         """pre = x weightᵀ + bias;  out = activation(pre)"""
 
+    def linear_add_norm(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        dropout: Dropout | None,
+        residual: Array,
+        total: Array,
+        norm: Norm | None = None,
+        out: Array | None = None,
+        stats: Array | None = None,
+    ) -> None:
+        """total = residual + dropout(x weightᵀ + bias);  out = norm(total), as in `add_norm`"""
+
     def linear_grad_input(self, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:
         """out = dy weight + add"""
 
@@ -135,6 +149,7 @@ class Operations(Protocol):
 
         Any part may be absent; `norm` and `out` come together. The norm sees `total` rounded to its
         type, whether or not it is stored. `stats` [rows, 2] gets the mean and 1 / √(variance + eps).
+        `total` may be `x`.
         """
 
     def add_norm_backward(

@@ -1,7 +1,7 @@
 """The operations that are matrix products. Each names its product, and runs the kernel chosen for it."""
 
 from .._dtypes import DType
-from .._records import Activation, Array
+from .._records import Activation, Array, Dropout, Norm
 from .block import Block
 from .kernel import ELEMENTS
 from .product_kernels import candidates, default_kernel, run
@@ -17,7 +17,8 @@ def _multiply(block: Block, kind: Kind, x: Operands, activation: Activation | No
     inner = x.a.shape[kind != "grad_weight"]
     dtype, out_dtype = _NAMES[x.a.dtype], _NAMES[x.out.dtype]
     parts = x.bias is not None, x.add is not None, activation, x.extra is not None
-    product, device = Product(kind, rows, columns, inner, dtype, out_dtype, *parts), block.device
+    after = x.dropout is not None, x.norm is not None
+    product, device = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after), block.device
 
     if device.tuning is not None:
         tune(device, product)
@@ -39,6 +40,22 @@ def linear_activation(
     block: Block, x: Array, weight: Array, bias: Array, activation: Activation, pre: Array | None, out: Array
 ) -> None:
     _multiply(block, "forward", Operands(x, weight, out, bias, extra=pre), activation)
+
+
+def linear_add_norm(
+    block: Block,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    dropout: Dropout | None,
+    residual: Array,
+    total: Array,
+    norm: Norm | None = None,
+    out: Array | None = None,
+    stats: Array | None = None,
+) -> None:
+    operands = Operands(x, weight, total, bias, residual, dropout=dropout, norm=norm, normed=out, stats=stats)
+    _multiply(block, "forward", operands)
 
 
 def linear_grad_input(block: Block, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:

@@ -10,6 +10,7 @@ from .activation import ACTIVATIONS
 from .block import Block
 from .compiler import variant
 from .device import HOPPER, Properties
+from .dropout import dropout_fields
 from .kernel import ELEMENTS, Entry
 from .products import Operands, Product
 from .tensor_map import HOPPER_SHARED_BYTES, tensor_map
@@ -27,6 +28,7 @@ TILES = Tile(128, 192), Tile(128, 128), Tile(64, 192), Tile(64, 128), Tile(64, 6
 
 _TILE_K = 64
 _PATCH_BYTES, _BARRIER_BYTES = 2048, 1024
+_PASS_AS_INNER = 250  # a pass over a result takes as long as this much of its inner loop
 
 
 def supports(properties: Properties, product: Product) -> bool:
@@ -59,6 +61,8 @@ def default_tile(properties: Properties, product: Product) -> Tile | None:
     if not adds and product.inner > 1024:
         return None
     full_rate, needed = product.flops / 4096 / properties.multiprocessors, 0.92 if adds else 0.95
+    if product.residual and not product.norm:  # cuBLASLt would need a pass that we do not
+        needed /= 1 + _PASS_AS_INNER / product.inner
     many = _pairs(product, tile) > properties.multiprocessors // 2
     return tile if many and full_rate >= needed * _cycles(properties, product, tile) else None
 
@@ -83,6 +87,7 @@ def _entry(product: Product, tile: Tile) -> Entry:
         ACTIVATION=ACTIVATIONS[product.activation],
         BACKWARD=product.kind == "grad_input",
         ADD=product.add,
+        DROPOUT=product.dropout,
         EXTRA=product.extra,
         TILE_M=tile.rows,
         TILE_N=tile.columns,
@@ -112,6 +117,8 @@ def linear_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> No
     if x.dbias is not None:
         partial = block.partial_sums(_partial_rows(product.rows, tile.rows), x.dbias, x.accumulate)
     blocks = 2 * min(_pairs(product, tile), block.properties.multiprocessors // 2)
-    arguments = *maps, x.bias, partial, product.rows, product.columns, product.inner
-    entry = _entry(product._replace(rows=0, columns=0, inner=0), tile)
-    block.launch(entry, blocks, *arguments, flops=product.flops, moved=x[:-1], writes_no_sums=partial is None)
+    sizes = product.rows, product.columns, product.inner
+    arguments = *maps, x.bias, partial, *sizes, *dropout_fields(x.dropout)
+    entry = _entry(product._replace(rows=0, columns=0, inner=0, norm=False), tile)
+    moved = x.a, x.b, x.out, x.add, x.extra, x.pre
+    block.launch(entry, blocks, *arguments, flops=product.flops, moved=moved, writes_no_sums=partial is None)

@@ -23,6 +23,7 @@ class CudaOperations(Block):
     zero = zero
     take_rows = take_rows
     linear_activation = linear.linear_activation
+    linear_add_norm = linear.linear_add_norm
     linear_grad_input = linear.linear_grad_input
     linear_grad_weight = linear.linear_grad_weight
     linear_grad_activation = linear.linear_grad_activation

@@ -4,6 +4,7 @@ import functools
 
 from . import linear_hopper
 from .activation import activate, activation_backward
+from .add_norm import add_norm
 from .block import Block
 from .device import Device, Properties
 from .products import Operands, Product
@@ -12,6 +13,9 @@ _TILES = {str(tile): tile for tile in linear_hopper.TILES}
 
 
 def _plain(product: Product) -> Product:
+    """The part that is left to cuBLASLt."""
+    if product.residual:
+        return product._replace(bias=False, add=False, dropout=False, norm=False)
     return product._replace(activation=None, extra=False) if product.activation else product
 
 
@@ -30,10 +34,14 @@ def default_kernel(properties: Properties, product: Product) -> str:
 def run(block: Block, product: Product, kernel: str, x: Operands, beside: bool = False) -> None:
     if kernel in _TILES:
         linear_hopper.linear_hopper(block, product, _TILES[kernel], x)
+        if product.norm:
+            add_norm(block, x.out, norm=x.norm, out=x.normed, stats=x.stats)
         return
 
     forward = product.kind == "forward"
     plain = x._replace(out=x.extra) if forward and product.extra else x
+    if product.residual:
+        plain = Operands(x.a, x.b, x.out)
     algorithm = int(kernel.removeprefix("cublaslt:"))
 
     def queue(stream: int) -> None:
@@ -41,8 +49,11 @@ def run(block: Block, product: Product, kernel: str, x: Operands, beside: bool =
             _plain(product), algorithm, plain, block.product_workspace(stream), stream
         )
 
-    block.call("cublaslt", queue, x.a, x.b, x.add, x.out, flops=product.flops, beside=beside)
-    if product.activation and forward:
+    block.call("cublaslt", queue, x.a, x.b, plain.add, x.out, flops=product.flops, beside=beside)
+    if product.residual:
+        norm = {"norm": x.norm, "out": x.normed, "stats": x.stats}
+        add_norm(block, x.out, bias=x.bias, dropout=x.dropout, residual=x.add, total=x.out, **norm)
+    elif product.activation and forward:
         activate(block, plain.out, product.activation, x.out)
     elif product.activation:
         activation_backward(block, x.out, x.pre, product.activation, x.out, x.dbias, x.accumulate, x.extra)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .._files import writing
-from .._records import Activation, Array
+from .._records import Activation, Array, Dropout, Norm
 from .compiler import cache_folder
 
 #: forward: a bᵀ;  grad_input: a b;  grad_weight: aᵀ b
@@ -21,7 +21,7 @@ _LOCK_SECONDS = 10
 _SIZE, _TYPE = r"([1-9]\d*)", "(float32|float16|bfloat16)"
 _NAME = re.compile(
     rf"(forward|grad_input|grad_weight) {_SIZE}x{_SIZE}x{_SIZE} {_TYPE}(?:>{_TYPE})?"
-    "( bias)?( add)?(?: (gelu_tanh|gelu_erf|tanh))?( extra)?"
+    "( bias)?( add)?(?: (gelu_tanh|gelu_erf|tanh))?( extra)?( dropout)?( norm)?"
 )
 
 
@@ -38,11 +38,14 @@ class Product(NamedTuple):
     add: bool = False
     activation: Activation | None = None
     extra: bool = False  # whether `Operands.extra` is written
+    dropout: bool = False
+    norm: bool = False
 
     def __str__(self) -> str:
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}>{self.out_dtype}"
         parts = "bias" * self.bias, "add" * self.add, self.activation, "extra" * self.extra
-        return " ".join([self.kind, f"{self.rows}x{self.columns}x{self.inner}", types, *filter(None, parts)])
+        words = filter(None, (*parts, "dropout" * self.dropout, "norm" * self.norm))
+        return " ".join([self.kind, f"{self.rows}x{self.columns}x{self.inner}", types, *words])
 
     @classmethod
     def parse(cls, name: str) -> "Product":
@@ -52,9 +55,14 @@ class Product(NamedTuple):
             raise ValueError(
                 f"product: got {name!r}, expected such as 'forward 16384x2304x768 bfloat16 bias'"
             )
-        kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, extra = match.groups()
-        parts = bool(bias), bool(add), activation, bool(extra)
+        kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, *last = match.groups()
+        parts = bool(bias), bool(add), activation, *map(bool, last)
         return cls(kind, int(rows), int(columns), int(inner), dtype, out_dtype or dtype, *parts)
+
+    @property
+    def residual(self) -> bool:
+        """Whether it is `linear_add_norm`, which alone has a dropout or a norm."""
+        return self.kind == "forward" and self.add
 
     @property
     def flops(self) -> int:
@@ -71,6 +79,10 @@ class Operands(NamedTuple):
     pre: Array | None = None  # grad_input: the activation's input
     dbias: Array | None = None
     accumulate: bool = False  # into `dbias`
+    dropout: Dropout | None = None  # between `bias` and `add`
+    norm: Norm | None = None  # from `out` to `normed`
+    normed: Array | None = None
+    stats: Array | None = None
 
 
 class Choices:

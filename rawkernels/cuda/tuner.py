@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from .._dtypes import FLOAT32, as_dtype
-from .._records import Array, Extent
+from .._records import Array, Dropout, Extent, Norm
 from . import activation, linear_hopper
 from .block import Block
 from .cublas import WORKSPACE_SIZE
@@ -51,6 +51,9 @@ def _operands(product: Product, dtype: str, out_dtype: str) -> Operands:
         extra=cupy.empty((rows, columns), as_dtype(dtype)) if product.extra else None,
         pre=random((rows, columns), dtype, backward),
         dbias=cupy.empty(columns, FLOAT32) if backward else None,
+        dropout=Dropout(0.1, cupy.asarray(np.ones(2, np.uint32)), 0) if product.dropout else None,
+        norm=Norm(random((columns,), dtype), random((columns,), dtype), 1e-5) if product.norm else None,
+        normed=cupy.empty((rows, columns), as_dtype(dtype)) if product.norm else None,
     )
 
 

@@ -1,8 +1,8 @@
-// A matrix product with the activation in its epilogue, on wgmma and TMA.
+// A matrix product with the activation or the residual in its epilogue, on wgmma and TMA.
 //
 //     forward     pre = x weightᵀ + bias;  out = value(pre)                     `extra` is pre
 //     BACKWARD    out = (x weight) * slope(pre), and its column sums            `extra` is value(pre)
-//     ADD         out = x weight + pre
+//     ADD         out = either product, with forward's bias and any DROPOUT, + pre
 //
 // The inner dimension is short, so the epilogue is a large share of a tile. Two consumers therefore
 // take whole tiles in turn: one multiplies while the other activates and stores.
@@ -16,6 +16,7 @@
 //     named 1 + c  consumer c's turn at the tensor cores
 //     arrived      for each warp, its two incoming patches of pre
 #include "activation.cuh"
+#include "dropout.cuh"
 #include "wgmma.cuh"
 
 constexpr int TILE_K = 64, HALVES = TILE_M / 64, PANELS = TILE_N / 64;
@@ -55,6 +56,7 @@ struct Product {
     int rows;
     int columns;
     int inner;
+    Dropout dropout;
 };
 
 // The tiles of this block, in order. All clusters sweep the smaller operand together, which stays in
@@ -141,6 +143,7 @@ struct Epilogue {
     Patches& patches;
     Barrier (&arrived)[2];
     Landmark& landmark;
+    DropoutBits bits;
     int row, column;
     u32 count = 0;  // patches so far, over all tiles
 
@@ -159,11 +162,14 @@ struct Epilogue {
         float column_sums[2] = {};
 #pragma unroll 1
         for (int i = 0; i < PATCHES; i++, count++) {
+            // The four lanes that share two rows draw one word each: for either row, of either half patch.
+            u32 drawn = DROPOUT ? bits.keep_word(patch_row(i) + fragment_row() + lane_id() % 2 * 8, patch_column(i) / 32 + lane_id() % 4 / 2) : 0;
             if (READS_PRE) arrived[count % 2].wait(count / 2 % 2);
             UNROLL for (int first = 0; first < 64; first += PIECE) {
                 u32 out[PIECE / 4], extra[PIECE / 4];
                 if (READS_PRE) UNROLL for (int n = 0; n < PIECE; n += 16)
                     load_matrices(extra + n / 4, patches.pre(count).fragment_address(0, first + n));
+                if (DROPOUT) UNROLL for (int n = first; n < first + PIECE; n += 32) drop(sums[0] + n / 2, drawn, n / 32);
                 finish_piece(sums[0] + first / 2, out, extra, column_sums + first / 32);
                 if (first == 0) pin(out), landmark.pass(), await_stores<0>(), __syncwarp();
                 UNROLL for (int n = 0; n < PIECE; n += 16) {
@@ -190,6 +196,12 @@ struct Epilogue {
     }
 
 private:
+    DEVICE void drop(float* x, u32 drawn, int half) const {
+        u32 keep[2];
+        UNROLL for (int r = 0; r < 2; r++) keep[r] = __shfl_sync(ALL_LANES, drawn, 2 * half + r, 4) >> fragment_column();
+        UNROLL for (int j = 0; j < 16; j++) x[j] = bits.apply(x[j], keep[row_half(j)], column_offset(j));
+    }
+
     // Backward, `extra` comes in as pre.
     static DEVICE void finish_piece(const float* x, u32* out, u32* extra, float* column_sums) {
         float columns[8];
@@ -227,7 +239,7 @@ private:
 DEVICE void consume(Memory& m, const Product& p) {
     int warp = warp_id(), consumer = warp / 4;
     Schedule tiles(p);
-    Epilogue epilogue{p, m.patches[warp], m.arrived[warp], m.landmark};
+    Epilogue epilogue{p, m.patches[warp], m.arrived[warp], m.landmark, DropoutBits(p.dropout)};
     Cursor<STAGES> stage;
     stage.skip(consumer * tiles.steps);
     for (int i = consumer; tiles.has(i); i += 2, stage.skip(tiles.steps)) {

@@ -24,6 +24,7 @@ class NumpyOperations:
     take_rows = staticmethod(copy.take_rows)
     copy = staticmethod(copy.copy)
     linear_activation = staticmethod(linear.linear_activation)
+    linear_add_norm = staticmethod(linear.linear_add_norm)
     linear_grad_input = staticmethod(linear.linear_grad_input)
     linear_grad_weight = staticmethod(linear.linear_grad_weight)
     linear_grad_activation = staticmethod(linear.linear_grad_activation)

@@ -1,7 +1,8 @@
 """Matrix products and their gradients."""
 
-from .._records import Activation
+from .._records import Activation, Dropout, Norm
 from .activation import activate, activation_backward
+from .add_norm import add_norm
 from .arrays import Values, load, rounded, store
 
 
@@ -22,6 +23,23 @@ def linear_activation(
     values = rounded(_product(x, weight.T, bias), out.dtype)  # as backward will see them
     store(pre, values)
     store(out, activate(values, activation))
+
+
+def linear_add_norm(
+    x: Values,
+    weight: Values,
+    bias: Values,
+    dropout: Dropout | None,
+    residual: Values,
+    total: Values,
+    norm: Norm | None = None,
+    out: Values | None = None,
+    stats: Values | None = None,
+) -> None:
+    linear(x, weight, None, total)
+    add_norm(
+        total, bias=bias, dropout=dropout, residual=residual, total=total, norm=norm, out=out, stats=stats
+    )
 
 
 def linear_grad_input(dy: Values, weight: Values, out: Values, add: Values | None = None) -> None:

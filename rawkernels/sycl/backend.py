@@ -47,6 +47,7 @@ class SyclOperations(Block):
     take_rows = copy.take_rows
     copy = copy.copy
     linear_activation = linear.linear_activation
+    linear_add_norm = linear.linear_add_norm
     linear_grad_input = linear.linear_grad_input
     linear_grad_weight = linear.linear_grad_weight
     linear_grad_activation = linear.linear_grad_activation

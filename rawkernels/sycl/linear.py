@@ -4,8 +4,9 @@ dpnp has no product for bfloat16, so 16-bit operands are first widened into scra
 """
 
 from .._dtypes import FLOAT32
-from .._records import Activation, Array, Extent
+from .._records import Activation, Array, Dropout, Extent, Norm
 from .activation_backward import ACTIVATIONS, activation_backward
+from .add_norm import add_norm
 from .block import Block, Scratch, scratch_bytes
 from .column_sum import sums_size
 from .copy import copy
@@ -71,6 +72,32 @@ def linear_activation(
 ) -> None:
     product = _product(block, block.scratch(), x, weight, out if pre is None else pre, transpose_b=True)
     _finish(block, product, out, bias=bias, activation=activation, pre=pre)
+
+
+def linear_add_norm(
+    block: Block,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    dropout: Dropout | None,
+    residual: Array,
+    total: Array,
+    norm: Norm | None = None,
+    out: Array | None = None,
+    stats: Array | None = None,
+) -> None:
+    linear(block, x, weight, None, total)
+    add_norm(
+        block,
+        total,
+        bias=bias,
+        dropout=dropout,
+        residual=residual,
+        total=total,
+        norm=norm,
+        out=out,
+        stats=stats,
+    )
 
 
 def linear_grad_input(block: Block, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:

@@ -90,6 +90,7 @@ def test_attention_variants(capability, dtype, head, options, monkeypatch):
 @pytest.mark.parametrize("tile", linear_hopper.TILES, ids=str)
 def test_product_tiles(tile):
     names = "forward 1x8x8 float16 bias gelu_erf extra", "grad_input 1x8x8 float16 gelu_erf extra"
+    names += ("forward 1x8x8 float16 bias add dropout",)
     assert_clean([linear_hopper._entry(Product.parse(name), tile).variant for name in names], "sm_90a")
 
 

@@ -18,7 +18,13 @@ FUSED = "forward 200x256x64 float16 bias gelu_tanh extra"
 
 
 @pytest.mark.parametrize(
-    "name", [FUSED, "grad_weight 8x16x3 bfloat16>float32 add", "grad_input 1x2x3 float32"]
+    "name",
+    [
+        FUSED,
+        "forward 4x8x8 float16 bias add dropout norm",
+        "grad_weight 8x16x3 bfloat16>float32 add",
+        "grad_input 1x2x3 float32",
+    ],
 )
 def test_names(name):
     assert str(Product.parse(name)) == name
@@ -88,12 +94,14 @@ def test_every_tile(cuda, tile, size, monkeypatch):
         weight, transposed = (rig.normal(*s, scale=inner**-0.5) for s in ((columns, inner), (inner, columns)))
         out = {
             name: rig.output(name, rows, columns)
-            for name in ("y", "pre", "gelu", "dx", "sum", "dpre", "rebuilt")
+            for name in ("y", "pre", "gelu", "dx", "sum", "dpre", "rebuilt", "total", "normed", "dropped")
         }
         dbias = rig.gradient("dbias", columns, accumulate=False, size=rows**0.5)
         with rig.row_operations(rows, inner, columns) as ops:
             ops.linear(x, weight, bias, out["y"])
             ops.linear_activation(x, weight, bias, "gelu_erf", out["pre"], out["gelu"])
+            ops.linear_add_norm(x, weight, bias, None, pre, out["total"], rig.norm(columns), out["normed"])
+            ops.linear_add_norm(x, weight, bias, rig.dropout(0.3), pre, out["dropped"])
             ops.linear_grad_input(x, transposed, out["dx"])
             ops.linear_grad_input(x, transposed, out["sum"], pre)
             ops.linear_grad_activation(
@@ -104,9 +112,15 @@ def test_every_tile(cuda, tile, size, monkeypatch):
 
 
 def layer_step(backend):
-    layer = TransformerLayer(LayerConfig(64, 2, attn_dropout=0, hidden_dropout=0), backend, "float16")
+    layer = TransformerLayer(LayerConfig(64, 2), backend, "float16")
     x = backend.asarray(np.random.default_rng(0).standard_normal((2, 100, 64)), "float16")
-    return lambda: (layer.forward(x), backend.to_numpy(layer.backward(x)))[1]
+
+    def step():
+        layer.passes = 0  # the same dropout each time
+        layer.forward(x)
+        return backend.to_numpy(layer.backward(x))
+
+    return step
 
 
 @pytest.mark.gpu

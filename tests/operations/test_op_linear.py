@@ -54,6 +54,23 @@ def test_linear_activation(backend, dtype, size, activation):
 
 
 @sizes
+@pytest.mark.parametrize("training", [False, True])
+def test_linear_add_norm(backend, dtype, size, training):
+    rows, inputs, outputs = size
+
+    def case(rig):
+        x, weight = rig.normal(rows, inputs), rig.normal(outputs, inputs, scale=inputs**-0.5)
+        branch = x, weight, rig.normal(outputs), rig.dropout(0.1 * training), rig.normal(rows, outputs)
+        total, out, alone = (rig.output(name, rows, outputs) for name in ("total", "out", "total alone"))
+        stats = rig.output("stats", rows, 2, dtype=rig.wide) if training else None
+        with rig.row_operations(*size) as ops:
+            ops.linear_add_norm(*branch, total, rig.norm(outputs), out, stats)
+            ops.linear_add_norm(*branch, alone)
+
+    conform(backend, dtype, case)
+
+
+@sizes
 def test_linear_grad_input(backend, dtype, size):
     rows, inputs, outputs = size
 
