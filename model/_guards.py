@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
@@ -63,21 +64,22 @@ class Awaiting(Generic[T]):
     def __init__(self, turns: Turns, expected: str) -> None:
         self._turns, self._expected = turns, expected
         self._left: T | None = None
-        self._thread = self._updates = 0
-        self._overtaken: set[int] = set()  # threads whose pass another thread's has replaced
+        self._thread, self._updates = threading.current_thread(), 0
+        # Threads whose pass another thread's has replaced. Not their numbers, which new threads inherit.
+        self._overtaken: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     def keep(self, left: T) -> None:
-        self._left, self._thread, self._updates = left, threading.get_ident(), self._turns.updates
+        self._left, self._thread, self._updates = left, threading.current_thread(), self._turns.updates
         self._overtaken.discard(self._thread)
 
     def drop(self) -> None:
         """The workspace is about to be used for something else."""
-        if self._left is not None and self._thread != threading.get_ident():
+        if self._left is not None and self._thread is not threading.current_thread():
             self._overtaken.add(self._thread)
         self._left = None
 
     def get(self) -> T:
-        if threading.get_ident() in self._overtaken:
+        if threading.current_thread() in self._overtaken:
             raise RuntimeError(
                 "backward: another thread has used this model since this one's forward pass; expected a"
                 " model for each thread, or a lock around both calls"

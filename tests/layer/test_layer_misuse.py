@@ -162,6 +162,14 @@ def test_threads_train_their_own_layers_on_one_back_end(backend):
         assert_all_same_bits(state, train(x))
 
 
+def test_a_new_thread_is_not_taken_for_one_that_has_ended(layer):
+    backend, expected = layer.backend, step(layer)
+    together(backend, lambda: layer.forward(DY))
+    layer.forward(X)
+    (dx,) = together(backend, lambda: backend.to_numpy(layer.backward(DY)))
+    assert_same_bits("dx", dx, expected["dx"])
+
+
 def test_backward_may_run_on_another_thread_but_not_on_another_threads_pass(layer):
     backend, expected = layer.backend, step(layer)
     layer.forward(X)
