@@ -213,7 +213,7 @@ class Bert(Model):
         bound = self._runner.load(goal, batch, rows, dropout_key(self.seed, self.passes))
         self.passes += dropping
         if goal == "gradients":
-            self.params.scale_in_use = self.params.initial_scale
+            self.params.scale_in_use, self.params.rescaled_by = self.params.initial_scale, None
         return bound
 
     def _run(self, goal: Goal, batch: Batch, rows: Rows, dropping: bool) -> BertPass:

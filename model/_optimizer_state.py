@@ -27,6 +27,7 @@ class ScaledParameters(Parameters):
 
     scale_in_use: float | None = None  # the scale that the optimizer had set at the last forward pass
     initial_scale = 1.0
+    rescaled_by: int | None = None  # the optimizer that may have moved the scale since the last forward pass
 
     _SETTINGS = *Parameters._SETTINGS, "scale_in_use", "initial_scale"
 
@@ -105,6 +106,16 @@ class OptimizerState:
             raise RuntimeError(
                 "step: the gradients are older than this optimizer's loss scale; compute them again"
             )
+
+    def claim_scale(self) -> None:
+        """Before a step that may move the scale, after which no other optimizer can undo the old one."""
+        if isinstance(model := self.model, ScaledParameters):
+            if model.rescaled_by not in (None, id(self)):
+                raise RuntimeError(
+                    "step: another optimizer has already stepped on these gradients, which may move their"
+                    " loss scale; expected one optimizer with groups, or the same fixed loss_scale for both"
+                )
+            model.rescaled_by = id(self)
 
     def follow_storage(self) -> None:
         """Borrow again each tensor whose memory PyTorch has swapped, since the old may be freed."""

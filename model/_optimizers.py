@@ -189,10 +189,15 @@ class Optimizer(ABC):
         else:
             self._step_own()
 
+    def _prepare_step(self) -> Settings:
+        if self._scaling:
+            self._state.claim_scale()
+        return self.prepare()
+
     @exclusive
     def _step_own(self) -> None:
         self._state.check_scale()
-        self.queue(self.prepare())
+        self.queue(self._prepare_step())
         self.steps += 1
 
     @exclusive
@@ -200,7 +205,7 @@ class Optimizer(ABC):
         self._state.follow_storage()
         staging = Staging(self.backend)
         arrays = self._state.borrow_grads(grads)
-        tables, settings = self._tables(arrays, staging), self.prepare()
+        tables, settings = self._tables(arrays, staging), self._prepare_step()
         staging.run(lambda: self.queue(settings, tables))
         self.steps += 1
 

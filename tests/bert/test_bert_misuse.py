@@ -53,6 +53,19 @@ def test_a_hook_may_read_the_model_but_not_run_it(bert):
     assert optimizer.steps == 0 and seen == [(1, len(bert.params))] * 3
 
 
+def test_optimizers_share_a_dynamic_loss_scale_only_by_turns():
+    bert = tiny_bert("numpy", "mlm")
+    first, second = (Adam(bert.params, loss_scale="dynamic") for _ in range(2))
+    for one, other in (first, second), (second, first):
+        bert.forward(*random_batch("mlm"))
+        bert.backward()
+        one.step()
+        for grads in None, bert.grads:
+            with pytest.raises(RuntimeError, match="another optimizer has already stepped"):
+                other.step(grads)
+    assert first.steps == second.steps == 1
+
+
 def test_an_optimizer_whose_loss_scale_another_has_replaced(bert):
     older, newer = Adam(bert.params), Adam(bert.params, loss_scale=1024)
     with pytest.raises(RuntimeError, match="a newer optimizer"):
