@@ -88,27 +88,31 @@ def object_ids(objects: Iterable[object], count: int = -1) -> bytes:
     return np.fromiter(objects, object, count).tobytes()
 
 
-def _footprint(backend: Backend, array: Array) -> NDArray[Any]:
-    """A NumPy array with the addresses of `array`, to do arithmetic on and never to read."""
+def footprint(address: int, shape: Sequence[int], strides: Sequence[int], item_size: int) -> NDArray[Any]:
+    """A NumPy array with the addresses of one on any device, to do arithmetic on and never to read."""
     interface = {
         "version": 3,
-        "data": (backend.address(array), True),
-        "shape": tuple(array.shape),
-        "strides": backend.strides(array),
-        "typestr": f"|V{array.dtype.itemsize}",
+        "data": (address, False),
+        "shape": tuple(shape),
+        "strides": tuple(strides),
+        "typestr": f"|V{item_size}",
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def check_disjoint(backend: Backend, written: Mapping[str, Array], read: Mapping[str, Array]) -> None:
     """Nothing that is written may share an element with anything else. Interleaved arrays are fine."""
+
+    def outline(array: Array) -> NDArray[Any]:
+        return footprint(backend.address(array), array.shape, backend.strides(array), array.dtype.itemsize)
+
     arrays = {name: array for name, array in {**written, **read}.items() if array.size}
     reaching: list[tuple[int, str]] = []  # earlier arrays that end beyond the present one's start
     for (start, end), name in sorted((byte_range(backend, array), name) for name, array in arrays.items()):
         reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
         for _, other in reaching:
             if (name in written or other in written) and np.shares_memory(
-                _footprint(backend, arrays[name]), _footprint(backend, arrays[other])
+                outline(arrays[name]), outline(arrays[other])
             ):
                 raise ValueError(f"{name}: got memory that overlaps {other}, expected separate arrays")
         reaching.append((end, name))

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from rawkernels._checks import check_writable
 from rawkernels._select import get_backend
-from rawkernels._tables import check_disjoint
-from rawkernels.numpy.arrays import at_address
+from rawkernels._tables import check_disjoint, footprint
 
-from ._tensors import check_memory, check_strided, numpy_dtype, reach
+from ._tensors import check_memory, check_strided, reach
 
 NARROW = torch.float16, torch.bfloat16
 _MAPS = Path("/proc/self/maps")
@@ -44,10 +43,13 @@ def check_parameter(name: str, param: Tensor, grad: Tensor) -> None:
 
 
 def _footprint(tensor: Tensor) -> NDArray[Any]:
-    """A NumPy array with the tensor's addresses, to do arithmetic on and never to read."""
-    dtype = numpy_dtype(tensor.dtype)
-    memory = at_address(tensor.data_ptr(), reach(tensor), np.dtype(np.uint8))
-    return np.ndarray(tensor.shape, dtype, memory, 0, [step * dtype.itemsize for step in tensor.stride()])
+    strides = [step * tensor.itemsize for step in tensor.stride()]
+    return footprint(tensor.data_ptr(), tensor.shape, strides, tensor.itemsize)
+
+
+def _footprints(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
+    """Of those that have memory, which empty tensors and autograd's unstored zeros do not."""
+    return {name: _footprint(tensor) for name, tensor in tensors.items() if tensor.data_ptr()}
 
 
 def _ranges(tensors: Mapping[str, Tensor]) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
@@ -82,8 +84,7 @@ class WrittenMemory:
         self._ends_before = np.maximum.accumulate(np.concatenate([np.zeros(1, np.uint64), ends]))
         if (self._ends_before[:-1] > self._starts).any() or self.meets(*_ranges(read)):
             # Ranges may meet while elements do not, as with the columns of one matrix.
-            footprints = ({name: _footprint(t) for name, t in group.items()} for group in (written, read))
-            check_disjoint(host, *footprints)
+            check_disjoint(host, _footprints(written), _footprints(read))
 
     def meets(self, starts: NDArray[np.uint64], ends: NDArray[np.uint64]) -> bool:
         """Whether any of these ranges reaches into that of a written tensor."""

@@ -150,6 +150,15 @@ def test_interleaved_parameters_with_one_gradient(device):
     assert_all([matrix], 0.8)
 
 
+def test_interleaved_parameters_beside_tensors_without_memory(device):
+    matrix = torch.ones(3, 2, device=device)
+    a, b, empty = params = [torch.nn.Parameter(t) for t in (*matrix.T, matrix.new_ones(0))]
+    (a.grad,) = torch.autograd.grad(a.sgn().sum(), a)
+    b.grad, empty.grad = torch.ones_like(b), torch.ones_like(empty)
+    after_a_step(params)
+    assert_all([a, b], [1, 1, 1, 0.9, 0.9, 0.9])
+
+
 def offload(tensor):
     tensor.untyped_storage().resize_(0)
 
