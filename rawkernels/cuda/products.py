@@ -56,7 +56,8 @@ class Product(NamedTuple):
                 f"product: got {name!r}, expected such as 'forward 16384x2304x768 bfloat16 bias'"
             )
         kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, *last = match.groups()
-        parts = bool(bias), bool(add), activation, *map(bool, last)
+        extra, dropout, norm = map(bool, last)
+        parts = bool(bias), bool(add), activation, extra, dropout, norm
         return cls(kind, int(rows), int(columns), int(inner), dtype, out_dtype or dtype, *parts)
 
     @property
