@@ -21,6 +21,12 @@ _PAYLOAD = 1024
 _RING_SIZE = 8 << 20
 
 
+def _copy(block: Block, source: int, target: int, size: int) -> None:
+    """Through the block, so that a profile does not count it as part of the next kernel."""
+    kind = runtime.memcpyHostToDevice
+    block.call("memcpy from the host", lambda stream: runtime.memcpyAsync(target, source, size, kind, stream))
+
+
 class Uploader:
     """Small arrays travel as kernel arguments, and middling ones through a ring of pinned memory."""
 
@@ -38,15 +44,13 @@ class Uploader:
                 block.launch(_UPLOAD, 1, address + start, len(piece), piece)
             return
         if data.size > _RING_SIZE // 2:  # the driver stages it, and returns once it has been read
-            runtime.memcpyAsync(
-                address, data.ctypes.data, data.size, runtime.memcpyHostToDevice, block.stream
-            )
+            _copy(block, data.ctypes.data, address, data.size)
             runtime.streamSynchronize(block.stream)  # unless it was pinned already
             return
         start = self._reserve(data.size)
         staged = self._ring.ptr + start % _RING_SIZE
         ctypes.memmove(staged, data.ctypes.data, data.size)
-        runtime.memcpyAsync(address, staged, data.size, runtime.memcpyHostToDevice, block.stream)
+        _copy(block, staged, address, data.size)
         copied = cupy.cuda.Event(disable_timing=True)
         runtime.eventRecord(copied.ptr, block.stream)
         self._in_flight.append((start, copied))

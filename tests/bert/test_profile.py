@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from closeness import assert_same_bits
 from tiny_bert import flat, gradients, random_batch, tiny_bert
@@ -65,3 +66,9 @@ def test_commands(backend, tmp_path, capsys, monkeypatch):
 def test_only_our_models():
     with pytest.raises(TypeError, match="model: got a dict"):
         tune({}, 1, 1)
+
+
+@pytest.mark.gpu
+def test_an_upload_has_a_row_of_its_own(backend):
+    launches = backend.time_kernels(lambda: backend.asarray(np.ones(1000, np.float32)))
+    assert [launch.kernel for launch in launches] == ["memcpy from the host"]
