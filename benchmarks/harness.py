@@ -23,8 +23,19 @@ BURSTS = 9
 BURST_SECONDS = 0.02
 BURST_STEPS = 4  # at least
 REST_SECONDS = 0.02  # between bursts, so that the card stays under its power limit
+STOP_SECONDS = 1
 
 Facts = dict[str, Any]
+
+
+def _stop(process: psutil.Process) -> None:
+    """The signal takes effect only when the process next runs. One stuck in a driver is given up on."""
+    process.suspend()
+    deadline = time.monotonic() + STOP_SECONDS
+    while (
+        process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE) and time.monotonic() < deadline
+    ):
+        time.sleep(0.001)
 
 
 class Worker:
@@ -97,7 +108,7 @@ class Worker:
                 stopped.append(psutil.Process(self._process.pid))
         for process in stopped:  # grows as it goes
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()
+                _stop(process)
                 stopped += process.children()
         return stopped
 
