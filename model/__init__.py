@@ -1,14 +1,15 @@
 """Layers, models and optimizers on any back end."""
 
-from ._bert import Bert
-from ._bert_config import BertConfig
-from ._layer import Encoder, TransformerLayer
-from ._layer_config import LayerConfig
-from ._optimizers import Adam, Lamb
-from ._profile import profile, tune
-from ._schedule import Schedule
-from ._train_step import TrainStep
-from ._training.inference import embed, predict
+from . import _moved as _moved
+from ._api.bert import Bert
+from ._api.encoder import Encoder, TransformerLayer
+from ._api.profile import profile, tune
+from ._api.train_step import TrainStep
+from ._inference.inference import embed, predict
+from ._layers.config import LayerConfig
+from ._network.config import BertConfig
+from ._optim.optimizers import Adam, Lamb
+from ._optim.schedule import Schedule
 from ._training.train import train
 
 __all__ = [

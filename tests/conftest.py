@@ -12,11 +12,13 @@ import pytest
 
 import rawkernels as rk
 from rawkernels._dtypes import as_dtype
+from rawkernels.model._training.history import History
 
 CHOSEN = [name.strip() for name in os.environ.get("RAWKERNELS_TEST_BACKENDS", "").split(",") if name.strip()]
 
 # These take longest. They go first, so that parallel workers end together.
 LONGEST = re.compile(r"test_(compile|notebooks|data_parallel|wheel|benchmarks|train|checkpoints|sycl_\w+)")
+PLOT = History.plot
 
 
 def pytest_configure(config):
@@ -67,3 +69,16 @@ def device(backend, monkeypatch):
     if backend.name == "cuda" and not torch.cuda.is_available():
         pytest.skip("This PyTorch was built without CUDA")
     return torch.device(backend.spec if backend.name == "cuda" else "cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_plots():
+    """Drawing is three quarters of a tiny run, so in this process only tests that take `plots` do it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(History, "plot", lambda self, path: None)
+        yield
+
+
+@pytest.fixture
+def plots(monkeypatch):
+    monkeypatch.setattr(History, "plot", PLOT)

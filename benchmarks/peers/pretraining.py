@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 import rawkernels
-from rawkernels.model._training.batches import Batch, in_order
+from rawkernels.model._data.batches import Batch, in_order
+from rawkernels.model._tasks.settings import Settings
 from rawkernels.model._training.job import prepare
-from rawkernels.model._training.settings import Settings
 
 from .. import recipes
 from ..inputs import UNSCORED

@@ -1,1 +1,1 @@
-"""What the commands do: read files, train, predict and embed."""
+"""The training loop, its folder and its ranks."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .batches import Batch, in_order
+from .._data.batches import Batch, in_order
 from .job import Job
 from .team import Team
 

@@ -11,7 +11,7 @@ import numpy as np
 from rawkernels._checks import as_integer, as_number
 from rawkernels._files import replacing
 
-from .messages import log
+from .._core.messages import log
 
 _PLOTTED_POINTS = 500
 

@@ -15,18 +15,18 @@ from rawkernels._checks import as_compute_dtype
 from rawkernels._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from rawkernels._rounding import ceil_div
 
-from .._bert import Bert
-from .._bert_config import BertConfig, config_from_json
-from .._hub import model_folder, read_json
-from .._optimizers import Adam, Lamb
-from .._schedule import Schedule
-from .batches import Batches, Dataset
-from .datasets import Data, labelled_data, masked_data
-from .docstrings import docstring_file
-from .files import digest_files
-from .messages import InputError, counted, explaining_memory, log
-from .settings import DEFAULT_MODEL, SIZES, Settings
-from .tokenizer import Tokenizer
+from .._api.bert import Bert
+from .._core.messages import InputError, counted, explaining_memory, log
+from .._data.batches import Batches, Dataset
+from .._data.docstrings import docstring_file
+from .._data.files import digest_files
+from .._hub.folder import model_folder, read_json
+from .._hub.tokenizer import Tokenizer
+from .._network.config import BertConfig, config_from_json
+from .._optim.optimizers import Adam, Lamb
+from .._optim.schedule import Schedule
+from .._tasks.datasets import Data, labelled_data, masked_data
+from .._tasks.settings import DEFAULT_MODEL, SIZES, Settings
 
 #: What `rawkernels train` does when it is given no data and no model: small enough for a laptop.
 _FIRST_RUN = {"config": "tiny", "vocab_size": 2000, "max_length": 48, "lr": 1.5e-3}

@@ -20,11 +20,11 @@ from tqdm import tqdm
 from rawkernels._checks import as_integer, as_number
 from rawkernels._rounding import ceil_div
 
-from .._train_step import TrainStep
+from .._api.train_step import TrainStep
+from .._core.messages import TrainingError, log
 from .evaluation import evaluate, own_parts
 from .history import History
 from .job import Job
-from .messages import TrainingError, log
 from .run_folder import HISTORY, PLOT, Arrays, RunFolder
 from .team import Team
 

@@ -21,9 +21,9 @@ from safetensors.numpy import save_file
 from rawkernels._checks import as_number
 from rawkernels._files import publish
 
-from .._hub import TOKENIZER_FILES, WEIGHTS, read_json
-from .messages import InputError, TrainingError, explaining_writes
-from .settings import Settings
+from .._core.messages import InputError, TrainingError, explaining_writes
+from .._hub.folder import TOKENIZER_FILES, WEIGHTS, read_json
+from .._tasks.settings import Settings
 
 FORMAT_VERSION = 1
 RECORD, CHECKPOINT, METRICS = "run.json", "checkpoint.safetensors", "metrics.json"

@@ -12,7 +12,7 @@ from rawkernels._records import Array
 from rawkernels._select import BackendUnavailableError, get_backend
 from rawkernels.cuda import device_count
 
-from .messages import InputError, report
+from .._core.messages import InputError, report
 
 T = TypeVar("T")
 

@@ -4,12 +4,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .files import PathLike
+from .._core.messages import counted, log
+from .._data.files import PathLike
+from .._tasks.settings import Settings, flag
 from .job import prepare
 from .loop import Interrupted, Loop
-from .messages import counted, log
 from .run_folder import RunFolder, check_free, check_out, new_folder
-from .settings import Settings, flag
 from .team import Team, join_team
 
 

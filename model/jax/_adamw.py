@@ -14,7 +14,7 @@ from rawkernels._checks import as_number, check_shape
 from rawkernels._dtypes import FLOAT32, FLOAT64, FLOATS, as_dtype, wide
 from rawkernels._records import TENSOR_ROW, Update
 
-from .._optimizer_settings import checked_update
+from .._optim.settings import checked_update
 from ._buffers import address, as_array, backend_in_callback, host_backend, like, varying_like
 
 

@@ -19,14 +19,14 @@ from rawkernels._checks import as_integer, as_number, check_shape
 from rawkernels._dtypes import FLOATS, DType, as_dtype, wide
 from rawkernels._records import Extent
 
-from .._binding import Layout, cached_layout
-from .._layer_config import LayerConfig, initial_distribution, parameter_shapes
-from .._layer_core import Tokens
-from .._layer_memory import layer_extent
-from .._limits import FOR_INFERENCE, FOR_TRAINING
-from .._masks import MaskForm, mask_form
-from .._replay import Replays, Work
-from .._stack import Stack
+from .._adapters.binding import Layout, cached_layout
+from .._adapters.replay import Replays, Work
+from .._core.limits import FOR_INFERENCE, FOR_TRAINING
+from .._layers.config import LayerConfig, initial_distribution, parameter_shapes
+from .._layers.layer import Tokens
+from .._layers.masks import MaskForm, mask_form
+from .._layers.memory import layer_extent
+from .._layers.stack import Stack
 from ._buffers import (
     address,
     as_array,

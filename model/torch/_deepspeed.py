@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from rawkernels._checks import as_flag, as_integer, as_number, check_shape
 
-from .._binding import config_text, weight_offsets
-from .._layer_config import LayerConfig, initial_distribution, parameter_shapes
+from .._adapters.binding import config_text, weight_offsets
+from .._layers.config import LayerConfig, initial_distribution, parameter_shapes
 from ._operator import compute_dtype, flatten_weights, run_layers, tune_layers
 from ._tensors import check_strided
 

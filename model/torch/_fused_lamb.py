@@ -9,7 +9,7 @@ from torch import Tensor
 from rawkernels._checks import as_flag, as_number
 from rawkernels._records import GRAD_SCALE, GRADIENT_STATE_SIZE, LOSS_SCALE, SKIP, Update
 
-from .._optimizer_settings import checked_limits
+from .._optim.settings import checked_limits
 from ._optimizer import FusedOptimizer
 from ._tensors import as_array, in_order
 from ._update_plan import Part, make_table

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from rawkernels._rounding import round_up
 
-from .._binding import Layout, bind, weight_views
-from .._layer_core import Tokens
-from .._masks import MaskForm
-from .._planner import ALIGNMENT
-from .._replay import Replays, Work
+from .._adapters.binding import Layout, bind, weight_views
+from .._adapters.replay import Replays, Work
+from .._core.planner import ALIGNMENT
+from .._layers.layer import Tokens
+from .._layers.masks import MaskForm
 from ._tensors import as_array, capturing, in_order, plain
 
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)

@@ -12,7 +12,7 @@ from torch import Tensor
 from rawkernels._checks import as_flag, as_number, check_shape
 from rawkernels._records import Array, Update
 
-from .._optimizer_settings import checked_update
+from .._optim.settings import checked_update
 from ._tensors import as_array, check_memory, check_strided, explain_lack_of_memory
 from ._update_memory import NARROW, check_parameter
 from ._update_plan import FIELDS, Member, Part, UpdatePlan

@@ -9,9 +9,9 @@ from torch import Tensor
 from rawkernels._backend import Backend
 from rawkernels._checks import as_compute_dtype, check_shape
 
-from .._binding import Layout, gap_after, parse_config, weight_offsets
-from .._layer_memory import layer_extent
-from .._masks import mask_form
+from .._adapters.binding import Layout, gap_after, parse_config, weight_offsets
+from .._layers.masks import mask_form
+from .._layers.memory import layer_extent
 from ._launch import Problem, launch
 from ._tensors import backend_for, explain_lack_of_memory, numpy_dtype, plain
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
-from .._binding import config_text
-from .._layer_config import LayerConfig, parameter_shapes
+from .._adapters.binding import config_text
+from .._layers.config import LayerConfig, parameter_shapes
 
 _GELU_FORMS = {
     "GELUActivation": "erf",

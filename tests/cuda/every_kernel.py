@@ -6,7 +6,7 @@ import numpy as np
 import rawkernels as rk
 from rawkernels.cuda import compiler
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TransformerLayer
-from rawkernels.model._planner import Plan
+from rawkernels.model._core.planner import Plan
 
 random = np.random.default_rng(0)
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from dry_device import DryBackend
+from support.dry_device import DryBackend
 
 from rawkernels.cuda import attention, compiler, linear_hopper
 from rawkernels.cuda.block import Block

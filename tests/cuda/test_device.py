@@ -5,9 +5,9 @@ import shutil
 import cupy
 import numpy as np
 import pytest
-from closeness import assert_close
-from dry_device import DryBackend
-from layer_reference import TOLERANCES, random_weights, reference
+from support.closeness import assert_close
+from support.dry_device import DryBackend
+from support.layer_reference import TOLERANCES, random_weights, reference
 
 import rawkernels as rk
 from rawkernels._dtypes import FLOAT16

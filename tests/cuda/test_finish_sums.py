@@ -1,7 +1,7 @@
 """The sums may start before the block's last kernel ends, but never if that one could be writing them."""
 
 import pytest
-from dry_device import DryBackend, DryKernel
+from support.dry_device import DryBackend, DryKernel
 
 from rawkernels._dtypes import BFLOAT16
 from rawkernels._records import Extent

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 import pytest
-from closeness import assert_same_bits
 from cuda.bindings import driver
 from cupy.cuda import runtime
+from support.closeness import assert_same_bits
 
 from rawkernels.cuda import cublas, errors
 from rawkernels.cuda.backend import CudaBackend

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from closeness import assert_close
-from conformance import conform
-from dry_device import DryBackend
+from support.closeness import assert_close
+from support.conformance import conform
+from support.dry_device import DryBackend
 
 from rawkernels.cuda import linear, linear_hopper, tuner
 from rawkernels.cuda.device import HOPPER

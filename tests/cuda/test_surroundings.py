@@ -7,7 +7,7 @@ import sys
 import cupy
 import numpy as np
 import pytest
-from closeness import assert_same_bits
+from support.closeness import assert_same_bits
 
 import rawkernels as rk
 from rawkernels.model import LayerConfig, TransformerLayer

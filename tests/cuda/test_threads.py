@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import numpy as np
 import pytest
-from closeness import assert_same_bits
 from cupy.cuda import runtime
+from support.closeness import assert_same_bits
 
 from rawkernels.cuda.profile import _DELAY
 from rawkernels.cuda.stream import is_capturing

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from support.packages import needs
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests share the GPU
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -10,7 +11,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 @pytest.fixture(autouse=True)
 def on_the_back_end(backend, monkeypatch):
-    jax = pytest.importorskip("jax")
+    jax = needs("jax")
     monkeypatch.setenv("RAWKERNELS_BACKEND", backend.spec)
     try:
         device = jax.devices("gpu" if backend.name == "cuda" else "cpu")[0]

@@ -2,9 +2,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from closeness import assert_close
+from support.closeness import assert_close
+from support.packages import needs
 
-jax = pytest.importorskip("jax")
+jax = needs("jax")
 from rawkernels.model.jax import adamw  # noqa: E402
 
 GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "optimizers.npz")
@@ -42,7 +43,7 @@ def test_matches_deepspeed(in_place):
     "mask", [None, [True, False], lambda params: jax.tree.map(lambda p: p.ndim > 1, params)]
 )
 def test_follows_optax_in_a_chain(mask):
-    optax = pytest.importorskip("optax")
+    optax = needs("optax")
     settings = {"b1": 0.8, "eps": 1e-3, "weight_decay": 0.3, "mask": mask}
     ours, theirs = (make(optax.linear_schedule(1e-2, 1e-3, 30), **settings) for make in (adamw, optax.adamw))
 
@@ -76,7 +77,7 @@ def test_narrow_parameters_and_untouched_arguments():
 
 
 def test_resumes_from_optax():
-    optax = pytest.importorskip("optax")
+    optax = needs("optax")
     theirs, params = optax.adam(0.1), np.ones(3, np.float32)
     state, update = theirs.init(params), jax.jit(theirs.update)
     for _ in range(3):

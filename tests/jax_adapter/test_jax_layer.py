@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from closeness import assert_close
-from layer_reference import TOLERANCES, random_weights, reference
+from support.closeness import assert_close
+from support.layer_reference import TOLERANCES, random_weights, reference
+from support.packages import needs
 
 from rawkernels.model import LayerConfig
-from rawkernels.model._layer_config import parameter_shapes
+from rawkernels.model._layers.config import parameter_shapes
 
-jax = pytest.importorskip("jax")
+jax = needs("jax")
 from rawkernels.model.jax import init_params, transformer_layer  # noqa: E402
 
 GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "layer.npz")

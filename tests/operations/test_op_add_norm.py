@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from closeness import assert_same_bits
-from conformance import conform, run
+from support.closeness import assert_same_bits
+from support.conformance import conform, run
 
 from rawkernels._dtypes import FLOAT16
 from rawkernels._records import Dropout, dropout_key

@@ -2,8 +2,8 @@ import functools
 
 import numpy as np
 import pytest
-from closeness import assert_same_bits
-from conformance import TOLERANCES, Rig, conform
+from support.closeness import assert_same_bits
+from support.conformance import TOLERANCES, Rig, conform
 
 import rawkernels as rk
 from rawkernels._dtypes import FLOAT16

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from conformance import TOLERANCES, conform
+from support.conformance import TOLERANCES, conform
 
 from rawkernels._dtypes import FLOAT32
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from closeness import assert_same_bits
-from conformance import conform
+from support.closeness import assert_same_bits
+from support.conformance import conform
 
 ACTIVATIONS = ["gelu_tanh", "gelu_erf", "tanh"]
 LIGHT = [(1, 4, 4), (7, 5, 3), (17, 20, 60), (33, 77, 36), (64, 64, 256), (131, 136, 264)]

@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from closeness import assert_same_bits
+from support.closeness import assert_same_bits
 
 import rawkernels as rk
 from rawkernels._dtypes import FLOAT32, as_dtype

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from closeness import assert_same_bits
-from conformance import TOLERANCES, conform, run
+from support.closeness import assert_same_bits
+from support.conformance import TOLERANCES, conform, run
 
 from rawkernels import _records as records
 from rawkernels._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS

@@ -7,9 +7,9 @@ import sys
 import tomllib
 from pathlib import Path
 
-import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from support.packages import needs
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -41,7 +41,7 @@ def test_no_framework_is_imported_and_no_device_touched():
 
 
 def test_an_adapter_imports_its_own_framework_alone():
-    pytest.importorskip("jax")
+    needs("jax")
     assert reached_by_importing("rawkernels.model.jax") & FRAMEWORKS == {"jax"}
 
 
@@ -51,7 +51,7 @@ def imported_by(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield node.module
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "importorskip":
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "needs":
             yield from (name.value for name in node.args[:1] if isinstance(name, ast.Constant))
 
 
@@ -59,11 +59,10 @@ def test_whatever_the_source_and_the_tests_import_is_declared():
     declared = {canonicalize_name(each.name) for each in REQUIREMENTS}
     paths = [path for folder in ("rawkernels", "model", "tests") for path in (ROOT / folder).rglob("*.py")]
     modules = {name.partition(".")[0] for path in paths for name in imported_by(path)}
-    helpers = {path.stem for path in (ROOT / "tests").rglob("*.py")}
     providers = importlib.metadata.packages_distributions()
     undeclared = {
         module
-        for module in modules - helpers - {"rawkernels", "benchmarks", *sys.stdlib_module_names}
+        for module in modules - {"rawkernels", "benchmarks", "support", *sys.stdlib_module_names}
         if module in providers and not declared & set(map(canonicalize_name, providers[module]))
     }
     assert undeclared == set()

@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support.packages import needs
 
 PIN = Path(__file__).with_name("public_names.txt")
 MODULES = "rawkernels", "rawkernels.model", "rawkernels.model.torch", "rawkernels.model.jax"
@@ -47,7 +48,7 @@ def describe(module_name):
         else:
             lines.append(name + signature(value) if callable(value) else name)
     if module_name == "rawkernels.model":
-        from rawkernels.model._training.settings import Settings
+        from rawkernels.model._tasks.settings import Settings
 
         lines.append("settings of train")
         lines += [f"    {field.name}={field.default!r}" for field in dataclasses.fields(Settings)]
@@ -57,7 +58,7 @@ def describe(module_name):
 @pytest.mark.parametrize("module", MODULES)
 def test_names_and_signatures_are_as_pinned(module):
     if module.endswith(("torch", "jax")):
-        pytest.importorskip(module.rpartition(".")[2])
+        needs(module.rpartition(".")[2])
     (pinned,) = (part for part in PIN.read_text().split("\n\n") if part.startswith(f"[{module}]"))
     assert describe(module) == pinned.splitlines(), __doc__
 

@@ -13,13 +13,15 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from tiny_bert import checkpoint
-from training_runs import labelled_rows, small_run, write_csv
+from support.packages import needs
+from support.tiny_bert import checkpoint
+from support.training_runs import labelled_rows, small_run, write_csv
 
 import rawkernels as rk
-from rawkernels.model import _hub, train
+from rawkernels.model import train
 from rawkernels.model._cli import main
-from rawkernels.model._training.settings import SIZES
+from rawkernels.model._hub import folder as _hub
+from rawkernels.model._tasks.settings import SIZES
 
 ROOT = Path(__file__).parents[2]
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -40,7 +42,7 @@ def pages_with(language):
 
 def readers_own():
     """What the PyTorch pages take the reader to have already."""
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch, transformers = needs("torch"), needs("transformers")
     config = transformers.BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
     ids = torch.tensor([[101, 2053, 102, 0], [101, 2748, 999, 102]])
     batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": torch.tensor([0, 1])}
@@ -53,7 +55,7 @@ def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
     if MODEL in code:
         checkpoint(MODEL)
     if "import jax" in code:
-        pytest.importorskip("jax")
+        needs("jax")
     names = readers_own() if "torch" in code else {}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(tmp_path / "cache"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors import safe_open
-from training_runs import losses
+from support.training_runs import losses
 
 from rawkernels.model import Bert, train
 from rawkernels.model._training.run_folder import CHECKPOINT, HISTORY, RECORD, RunFolder

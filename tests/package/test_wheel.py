@@ -10,7 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from training_runs import TOPICS, small_run, words
+from support.packages import needs
+from support.training_runs import TOPICS, small_run, words
 
 import rawkernels as rk
 
@@ -32,7 +33,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(source, tmp_path_factory):
-    pytest.importorskip("build")
+    needs("build")
     out = tmp_path_factory.mktemp("dist")
     run(
         sys.executable, "-m", "build", "--no-isolation", "--outdir", out, source, cwd=out

@@ -6,8 +6,9 @@ import os
 import numpy as np
 import pytest
 import torch
-from closeness import assert_close
-from sycl_devices import open_sycl, printed, start_python
+from support.closeness import assert_close
+from support.packages import needs
+from support.sycl_devices import open_sycl, printed, start_python
 
 import rawkernels as rk
 from rawkernels import sycl
@@ -117,7 +118,7 @@ def test_memory_is_linear_in_the_sequence_length(device):
 
 
 def test_the_cpu_benchmarks_run_and_check_their_results_at_toy_size(cpu, capsys):
-    pytest.importorskip("psutil")
+    needs("psutil")
     from benchmarks import cpu as benchmarks
 
     assert benchmarks.main(["--smoke", "layer-short", "adam"]) == 0

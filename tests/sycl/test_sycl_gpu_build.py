@@ -5,10 +5,10 @@ RAWKERNELS_TEST_BACKENDS=sycl:cpu-as-gpu runs every other test in the same way.
 
 import numpy as np
 import pytest
-from closeness import assert_close, assert_same_bits
-from layer_reference import random_weights
-from sycl_devices import open_sycl
-from tiny_bert import flat, random_batch, tiny_bert
+from support.closeness import assert_close, assert_same_bits
+from support.layer_reference import random_weights
+from support.sycl_devices import open_sycl
+from support.tiny_bert import flat, random_batch, tiny_bert
 
 import rawkernels as rk
 from rawkernels._dtypes import FLOAT32

@@ -8,9 +8,9 @@ import tempfile
 
 import numpy as np
 import pytest
-from closeness import assert_close
-from layer_reference import random_weights
-from sycl_devices import open_sycl
+from support.closeness import assert_close
+from support.layer_reference import random_weights
+from support.sycl_devices import open_sycl
 
 import rawkernels as rk
 from rawkernels._checks import as_allocation

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from closeness import assert_same_bits
-from sycl_devices import open_sycl
+from support.closeness import assert_same_bits
+from support.packages import needs
+from support.sycl_devices import open_sycl
 
 from rawkernels import _host
 from rawkernels._checks import writable
@@ -26,7 +27,7 @@ def queued():
 
 @pytest.fixture
 def dpnp(queued):
-    return pytest.importorskip("dpnp")
+    return needs("dpnp")
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from sycl_devices import open_sycl, printed, start_python
+from support.packages import needs
+from support.sycl_devices import open_sycl, printed, start_python
 
 from rawkernels.sycl import spirv
 from rawkernels.sycl.__main__ import rebuild
@@ -65,7 +66,7 @@ def test_kernels_ask_for_nothing_that_an_intel_gpu_may_lack():
 
 
 def test_edited_source_survives_a_killed_compiler_and_two_at_once_and_is_cached(sources, monkeypatch, capsys):
-    psutil = pytest.importorskip("psutil")
+    psutil = needs("psutil")
     backend = open_sycl("cpu")
     edit(sources / "prepare_mask.cpp", "? 0.0f : -INFINITE", "? 0.0f : -123.0f")
     (scratch := sources.with_name("scratch")).mkdir()

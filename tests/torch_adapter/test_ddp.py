@@ -6,8 +6,8 @@ import multiprocessing
 
 import torch
 import transformers
-from deepspeed_layers import make_layer
-from torch_tensors import assert_tensors_close
+from support.deepspeed_layers import make_layer
+from support.torch_tensors import assert_tensors_close
 
 from rawkernels.model.torch import patch
 

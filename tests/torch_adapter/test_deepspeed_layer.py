@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from closeness import assert_close
-from deepspeed_layers import make_config, make_layer, step
-from layer_reference import MEAN_INPUT, MEAN_WEIGHTS, TOLERANCES, random_weights, reference
-from torch_tensors import assert_tensors_close, to_numpy, to_tensor
+from support.closeness import assert_close
+from support.deepspeed_layers import make_config, make_layer, step
+from support.layer_reference import MEAN_INPUT, MEAN_WEIGHTS, TOLERANCES, random_weights, reference
+from support.torch_tensors import assert_tensors_close, to_numpy, to_tensor
 
 from rawkernels.model import LayerConfig
 from rawkernels.model.torch import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer

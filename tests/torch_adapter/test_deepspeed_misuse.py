@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from deepspeed_layers import make_config, make_layer, step
+from support.deepspeed_layers import make_config, make_layer, step
+from support.torch_tensors import assert_tensors_close
+from support.unit_parameters import assert_all, ones
 from torch.autograd import forward_ad
-from torch_tensors import assert_tensors_close
-from unit_parameters import assert_all, ones
 
 from rawkernels.model.torch import DeepSpeedTransformerLayer, FusedAdam
 from rawkernels.model.torch._operator import flatten_weights

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from closeness import assert_close
-from unit_parameters import assert_all, joined, ones
+from support.closeness import assert_close
+from support.unit_parameters import assert_all, joined, ones
 
 from rawkernels.model.torch import FusedAdam, FusedLamb
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from unit_parameters import assert_all, ones
+from support.unit_parameters import assert_all, ones
 
 from rawkernels.model.torch import FusedAdam, FusedLamb
 

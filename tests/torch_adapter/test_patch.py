@@ -7,7 +7,8 @@ import pickle
 import pytest
 import torch
 import transformers
-from torch_tensors import assert_tensors_close
+from support.packages import needs
+from support.torch_tensors import assert_tensors_close
 
 from rawkernels.model.torch import _patch, patch
 
@@ -205,7 +206,7 @@ def test_compiled(device):
 
 
 def test_trainer(device, tmp_path):
-    pytest.importorskip("accelerate", reason="Trainer needs accelerate")
+    needs("accelerate")  # for Trainer
     model, batch = make_model("cpu"), make_batch("cpu")
     rows = [{name: tensor[i] for name, tensor in batch.items()} | {"unused": "text"} for i in range(4)]
     options = {
@@ -227,7 +228,7 @@ def test_trainer(device, tmp_path):
 
 
 def test_sentence_transformer(device, tmp_path, calls):
-    library = pytest.importorskip("sentence_transformers")
+    library = needs("sentence_transformers")
     make_model("cpu", head="Model").save_pretrained(tmp_path)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from deepspeed_layers import make_layer, step
-from torch_tensors import assert_tensors_close
+from support.deepspeed_layers import make_layer, step
+from support.torch_tensors import assert_tensors_close
 
-from rawkernels.model._replay import Replays
+from rawkernels.model._adapters.replay import Replays
 from rawkernels.model.torch import _launch
 
 

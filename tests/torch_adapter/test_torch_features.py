@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-from deepspeed_layers import make_layer, step
+from support.deepspeed_layers import make_layer, step
+from support.torch_tensors import assert_tensors_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch_tensors import assert_tensors_close
 
 from rawkernels.model.torch._operator import flatten_weights
 

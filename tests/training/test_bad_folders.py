@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from training_runs import losses, words
+from support.training_runs import losses, words
 
 import rawkernels as rk
 from rawkernels.model import Bert

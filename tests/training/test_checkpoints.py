@@ -9,10 +9,10 @@ import time
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from training_runs import assert_same_run, finish, losses, small_run, start, steps_logged, wait_for
+from support.training_runs import assert_same_run, finish, losses, small_run, start, steps_logged, wait_for
 
 from rawkernels.model import train
-from rawkernels.model._training.messages import InputError, TrainingError
+from rawkernels.model._core.messages import InputError, TrainingError
 from rawkernels.model._training.run_folder import CHECKPOINT, RunFolder
 
 DIE_IN_SECOND_SAVE = """

@@ -10,7 +10,17 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from training_runs import assert_same_run, finish, losses, small_run, start, steps_logged, wait_for, weights
+from support.packages import needs
+from support.training_runs import (
+    assert_same_run,
+    finish,
+    losses,
+    small_run,
+    start,
+    steps_logged,
+    wait_for,
+    weights,
+)
 
 from rawkernels.model import train
 from rawkernels.model._training.run_folder import CHECKPOINT, RunFolder
@@ -18,7 +28,7 @@ from rawkernels.model._training.team import Team, _gpu, nccl_sum
 
 
 def ranks(count):
-    pytest.importorskip("mpi4py")
+    needs("mpi4py")
     launcher = shutil.which("mpiexec", path=Path(sys.executable).parent)
     if not launcher:
         pytest.skip("This environment has no mpiexec of its own: pip install mpich")
@@ -108,7 +118,7 @@ def test_an_error_on_the_leader_ends_the_job(tmp_path):
 
 @pytest.mark.gpu
 def test_nccl_with_one_rank_changes_no_bit(backend, tmp_path, monkeypatch):
-    if not pytest.importorskip("cupy.cuda.nccl").available:
+    if not needs("cupy.cuda.nccl").available:
         pytest.skip("NCCL is not installed")
     from rawkernels.cuda.collective import NcclSum
 
@@ -125,7 +135,7 @@ def test_nccl_with_one_rank_changes_no_bit(backend, tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 def test_nccl_waits_for_the_gradients_and_the_update_for_nccl(backend):
-    if not pytest.importorskip("cupy.cuda.nccl").available:
+    if not needs("cupy.cuda.nccl").available:
         pytest.skip("NCCL is not installed")
     import cupy
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny_bert import checkpoint
-from training_runs import labelled_rows, losses, small_run, weights, words, write_csv
+from support.tiny_bert import checkpoint
+from support.training_runs import labelled_rows, losses, small_run, weights, words, write_csv
 
 from rawkernels.model import Bert, predict, train
 from rawkernels.model._cli import main
-from rawkernels.model._training.columns import Example
+from rawkernels.model._data.columns import Example
+from rawkernels.model._hub.tokenizer import Tokenizer
+from rawkernels.model._tasks.settings import Settings
 from rawkernels.model._training.evaluation import macro_f1
 from rawkernels.model._training.run_folder import new_folder
-from rawkernels.model._training.settings import Settings
-from rawkernels.model._training.tokenizer import Tokenizer
 
 
 def opened_by_transformers(kind, folder):

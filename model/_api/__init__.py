@@ -1,0 +1,1 @@
+"""The public models, with loading, saving and profiling."""

@@ -1,0 +1,5 @@
+"""The `rawkernels` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,78 @@
+"""`rawkernels profile` and `rawkernels tune`."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from rawkernels._dtypes import BFLOAT16, FLOAT32
+from rawkernels._select import get_backend
+
+from .._api.bert import Bert
+from .._api.profile import profile, tune
+from .._network.config import BertConfig
+
+
+def add_model_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--model", metavar="NAME", help="a folder or hub name, for its sizes (default: BERT-base)"
+    )
+    command.add_argument(
+        "--task", choices=("mlm", "classify", "embed"), help="embed is inference (default: mlm)"
+    )
+    command.add_argument("--batch-size", type=int, metavar="N", help="(default: 32 on CUDA, else 4)")
+    command.add_argument("--seq-length", type=int, metavar="N", help="(default: 512 on CUDA, else 128)")
+    command.add_argument("--backend", metavar="NAME", help="(default: the best one present)")
+    command.add_argument("--dtype", metavar="NAME", help="(default: bf16 on a GPU that has it, else fp32)")
+
+
+def add_tuning_arguments(command: argparse.ArgumentParser) -> None:
+    add_model_arguments(command)
+    instead = command.add_mutually_exclusive_group()
+    instead.add_argument("--list", action="store_true", dest="show", help="only print the stored choices")
+    instead.add_argument("--pin", nargs=2, metavar=("PRODUCT", "KERNEL"), help="only store this choice")
+    instead.add_argument("--unpin", metavar="PRODUCT", help="only return this product to the fixed rule")
+
+
+def _subject(
+    model: str | None = None,
+    task: str = "mlm",
+    batch_size: int | None = None,
+    seq_length: int | None = None,
+    backend: str | None = None,
+    dtype: object = None,
+) -> tuple[Bert, int, int]:
+    opened, config = (
+        get_backend(backend),
+        BertConfig() if model is None else BertConfig.from_pretrained(model),
+    )
+    cuda = opened.name == "cuda"
+    dtype = dtype or (BFLOAT16 if cuda and BFLOAT16 in opened.dtypes else FLOAT32)
+    head: Any = None if task == "embed" else task
+    return (
+        Bert(config, head, backend=opened, dtype=dtype).train(head is not None),
+        (32 if cuda else 4) if batch_size is None else batch_size,
+        min(512 if cuda else 128, config.max_length) if seq_length is None else seq_length,
+    )
+
+
+def run_profile(**options: Any) -> None:
+    print(profile(*_subject(**options)))
+
+
+def run_tune(show: bool = False, pin: Sequence[str] = (), unpin: str | None = None, **options: Any) -> None:
+    backend: Any = get_backend(options.get("backend"))
+    if not hasattr(backend, "tune"):
+        if pin or unpin:
+            raise ValueError(
+                f"--backend: got {backend.spec}, expected cuda, which alone has a choice of kernels"
+            )
+        print(f"The {backend.name} back end has one kernel for each product, so there is nothing to choose.")
+    elif pin or unpin:
+        backend.pin_product(*pin or (unpin, None))
+    elif show:
+        lines = [f"{product}: {kernel}" for product, kernel in sorted(backend.product_kernels().items())]
+        print(
+            "\n".join(lines) or "No choices are stored for this GPU, so every product follows the fixed rule."
+        )
+    else:
+        print(tune(*_subject(**options)))

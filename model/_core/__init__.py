@@ -1,0 +1,1 @@
+"""Parameters, the planner, the workspace, guards and limits."""

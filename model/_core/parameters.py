@@ -1,0 +1,201 @@
+"""A model's parameters and gradients, as named views of flat arrays."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rawkernels._backend import Backend
+from rawkernels._checks import as_flag, byte_range, check_shape, locate
+from rawkernels._dtypes import FLOAT32, FLOATS, DType, wide
+from rawkernels._records import GRAD_SCALE, GRADIENT_STATE_SIZE, LOSS_SCALE, Array
+from rawkernels._rounding import round_up
+from rawkernels._tables import hand_back
+
+from .guards import Turns, exclusive
+from .limits import allocate
+from .planner import ALIGNMENT
+
+_STEP = ALIGNMENT // 2  # in elements, so that views are aligned in the 16-bit copy too
+_CONTENTS = "flat_master", "flat_grad", "gradient_state"
+
+
+class Slot(NamedTuple):
+    """Where a tensor lies in each flat array, in elements."""
+
+    offset: int
+    shape: tuple[int, ...]
+    padded_shape: tuple[int, ...]  # with rows of zeros that only kernels see
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def fresh_gradient_state(scale: float) -> NDArray[Any]:
+    """What `Operations.check_gradients` starts from."""
+    state = np.zeros(GRADIENT_STATE_SIZE, FLOAT32)
+    state[[LOSS_SCALE, GRAD_SCALE]] = scale
+    return state
+
+
+class Parameters(Mapping[str, Array]):
+    """The master weights by name: float32 (float64 in a float64 model), and free to be written in place.
+
+    A 16-bit model computes with a rounded working copy. Optimizers keep that up to date for free, but
+    once a view has been taken from this mapping, every forward pass first makes the copy again. Use
+    `state_dict` to read the weights without that cost.
+
+    The mapping, `grads`, `state_dict` and `load_state_dict` are public. The other members are for
+    the models and optimizers of this package, and may change.
+    """
+
+    _SETTINGS: tuple[str, ...] = "backend", "dtype", "slots"  # what a copy takes over as it is
+
+    def __init__(
+        self,
+        backend: Backend,
+        dtype: DType,
+        shapes: Mapping[str, tuple[int, ...]],
+        padded_rows: Mapping[str, int] | None = None,
+    ) -> None:
+        self.backend, self.dtype = backend, dtype
+        self.slots: dict[str, Slot] = {}
+        size = 0
+        for name, shape in shapes.items():
+            padded = (padded_rows[name], *shape[1:]) if padded_rows and name in padded_rows else shape
+            self.slots[name] = Slot(size, shape, padded)
+            size += round_up(math.prod(padded), _STEP)
+        self._allocate(size)
+
+    def _allocate(self, size: int) -> None:
+        backend, dtype, narrow = self.backend, self.dtype, self.dtype != wide(self.dtype)
+        needed = size * (2 * wide(dtype).itemsize + narrow * dtype.itemsize)
+        advice = f"The weights and their gradients need {needed:,} bytes in all; choose a smaller model"
+        self.flat_master = allocate(backend, size, wide(dtype), advice, zeros=True)
+        self.flat_grad = allocate(backend, size, wide(dtype), advice, zeros=True)
+        self.flat_working = allocate(backend, size, dtype, advice, zeros=True) if narrow else None
+        computed = self.flat_master if self.flat_working is None else self.flat_working
+        self.kernel_weights = self.views(computed, padded=True)
+        self.kernel_grads = self.views(self.flat_grad, padded=True)
+        self.grads: Mapping[str, Array] = MappingProxyType(self.views(self.flat_grad))
+        self._masters = self.views(self.flat_master)
+        self.exposed = False  # whether the user may be holding a master view
+        self._weight_bytes = range(*byte_range(backend, self.flat_master))
+        self._gradient_bytes = range(*byte_range(backend, self.flat_grad))
+
+        self.gradient_state = backend.asarray(fresh_gradient_state(1))
+        self.loss_scale = self.gradient_state[LOSS_SCALE : LOSS_SCALE + 1]
+        self.turns = self._turns = Turns(backend)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self.turns:
+            contents = {name: self.backend.to_numpy(getattr(self, name)) for name in _CONTENTS}
+        return {name: getattr(self, name) for name in self._SETTINGS} | contents
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in self._SETTINGS})
+        self._allocate(state["flat_master"].size)
+        for name in _CONTENTS:
+            self.backend.upload(state[name], getattr(self, name))
+        self.refresh(force=True)
+
+    def __getitem__(self, name: str) -> Array:
+        view = self._masters[name]
+        self.exposed = True
+        return view
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.slots
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.slots)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Parameters({len(self)} tensors, {self.count:,} values, {self.dtype} on {self.backend.spec})"
+
+    @property
+    def count(self) -> int:
+        return sum(slot.size for slot in self.slots.values())
+
+    def views(self, flat: Array, padded: bool = False) -> dict[str, Array]:
+        """Named views of any array that is laid out like `flat_master`, such as a moment."""
+        view, dtype = self.backend.view, flat.dtype
+        return {
+            name: view(flat, slot.offset * dtype.itemsize, slot.padded_shape if padded else slot.shape, dtype)
+            for name, slot in self.slots.items()
+        }
+
+    def among_weights(self, array: Array) -> bool:
+        """Whether an array on the device is a view of the master weights."""
+        return self.backend.address(array) in self._weight_bytes
+
+    def among_gradients(self, array: Array) -> bool:
+        return self.backend.address(array) in self._gradient_bytes
+
+    def fill(self, weights: Iterable[tuple[str, NDArray[Any]]]) -> list[str]:
+        """Set masters from host arrays that are known to fit, one at a time. Gives their names."""
+        names = []
+        for name, values in weights:
+            self.backend.upload(values.astype(self.flat_master.dtype, copy=False), self._masters[name])
+            names.append(name)
+        self.refresh(force=True)
+        return names
+
+    def refresh(self, force: bool = False) -> None:
+        """Round the masters into the working copy if the user may have changed them."""
+        if self.flat_working is not None and (self.exposed or force):
+            with self.backend.operations() as ops:
+                ops.copy(self.flat_master, self.flat_working)
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Copies of the master weights, as NumPy arrays."""
+        with self.turns:
+            return {name: self.backend.to_numpy(view) for name, view in self._masters.items()}
+
+    @exclusive
+    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:
+        """Set the weights from floating-point arrays of any library. On an error none has changed.
+
+        Without `strict`, names that are missing keep their values and unknown ones are ignored.
+        """
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state: got a {type(state).__name__}, expected a mapping from names to arrays")
+        missing = [name for name in self.slots if name not in state]
+        unknown = [name for name in state if name not in self.slots]
+        if as_flag("strict", strict) and (missing or unknown):
+            lists = {"missing": missing, "unknown": unknown}
+            faults = "; ".join(f"{kind} {_some(names)}" for kind, names in lists.items() if names)
+            raise ValueError(f"state: expected exactly this model's {len(self)} names; {faults}")
+        staged = {name: self._stage(name, state[name]) for name in self.slots if name in state}
+        with self.backend.operations() as ops:
+            for name, array in staged.items():
+                ops.copy(array, self._masters[name])
+        self.turns.updates += 1
+        self.refresh(force=True)
+        hand_back(self.backend, *(state[name] for name in staged))
+
+    def _stage(self, name: str, value: object) -> Array:
+        """`value`, checked, on the device, and safe from the writes to other parameters."""
+        backend, label = self.backend, f"state[{name!r}]"
+        array, on_device = locate(backend, label, value)
+        check_shape(label, array, self.slots[name].shape)
+        if hasattr(value, "dtype") and array.dtype not in FLOATS:
+            raise TypeError(f"{label}: got dtype {array.dtype}, expected a floating-point type")
+        if on_device and not self.among_weights(array):
+            return array
+        return backend.asarray(backend.to_numpy(array) if on_device else array, self.flat_master.dtype)
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(map(str, names[:6]))
+    return shown if len(names) <= 6 else f"{shown} and {len(names) - 6} more"

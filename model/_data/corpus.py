@@ -1,0 +1,134 @@
+"""Unlabelled text from files and folders, in pieces of bounded size."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from .._core.messages import InputError, counted, log
+from .._training.run_folder import RECORD
+from .columns import Columns
+from .files import PathLike, TextFile, digest_files, text_suffix
+from .tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, is_table, read_examples
+
+_SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", *JSON_SUFFIXES, *DELIMITED_SUFFIXES)
+_PIECE = 1 << 14  # characters
+
+
+class Piece(NamedTuple):
+    text: str
+    ends_document: bool
+
+
+class Corpus:
+    """Documents: a table's rows, or a text file's blocks between blank lines (its lines, if it has none)."""
+
+    def __init__(
+        self,
+        path: PathLike,
+        columns: Columns,
+        encoding: str | None = None,
+        without: Collection[PathLike] = (),
+    ) -> None:
+        """`without` names files and folders that are no part of the corpus, even if they lie in it."""
+        self.path = Path(path)
+        if not self.path.exists():
+            raise InputError(f"{self.path} does not exist")
+        self._paths = _files_under(self.path, without) if self.path.is_dir() else [self.path]
+        self._columns, self._encoding = columns, encoding
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with the files' contents, but not when they are moved together."""
+        return digest_files(self._paths)
+
+    @property
+    def reading(self) -> str:
+        """Everything beside the contents that decides which documents come out."""
+        return repr((self._columns, self._encoding, [text_suffix(path) for path in self._paths]))
+
+    @cached_property
+    def _files(self) -> list[TextFile]:
+        return [TextFile(path, self._encoding) for path in self._paths]
+
+    def pieces(self) -> Iterator[Piece]:
+        for file in self._files:
+            if is_table(file, self._columns):
+                for example in read_examples(file, self._columns, labelled=False):
+                    yield from _split(example.text)
+                    yield from _split(example.pair or "")
+            else:
+                yield from _text_pieces(file)
+
+
+def _walk(folder: Path, without: set[Path]) -> Iterator[Path]:
+    """The visible files. Links are followed, and a folder is entered once."""
+    without.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.resolve() in without or (path.is_dir() and (path / RECORD).exists()):
+            log.info(f"Leaving {path} out of the corpus")
+        elif path.is_dir():
+            yield from _walk(path, without)
+        else:
+            yield path
+
+
+def _files_under(folder: Path, without: Collection[PathLike]) -> list[Path]:
+    visible = list(_walk(folder, {Path(path).resolve() for path in without}))
+    paths = [path for path in visible if text_suffix(path) in _SUFFIXES]
+    if not paths:
+        raise InputError(f"{folder} holds no text files; expected {', '.join(_SUFFIXES[1:])}, or their .gz")
+    if others := sorted(set(visible) - set(paths)):
+        log.warning(f"{folder}: passed over {counted(len(others), 'file')} of other kinds, as {others[0]}")
+    return paths
+
+
+def _cut(text: str) -> int:
+    """Where to end a piece of `text`: before a space if there is one, so that no word is split."""
+    space = max(text.rfind(" ", 1, _PIECE), text.rfind("\n", 1, _PIECE))
+    return space if space > 0 else _PIECE
+
+
+def _split(document: str) -> Iterator[Piece]:
+    start = 0
+    while len(document) - start > _PIECE:
+        end = start + _cut(document[start : start + _PIECE])
+        yield Piece(document[start:end], False)
+        start = end
+    if document:
+        yield Piece(document[start:], True)
+
+
+def _lines(file: TextFile) -> Iterator[tuple[str, bool]]:
+    """Each line, a long one in parts, and whether it is blank."""
+    with file.open() as text:
+        at_start = True
+        while part := text.readline(_PIECE):
+            yield part, at_start and part.isspace()
+            at_start = part.endswith("\n")
+
+
+def _has_blocks(file: TextFile) -> bool:
+    seen_text = gap = False
+    for _, blank in _lines(file):
+        if gap and not blank:
+            return True
+        gap, seen_text = blank and seen_text, seen_text or not blank
+    return False
+
+
+def _text_pieces(file: TextFile) -> Iterator[Piece]:
+    blocks, held = _has_blocks(file), ""
+    for part, blank in _lines(file):
+        held += "" if blank else part
+        while len(held) > _PIECE + 1:
+            end = _cut(held)
+            yield Piece(held[:end], False)
+            held = held[end:]
+        if held and (blank or (not blocks and part.endswith("\n"))):
+            yield Piece(held.rstrip(), True)
+            held = ""
+    if held:
+        yield Piece(held.rstrip(), True)

@@ -1,0 +1,1 @@
+"""Model folders and downloads, tokenizers, and Sentence Transformers' files."""

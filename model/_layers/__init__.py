@@ -1,0 +1,1 @@
+"""Blocks, with their forward pass, backward pass and memory plan, and the stack of them."""

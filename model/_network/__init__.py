@@ -1,0 +1,1 @@
+"""From token ids to a loss and back: batches, embeddings, the trunk, heads and losses."""

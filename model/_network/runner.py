@@ -1,0 +1,77 @@
+"""Getting a batch onto the device and its loss back, with no allocation and no wait once warm."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rawkernels._dtypes import wide
+from rawkernels._records import Array
+
+from .._core.limits import FOR_INFERENCE, FOR_TRAINING
+from .._core.workspace import Workspace
+from .batch import Batch, Goal, Rows, Shape, lay_out, shape_of
+from .passes import BertPass, Network, plan_pass
+
+_LOSSES_PER_SLAB = 2**16
+_MOST_HEADROOM = 32 << 20
+
+
+class Bound(NamedTuple):
+    """A pass, and the graphs that each `TrainStep` recorded on it. Both go when the workspace moves."""
+
+    work: BertPass
+    graphs: WeakKeyDictionary[Any, dict[Hashable, Any]]
+
+
+def _with_headroom(size: int) -> int:
+    """So that a slightly larger batch does not move the workspace."""
+    return size + min(size // 2, _MOST_HEADROOM)
+
+
+class Runner:
+    def __init__(self, network: Network) -> None:
+        self.network, self.backend = network, network.params.backend
+        self.workspace: Workspace[Bound] = Workspace(self.backend)
+        self._wide = wide(network.params.dtype)
+        self._new_slab()
+
+    def _new_slab(self) -> None:
+        self._losses, self._losses_used = self.backend.empty(_LOSSES_PER_SLAB, self._wide), 0
+
+    def size_for(self, goal: Goal, tokens: int, sequences: int, longest: int, rows: int) -> int:
+        """Bytes for a batch of these sizes, whether or not it needs filling up."""
+        shapes = {shape_of(goal, count, sequences, longest, rows) for count in (tokens, max(tokens - 1, 0))}
+        return _with_headroom(max(plan_pass(self.network, shape)[0].size for shape in shapes))
+
+    def reserve(self, goal: Goal, size: int) -> None:
+        self.workspace.reserve(size, FOR_TRAINING if goal == "gradients" else FOR_INFERENCE)
+
+    def _bind(self, shape: Shape) -> Bound:
+        plan, stack = plan_pass(self.network, shape)
+        if plan.size > self.workspace.size:
+            self.reserve(shape.goal, _with_headroom(plan.size))
+        return self.workspace.bind(
+            shape, plan, lambda views: Bound(BertPass(self.network, shape, stack, views), WeakKeyDictionary())
+        )
+
+    def load(self, goal: Goal, batch: Batch, rows: Rows, key: NDArray[np.uint32]) -> Bound:
+        """The pass that suits the batch, with its inputs and weights in place."""
+        shape = shape_of(goal, len(batch.ids), batch.sequences, batch.longest, len(rows.tokens))
+        bound = self.workspace.get(shape) or self._bind(shape)
+        host = lay_out(self.network.config, shape, batch, rows, key, self._wide)
+        self.backend.upload(host, bound.work.buffers["inputs"])
+        self.network.params.refresh()
+        return bound
+
+    def keep_loss(self, work: BertPass) -> Array:
+        """A copy of the pass's loss in a place that is never used again. Its slab lives while it does."""
+        if self._losses_used == _LOSSES_PER_SLAB:
+            self._new_slab()
+        slot = self._losses[self._losses_used : self._losses_used + 1]
+        self._losses_used += 1
+        with self.backend.operations() as ops:
+            ops.copy(work.buffers["loss"], slot)
+        return slot.reshape(())

@@ -1,0 +1,1 @@
+"""Adam, LAMB and schedules."""

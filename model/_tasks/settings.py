@@ -1,0 +1,162 @@
+"""The settings of a training run. The command's flags and their help are made from these fields."""
+
+# ruff: noqa: RUF009 (`_option` makes fields)
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rawkernels._backend import Backend
+from rawkernels._checks import as_choice, as_flag, as_integer, as_number
+
+from .._data.columns import Columns
+from .._data.files import PathLike
+from .._hub.tokenizer import SHORTEST
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+#: Layers and hidden size of the architectures that --config knows by name. Heads have 64 values.
+SIZES = {
+    "tiny": (2, 128),
+    "mini": (4, 256),
+    "small": (4, 512),
+    "medium": (8, 512),
+    "base": (12, 768),
+    "large": (24, 1024),
+}
+
+
+def _option(default: Any, kind: Any, text: str, *, free: bool = False, **limits: float) -> Any:
+    """`kind` is a type or a tuple of choices. A `free` setting may change when a run is resumed."""
+    about = {"kind": kind, "help": text, "free": free, "limits": limits}
+    return dataclasses.field(default=default, metadata=about)
+
+
+def flag(name: str) -> str:
+    return "DATA" if name == "data" else "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    # Data. Files are compared by their contents, so their paths are free.
+    data: PathLike | None = _option(
+        None, str, "a CSV, TSV or JSONL file; for mlm also text or a folder", free=True
+    )
+    task: str = _option(
+        "classify", ("classify", "mlm"), "label texts, or pretrain as a masked language model"
+    )
+    eval: PathLike | None = _option(None, str, "data to evaluate on, in place of a held-out part", free=True)
+    held_out: float | None = _option(
+        None, float, "the share of DATA to evaluate on (default: 0.1, for mlm 0.01)", minimum=0, below=1
+    )
+    text_column: str | None = _option(None, str, "the column or key of the texts")
+    pair_column: str | None = _option(None, str, "the column or key of the second text of each pair")
+    label_column: str | None = _option(None, str, "the column or key of the labels")
+    header: str | None = _option(None, str, "column names for a file that has none, such as label,text")
+    encoding: str | None = _option(None, str, "the files' encoding, if not Unicode or Windows-1252")
+    max_length: int | None = _option(
+        None, int, "tokens in a sequence (default: the model's limit)", minimum=SHORTEST
+    )
+    mask_rate: float = _option(0.15, float, "the share of tokens that mlm predicts", above=0, maximum=1)
+
+    # Model
+    model: PathLike | None = _option(
+        None, str, f"a folder or hub name to start from (default for classify: {DEFAULT_MODEL})", free=True
+    )
+    config: PathLike | None = _option(
+        None,
+        str,
+        f"train from scratch: {', '.join(SIZES)} or a config.json (default for mlm: base)",
+        free=True,
+    )
+    tokenizer: PathLike | None = _option(
+        None, str, "a folder or hub name (default: the model's; from scratch, one trained on DATA)", free=True
+    )
+    vocab_size: int | None = _option(
+        None, int, "the most tokens in a trained tokenizer (default: 30522)", minimum=32
+    )
+    dropout: float | None = _option(None, float, "at every site (default: the model's)", minimum=0, below=1)
+
+    # Optimization
+    epochs: int | None = _option(None, int, "default: 5, for mlm 1, or what --max-steps needs", minimum=1)
+    max_steps: int | None = _option(
+        None, int, "end the run and its schedule after this many steps", minimum=1
+    )
+    batch_size: int = _option(32, int, "sequences in a step, over all ranks and parts", minimum=1)
+    accumulate: int = _option(
+        1, int, "split each batch into this many parts, to save memory", free=True, minimum=1
+    )
+    optimizer: str = _option("adam", ("adam", "lamb"), "AdamW or LAMB")
+    lr: float | None = _option(None, float, "the peak learning rate (default: by the model's width)", above=0)
+    warmup: float = _option(0.1, float, "the share of steps over which the rate rises", minimum=0, maximum=1)
+    decay: Literal["linear", "cosine", "constant"] = _option(
+        "linear", ("linear", "cosine", "constant"), "how the rate then falls"
+    )
+    weight_decay: float = _option(0.01, float, "on matrices only", minimum=0)
+    max_grad_norm: float = _option(1.0, float, "clip gradients to this norm; 0 for no clipping", minimum=0)
+    seed: int = _option(0, int, "decides the start, the split, the order, masks and dropout", minimum=0)
+    backend: str | Backend | None = _option(
+        None, str, "cuda, cuda:1, sycl or numpy (default: the best one present)", free=True
+    )
+    dtype: Any = _option(
+        None, str, "bf16, fp16 or fp32 (default: bf16 on CUDA, fp16 before sm_80, else fp32)"
+    )
+
+    # Output
+    out: PathLike | None = _option(None, str, "the folder to write (default: a new one in runs/)", free=True)
+    resume: bool = _option(False, bool, "go on from the checkpoint in --out, if there is one", free=True)
+    overwrite: bool = _option(False, bool, "replace the run or model in --out", free=True)
+    save_every: int | None = _option(
+        None, int, "steps between checkpoints (default: every ten minutes)", free=True, minimum=1
+    )
+    eval_every: int | None = _option(
+        None, int, "steps between evaluations (default: only at the end)", free=True, minimum=1
+    )
+    cache_dir: PathLike | None = _option(None, str, "where tokenized corpora are kept", free=True)
+    quiet: bool = _option(False, bool, "show no progress", free=True)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, kind, name = getattr(self, field.name), field.metadata["kind"], flag(field.name)
+            if kind is str or (value is None and field.default is None):
+                continue
+            if isinstance(kind, tuple):
+                value = as_choice(name, value, kind)
+            else:
+                check: Any = {int: as_integer, float: as_number, bool: as_flag}[kind]
+                value = check(name, value, **field.metadata["limits"])
+            object.__setattr__(self, field.name, value)
+        for name in "data", "eval", "model", "config", "tokenizer", "out", "cache_dir":
+            if (path := getattr(self, name)) is not None:
+                if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+                    raise TypeError(f"{flag(name)}: got {path!r:.80}, expected a path")
+                if name not in ("model", "tokenizer"):  # for those, a string may name a model on the hub
+                    object.__setattr__(self, name, os.path.expanduser(path))
+        for first, second in _EXCLUSIVE:
+            if getattr(self, first) and getattr(self, second):
+                raise ValueError(f"{flag(first)} and {flag(second)}: got both, expected at most one")
+        if self.accumulate > self.batch_size:
+            raise ValueError(
+                f"--accumulate: got {self.accumulate}, expected at most --batch-size, {self.batch_size}"
+            )
+        if self.resume and not self.out:
+            raise ValueError("--resume: expected --out to say which run")
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.text_column, self.pair_column, self.label_column, self.header)
+
+    def fixed(self) -> dict[str, Any]:
+        """The settings that a resumed run must repeat, by flag."""
+        fields = dataclasses.fields(self)
+        return {flag(each.name): getattr(self, each.name) for each in fields if not each.metadata["free"]}
+
+
+_EXCLUSIVE = (
+    ("model", "config"),
+    ("eval", "held_out"),
+    ("resume", "overwrite"),
+    ("vocab_size", "tokenizer"),
+    ("vocab_size", "model"),
+)

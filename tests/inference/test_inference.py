@@ -1,0 +1,191 @@
+"""`predict` and `embed`."""
+
+import csv
+import io
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from support.packages import needs
+from support.tiny_bert import checkpoint
+from support.training_runs import labelled_rows, small_run, write_csv
+
+from rawkernels.model import embed, predict, train
+from rawkernels.model._cli import main
+
+TEXTS = ["Where is my card?", "", "  Naïve café, 東京!  ", "the Apple and a pear " * 80, "salt"]
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    return train(**small_run(tmp_path_factory.mktemp("classifier"), max_steps=60))["out"]
+
+
+@pytest.fixture(scope="module")
+def sentence_transformers():
+    return needs("sentence_transformers")
+
+
+def test_predictions_come_in_input_order(classifier, backend, tmp_path, capsys):
+    rows = list(labelled_rows(20, seed=2))
+    path = write_csv(tmp_path / "new.csv", ["id", "Text"], [(i, text) for i, (text, _) in enumerate(rows)])
+    assert main(["predict", classifier, str(path), "--batch-size", "7", "--backend", backend.spec]) == 0
+    found = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert [(row["text"], row["label"]) for row in found] == rows
+    assert [int(row["line"]) for row in found] == list(range(2, 22))
+    assert all(0.5 < float(row["probability"]) <= 1 for row in found)
+
+
+def test_predict_streams(classifier):
+    first = list(
+        itertools.islice(predict(classifier, itertools.repeat("apple plum melon"), backend="numpy"), 3)
+    )
+    assert [(each.line, each.label) for each in first] == [(1, "fruit"), (2, "fruit"), (3, "fruit")]
+
+
+def test_lines_on_standard_input(classifier, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("salt metal atom\napple plum melon\n"))
+    assert main(["predict", classifier, "-", "--backend", "numpy"]) == 0
+    assert [row["label"] for row in csv.DictReader(io.StringIO(capsys.readouterr().out))] == ["NA", "fruit"]
+
+
+def test_standard_input_is_decoded_like_a_file(classifier, monkeypatch, capsys):
+    def run(data, *flags):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "ascii", "surrogateescape"))
+        status = main(["predict", classifier, "-", "--backend", "numpy", *flags])
+        return capsys.readouterr()[status]
+
+    assert '\n"café",' in run("café\n".encode("utf-8-sig"))
+    assert '\n"café",' in run("café\n".encode("cp1252"), "--encoding", "cp1252")
+    assert run(b"") == run(b"a\n").splitlines(keepends=True)[0]
+    assert "see --encoding" in run("café\n".encode("cp1252"))
+    assert "--text-column: got one for texts that are in no file" in run(b"a,b\n", "--text-column", "a")
+
+
+def test_predict_reads_the_columns_that_were_trained_on(tmp_path):
+    settings = small_run(tmp_path, max_steps=1, text_column="subject", pair_column="body")
+    data = write_csv(settings["data"], ["subject", "body", "label"], [("a", "b", "x"), ("c", "d", "y")] * 3)
+    out, other = train(**settings)["out"], write_csv(tmp_path / "other.csv", ["text"], ["e"])
+    assert next(predict(out, data, backend="numpy"))[:2] == ("a", "b")
+    assert next(predict(out, data, backend="numpy", text_column="body"))[:2] == ("b", None)
+    assert next(predict(out, other, backend="numpy"))[:2] == ("e", None)
+
+
+def test_other_peoples_classifiers(classifier, tmp_path):
+    folder = shutil.copytree(classifier, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"problem_type": "multi_label_classification"}
+    (folder / "config.json").write_text(json.dumps(config))
+    found = next(predict(folder, ["apple"], backend="numpy"))
+    assert found.probability == pytest.approx(1 / (1 + np.exp(-found.logits.max())))
+    weights = load_file(folder / "model.safetensors")
+    save_file({k: w for k, w in weights.items() if "classifier" not in k}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="lacks its classifier's weights"):
+        predict(folder, ["apple"], backend="numpy")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])
+def test_no_text_becomes_a_formula(classifier, tmp_path, suffix):
+    formulas, harmless = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "＝1"], ["-1", "a = b", "a;=1"]
+    path, out = write_csv(tmp_path / "a.csv", ["text"], zip(formulas + harmless)), tmp_path / f"b{suffix}"
+    assert main(["predict", classifier, str(path), "--out", str(out), "--backend", "numpy"]) == 0
+    lines = out.read_text("utf-8").splitlines()
+    if suffix == ".jsonl":
+        assert [json.loads(line)["text"] for line in lines] == formulas + harmless
+        return
+    rows = csv.DictReader(lines, delimiter="," if suffix == ".csv" else "\t")
+    assert [row["text"] for row in rows] == [f"'{text}" for text in formulas] + harmless
+    assert not any(cell.startswith("=") for row in csv.reader(lines, delimiter=";") for cell in row)
+
+
+@pytest.mark.parametrize(("command", "name"), [("predict", "out.csv"), ("embed", "out.npy")])
+def test_an_output_file_survives_refusals_and_bad_input(classifier, tmp_path, capsys, command, name):
+    path, out = tmp_path / "a.csv", tmp_path / name
+    path.write_text("id,text\n1,a\n2,b,c\n")
+    out.write_text("mine")
+    line = [command, classifier, str(path), "--out", str(out), "--batch-size", "1", "--backend", "numpy"]
+    assert main(line) == 1 and "--overwrite" in capsys.readouterr().err
+    assert main([*line, "--overwrite"]) == 1 and "a.csv, line 3" in capsys.readouterr().err
+    assert out.read_text() == "mine" and len(list(tmp_path.iterdir())) == 2
+
+
+def test_wrong_arguments_are_explained(classifier, tmp_path):
+    with pytest.raises(ValueError, match="pass a list"):
+        predict(classifier, "a text, not a file")
+    with pytest.raises(TypeError, match="got None at position 2"):
+        embed(classifier, ["a", None], backend="numpy")
+    with pytest.raises(ValueError, match="is no classifier"):
+        predict(train(**small_run(tmp_path, "mlm", max_steps=1))["out"], ["a"], backend="numpy")
+    with pytest.raises(TypeError, match="texts: got a dict"):
+        embed(classifier, {"text": ["a", "b"]})
+    with pytest.raises(TypeError, match="--header: got"):
+        embed(classifier, __file__, header=["text"])
+    out = tmp_path / "new/vectors.npy"
+    assert embed(classifier, [], backend="numpy", out=out).shape == (0, 64)
+    with pytest.raises(ValueError, match="exists; pass --overwrite"):
+        embed(classifier, ["a"], backend="numpy", out=out)
+    assert embed(classifier, ["a"], backend="numpy", out=out, overwrite=True).shape == (1, 64)
+
+
+def test_embed_matches_sentence_transformers(backend, tmp_path, sentence_transformers, caplog):
+    folder = str(checkpoint("sentence-transformers/all-MiniLM-L6-v2"))
+    expected = sentence_transformers.SentenceTransformer(folder, device="cpu").float().encode(TEXTS)
+    path, out = write_csv(tmp_path / "a.csv", ["id", "text"], enumerate(TEXTS)), tmp_path / "vectors.npy"
+    line = ["embed", folder, str(path), "--out", str(out), "--batch-size", "2", "--backend", backend.spec]
+    assert main(line) == 0
+    assert "Cut 1 text to 256 tokens" in caplog.text
+    np.testing.assert_allclose(np.load(out), expected, rtol=0, atol=1e-4)
+
+
+def sentence_folder(classifier, folder, pooling, kinds=("Transformer", "Pooling")):
+    shutil.copytree(classifier, folder)
+    modules = [
+        {
+            "idx": i,
+            "name": str(i),
+            "path": f"{i}_{kind}" if i else "",
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for i, kind in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 12, "do_lower_case": false}')
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 64, **pooling}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "modes",
+    [
+        ["cls_token"],
+        ["max_tokens"],
+        ["mean_sqrt_len_tokens"],
+        ["weightedmean_tokens"],
+        ["lasttoken"],
+        ["mean_tokens", "cls_token", "max_tokens"],
+    ],
+)
+def test_each_pooling_in_old_and_new_folders(classifier, tmp_path, sentence_transformers, modes):
+    pooling = {"pooling_mode_mean_tokens": False} | {f"pooling_mode_{mode}": True for mode in modes}
+    old = sentence_folder(classifier, tmp_path / "old", pooling)
+    peer = sentence_transformers.SentenceTransformer(str(old), device="cpu")
+    np.testing.assert_allclose(embed(old, TEXTS, backend="numpy"), peer.encode(TEXTS), rtol=0, atol=1e-4)
+    peer.prompts, peer.default_prompt_name = {"query": "salt: "}, "query"
+    peer.truncate_dim = 50
+    peer.save(str(tmp_path / "new"), create_model_card=False)
+    found = embed(tmp_path / "new", TEXTS, backend="numpy")
+    np.testing.assert_allclose(found, peer.encode(TEXTS), rtol=0, atol=1e-4)
+
+
+def test_a_plain_folder_gets_the_mean(classifier, sentence_transformers):
+    expected = sentence_transformers.SentenceTransformer(classifier, device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(embed(classifier, TEXTS, backend="numpy"), expected, rtol=0, atol=1e-4)
+
+
+def test_other_modules_are_refused_by_name(classifier, tmp_path):
+    folder = sentence_folder(classifier, tmp_path / "dense", {}, ("Transformer", "Pooling", "Dense"))
+    with pytest.raises(ValueError, match="Dense"):
+        embed(folder, TEXTS, backend="numpy")
