@@ -16,17 +16,18 @@ from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
 from .._host import DLPACK_CUDA, detached
 from .._operations import Operations
 from .._records import Array, Extent
-from . import attention, profile
+from . import profile
+from .attention import attention
+from .common.upload import Uploader
 from .context import on_device
 from .device import AMPERE, CaptureSpoiledError, Device
 from .errors import explained, free_memory, is_out_of_memory
+from .linear.product_kernels import candidates
 from .operations import CudaOperations, scratch_size
-from .product_kernels import candidates
+from .optim.tensor_table import TensorTable
 from .products import Product, Times
 from .stream import Place, current_stream, external_stream, is_capturing
-from .tensor_table import TensorTable
 from .timeline import Launch
-from .upload import Uploader
 
 
 class _Recording:

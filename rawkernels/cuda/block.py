@@ -8,9 +8,9 @@ from cupy.cuda import runtime
 
 from .._dtypes import FLOATS
 from .._records import Array
+from .common.finish_sums import Sum, finish_sums
 from .cublas import WORKSPACE_SIZE
 from .device import Device
-from .finish_sums import Sum, finish_sums
 from .kernel import Entry
 
 SCRATCH_ALIGNMENT = 256

@@ -48,9 +48,16 @@ def cache_folder() -> Path:
     return cache_root() / "cuda"
 
 
+def source_path(source: str) -> str:
+    """Such as "rows/embed.cu". No two sources share a name, so launchers need not give the role."""
+    folder = source_folder()
+    (path,) = folder.glob(f"*/{source}.cu")
+    return path.relative_to(folder).as_posix()
+
+
 def read_sources(source: str) -> dict[str, str]:
-    """The text of a source file, and then of every header that it may include, by name."""
-    return source_and_headers(source_folder() / f"{source}.cu")
+    """The text of a source file, and then of every header that it may include, by path."""
+    return source_and_headers(source_folder(), source_path(source))
 
 
 def _call(function: Any, *arguments: Any) -> list[Any]:

@@ -1,19 +1,21 @@
 """The launchers, gathered as the methods of a block."""
 
 from .._records import Extent
-from . import activation, add_norm_backward, attention, embed_grad_tables, linear, linear_hopper
-from .adam import adam
-from .add_norm import add_norm
+from .attention import attention
+from .attention.prepare_mask import prepare_mask
 from .block import SCRATCH_ALIGNMENT, Block
-from .check_gradients import check_gradients
-from .copy import copy, zero
-from .cross_entropy import cross_entropy
+from .common.copy import copy, zero
 from .cublas import WORKSPACE_SIZE
 from .device import HOPPER, Properties
-from .embed import embed
-from .lamb import lamb
-from .prepare_mask import prepare_mask
-from .take_rows import take_rows
+from .linear import activation, linear, linear_hopper
+from .optim.adam import adam
+from .optim.check_gradients import check_gradients
+from .optim.lamb import lamb
+from .rows import add_norm_backward, embed_grad_tables
+from .rows.add_norm import add_norm
+from .rows.cross_entropy import cross_entropy
+from .rows.embed import embed
+from .rows.take_rows import take_rows
 
 
 class CudaOperations(Block):

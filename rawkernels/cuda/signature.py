@@ -13,7 +13,7 @@ _CODES = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f"}
 _POINTER = "P"
 _QUALIFIERS = re.compile(r"\b(const|__grid_constant__)\b")
 _COMMENT = re.compile(r"//.*")
-_KERNEL = re.compile(r"^KERNEL (?:__\w+\([^)]*\) )*(\w+)\(([^)]*)\)", re.MULTILINE)
+_KERNEL = re.compile(r"^KERNEL\s+(?:__\w+\([^)]*\)\s+)*(\w+)\(([^)]*)\)", re.MULTILINE)
 _DECLARATION = re.compile(r"\s*(\w+)\s*(\*?)\s*\w+(?:\[(\d+)\])?\s*")
 
 

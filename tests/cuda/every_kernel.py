@@ -49,7 +49,7 @@ def main():
 
     launched = {entry.variant.source for entry in backend._gpu._kernels}
     hopper = backend._gpu.properties.family == 90
-    sources = {p.stem for p in compiler.source_folder().glob("*.cu") if hopper or "hopper" not in p.stem}
+    sources = {p.stem for p in compiler.source_folder().glob("*/*.cu") if hopper or "hopper" not in p.stem}
     assert launched == sources, sources - launched
 
 

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from support.dry_device import DryBackend
 
-from rawkernels.cuda import attention, compiler, linear_hopper
+from rawkernels.cuda import compiler
+from rawkernels.cuda.attention import attention
 from rawkernels.cuda.block import Block
+from rawkernels.cuda.linear import linear_hopper
 from rawkernels.cuda.products import Product
 from rawkernels.cuda.profile import _DELAY
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TrainStep, TransformerLayer
@@ -61,7 +63,7 @@ def test_every_source(capability, dtype, monkeypatch):
     if capability == 90:
         train_layer(backend, dtype, length=1024)  # too long for the joint backward
         train_layer(backend, dtype, length=64)  # short sequences take the older attention
-    sources = {path.stem for path in compiler.source_folder().glob("*.cu")}
+    sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
     expected = {name for name in sources if capability == 90 or not name.endswith("_hopper")}
     assert {variant.source for variant in backend.variants} == expected
     assert_clean(backend.variants, backend._gpu.properties.target, tuned=capability >= 80)
@@ -103,6 +105,7 @@ def test_float32_on_other_cards(capability, monkeypatch):
 
 def test_a_spill_is_noticed(monkeypatch):
     texts = compiler.read_sources("embed_grad_tables")
-    texts["embed_grad_tables.cu"] = texts["embed_grad_tables.cu"].replace("bounds__(64)", "bounds__(1024, 2)")
+    path = "rows/embed_grad_tables.cu"
+    texts[path] = texts[path].replace("bounds__(64)", "bounds__(1024, 2)")
     monkeypatch.setattr(compiler, "read_sources", lambda source: texts)
     assert faults(compiler.variant("embed_grad_tables", ELEMENT="f32", VECTOR=4), "sm_80")

@@ -47,7 +47,7 @@ def test_kernels_that_compile_side_by_side_keep_their_order():
 
 
 def test_a_header_of_a_header_recompiles_it(compilations):
-    append("common.cuh", '# include "inner.cuh"\n')
+    append("common/common.cuh", '# include "inner.cuh"\n')
     for text in "// one", "// another":
         (compiler.source_folder() / "inner.cuh").write_text(text)
         compiler.cubin(KERNEL, "sm_80")
@@ -56,10 +56,10 @@ def test_a_header_of_a_header_recompiles_it(compilations):
 
 def test_what_shapes_a_kernel_recompiles_it(compilations, monkeypatch):
     compiler.cubin(KERNEL, "sm_80")
-    append("dropout.cuh", "// not included\n")
+    append("common/dropout.cuh", "// not included\n")
     compiler.cubin(KERNEL, "sm_80")
     assert len(compilations) == 1
-    append("common.cuh", "// included\n")
+    append("common/common.cuh", "// included\n")
     compiler.cubin(KERNEL, "sm_80")
     compiler.cubin(KERNEL, "sm_90a")
     compiler.cubin(compiler.variant("take_rows", WORD="u8"), "sm_80")
@@ -94,6 +94,6 @@ def test_two_writers_after_one_was_killed(compilations):
 
 
 def test_an_error_names_its_line():
-    append("take_rows.cu", "nonsense here\n")
+    append("rows/take_rows.cu", "nonsense here\n")
     with pytest.raises(compiler.CompileError, match=r"take_rows\.cu\(\d+\): error"):
         compiler.cubin(KERNEL, "sm_80")

@@ -9,8 +9,8 @@ from support.closeness import assert_close
 from support.conformance import conform
 from support.dry_device import DryBackend
 
-from rawkernels.cuda import linear, linear_hopper, tuner
 from rawkernels.cuda.device import HOPPER
+from rawkernels.cuda.linear import linear, linear_hopper, tuner
 from rawkernels.cuda.products import Choices, Product
 from rawkernels.model import LayerConfig, TransformerLayer
 

@@ -211,7 +211,7 @@ def test_masks(backend, dtype, form, length, head_size, causal, dropout):
 @pytest.fixture
 def joint(backend, monkeypatch):
     """Hopper's one-kernel backward whatever the shape, in so few blocks that each takes several heads."""
-    from rawkernels.cuda import attention
+    from rawkernels.cuda.attention import attention
 
     properties = backend._gpu.properties
     if properties.family != 90:

@@ -6,11 +6,12 @@ import cupy
 from cupy.cuda import runtime
 
 from rawkernels._dtypes import as_dtype
-from rawkernels.cuda import attention, linear_hopper
+from rawkernels.cuda.attention import attention
 from rawkernels.cuda.backend import CudaBackend
 from rawkernels.cuda.block import Block
 from rawkernels.cuda.device import Device, Properties, kernel_family
 from rawkernels.cuda.kernel import source_text
+from rawkernels.cuda.linear import linear_hopper
 from rawkernels.cuda.signature import Signature
 
 

@@ -1,0 +1,1 @@
+"""Copies, deferred sums, and the structs that several kinds of kernel take."""

@@ -1,0 +1,1 @@
+"""Matrix products, their epilogues, and the choice of a kernel for each."""

@@ -1,0 +1,81 @@
+"""The operations that are matrix products. Each names its product, and runs the kernel chosen for it."""
+
+from ..._dtypes import DType
+from ..._records import Activation, Array, Dropout, Norm
+from ..block import Block
+from ..kernel import ELEMENTS
+from ..products import Kind, Operands, Product
+from .product_kernels import candidates, default_kernel, run
+from .tuner import tune
+
+_FILLS_THE_CARD = 4e9  # flops; smaller weight gradients leave room to run beside the rest of backward
+_NAMES: dict[DType, str] = {dtype: dtype.name for dtype in ELEMENTS}  # NumPy's property is slow
+
+
+def _multiply(block: Block, kind: Kind, x: Operands, activation: Activation | None = None) -> None:
+    rows, columns = x.out.shape
+    inner = x.a.shape[kind != "grad_weight"]
+    dtype, out_dtype = _NAMES[x.a.dtype], _NAMES[x.out.dtype]
+    parts = x.bias is not None, x.add is not None, activation, x.extra is not None
+    after = x.dropout is not None, x.norm is not None
+    product, device = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after), block.device
+
+    if device.tuning is not None:
+        tune(device, product)
+    kernel = device.choices.kernels.get(str(product)) if device.choices.kernels else None
+    if kernel is not None and kernel not in candidates(device, product):
+        device.choices.ignore(str(product))
+        kernel = None
+    kernel = kernel or default_kernel(block.properties, product)
+    if device.timeline:
+        device.timeline.describe_next(f"{product} [{kernel}]")
+    run(block, product, kernel, x, beside=kind == "grad_weight" and product.flops < _FILLS_THE_CARD)
+
+
+def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    _multiply(block, "forward", Operands(x, weight, out, bias))
+
+
+def linear_activation(
+    block: Block, x: Array, weight: Array, bias: Array, activation: Activation, pre: Array | None, out: Array
+) -> None:
+    _multiply(block, "forward", Operands(x, weight, out, bias, extra=pre), activation)
+
+
+def linear_add_norm(
+    block: Block,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    dropout: Dropout | None,
+    residual: Array,
+    total: Array,
+    norm: Norm | None = None,
+    out: Array | None = None,
+    stats: Array | None = None,
+) -> None:
+    operands = Operands(x, weight, total, bias, residual, dropout=dropout, norm=norm, normed=out, stats=stats)
+    _multiply(block, "forward", operands)
+
+
+def linear_grad_input(block: Block, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:
+    _multiply(block, "grad_input", Operands(dy, weight, out, add=add))
+
+
+def linear_grad_weight(block: Block, dy: Array, x: Array, dweight: Array, accumulate: bool) -> None:
+    _multiply(block, "grad_weight", Operands(dy, x, dweight, add=dweight if accumulate else None))
+
+
+def linear_grad_activation(
+    block: Block,
+    dy: Array,
+    weight: Array,
+    pre: Array,
+    activation: Activation,
+    out: Array,
+    dbias: Array,
+    accumulate: bool,
+    rebuilt: Array | None = None,
+) -> None:
+    operands = Operands(dy, weight, out, extra=rebuilt, pre=pre, dbias=dbias, accumulate=accumulate)
+    _multiply(block, "grad_input", operands, activation)

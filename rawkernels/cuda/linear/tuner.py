@@ -1,0 +1,119 @@
+"""Timing every kernel that can compute a product, and storing the fastest one that is right."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ..._dtypes import FLOAT32, as_dtype
+from ..._records import Array, Dropout, Extent, Norm
+from ..block import Block
+from ..cublas import WORKSPACE_SIZE
+from ..device import Device
+from ..errors import with_room
+from ..products import Operands, Product
+from ..stream import current_stream
+from . import activation, linear_hopper
+from .product_kernels import candidates, default_kernel, run
+
+_ROUNDS, _REPEATS = 5, 4
+_MARGIN = 0.98  # a smaller gain than this may be noise, and would only change the results' last bits
+_TOLERANCES = {"float32": 2e-3, "float16": 2e-3, "bfloat16": 1.6e-2}  # of the largest value; TF32 passes
+
+
+@functools.cache
+def _noise(dtype: str) -> Any:
+    return np.random.default_rng(0).uniform(-1, 1, 1_000_003).astype(as_dtype(dtype))
+
+
+def _operands(product: Product, dtype: str, out_dtype: str) -> Operands:
+    """The same random values in any type: they are rounded to the product's first."""
+    rows, columns, inner = product.rows, product.columns, product.inner
+
+    def random(shape: tuple[int, ...], dtype: str, wanted: object = True, scale: float = 1) -> Array:
+        if not wanted:
+            return None
+        values = (_noise(product.dtype) * scale).astype(as_dtype(product.dtype)).astype(as_dtype(dtype))
+        return cupy.asarray(np.resize(np.roll(values, sum(shape)), shape))
+
+    backward = product.kind == "grad_input" and product.activation
+    return Operands(
+        a=random((inner, rows) if product.kind == "grad_weight" else (rows, inner), dtype),
+        b=random(
+            (columns, inner) if product.kind == "forward" else (inner, columns), dtype, scale=3 / inner**0.5
+        ),
+        out=cupy.empty((rows, columns), as_dtype(out_dtype)),
+        bias=random((columns,), dtype, product.bias),
+        add=random((rows, columns), out_dtype, product.add),
+        extra=cupy.empty((rows, columns), as_dtype(dtype)) if product.extra else None,
+        pre=random((rows, columns), dtype, backward),
+        dbias=cupy.empty(columns, FLOAT32) if backward else None,
+        dropout=Dropout(0.1, cupy.asarray(np.ones(2, np.uint32)), 0) if product.dropout else None,
+        norm=Norm(random((columns,), dtype), random((columns,), dtype), 1e-5) if product.norm else None,
+        normed=cupy.empty((rows, columns), as_dtype(dtype)) if product.norm else None,
+    )
+
+
+def _results(x: Operands, work: Callable[[], object]) -> list[Any]:
+    outputs = [array for array in (x.out, x.extra, x.dbias) if array is not None]
+    for array in outputs:
+        array.data.memset_async(0xFF, array.nbytes)  # NaN, so that no earlier kernel's result can pass
+    work()
+    return [array.get().astype(np.float32) for array in outputs]
+
+
+def _time(graphs: dict[str, Any]) -> dict[str, float]:
+    """Microseconds for each. Rounds alternate between them, since the clock drifts as the card warms."""
+    times: dict[str, list[float]] = {kernel: [] for kernel in graphs}
+    start, end = cupy.cuda.Event(), cupy.cuda.Event()
+    for _ in range(_ROUNDS):
+        for kernel, graph in graphs.items():
+            graph.launch()
+            start.record()
+            graph.launch()
+            end.record()
+            end.synchronize()
+            times[kernel].append(1000 * cupy.cuda.get_elapsed_time(start, end) / _REPEATS)
+    return {kernel: statistics.median(values) for kernel, values in times.items()}
+
+
+def _queue(device: Device, scratch: Array, product: Product, kernel: str, x: Operands, repeats: int) -> None:
+    for _ in range(repeats):
+        with Block(device, scratch) as block:
+            run(block, product, kernel, x)
+
+
+def _race(device: Device, product: Product) -> tuple[str, dict[str, float]]:
+    """The winner, checked against cuBLASLt in float32, and every candidate's time."""
+    extent = Extent(product.rows, 1, 1, 1, 1, product.columns, FLOAT32)
+    size = WORKSPACE_SIZE + linear_hopper.scratch_size(extent) + activation.scratch_size(extent) + 1024
+    queue = functools.partial(_queue, device, cupy.empty(size, np.uint8))
+    x = _operands(product, product.dtype, product.out_dtype)
+    graphs = {
+        kernel: device.capture(functools.partial(queue, product, kernel, x, _REPEATS))
+        for kernel in candidates(device, product)
+    }
+    times, default = _time(graphs), default_kernel(device.properties, product)
+    winner = min(times, key=lambda kernel: times[kernel] * (_MARGIN if kernel == default else 1))
+
+    wide = product._replace(dtype="float32", out_dtype="float32")
+    exact = _operands(product, "float32", "float32")
+    expected = _results(exact, lambda: queue(wide, "cublaslt:0", exact, 1))
+    for got, wanted in zip(_results(x, graphs[winner].launch), expected, strict=True):
+        if not np.abs(got - wanted).max() <= _TOLERANCES[product.dtype] * np.abs(wanted).max():
+            raise RuntimeError(f"{winner} gave a wrong result for {product}; the choice was not stored")
+    return winner, times
+
+
+def tune(device: Device, product: Product) -> None:
+    """Works on arrays of its own, and records the times in `device.tuning`."""
+    if device.tuning is None or str(product) in device.tuning:
+        return
+    device.synchronize()  # the caller's kernels would be in the first times
+    pool = cupy.cuda.MemoryPool()  # its own, so that the memory goes back to the card
+    with current_stream(cupy.cuda.Stream(non_blocking=True)), cupy.cuda.using_allocator(pool.malloc):
+        winner, device.tuning[str(product)] = with_room(f"tuning {product}", lambda: _race(device, product))
+    device.choose(str(product), winner)

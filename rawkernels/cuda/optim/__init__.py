@@ -1,0 +1,1 @@
+"""Optimizers, over a table of tensors."""

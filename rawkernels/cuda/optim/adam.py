@@ -1,0 +1,14 @@
+"""Launches adam.cu."""
+
+from ..._records import Update
+from ..block import Block
+from .tensor_table import TensorTable
+from .update import begin_update
+
+
+def adam(block: Block, table: TensorTable, update: Update, decoupled: bool) -> None:
+    fields = begin_update(block, "adam", table, update)
+    if table.chunks:
+        sizes = table.sizes
+        moved = sizes["grad"] + 2 * sizes["param"] + 4 * sizes["m"] + sizes["working"]
+        block.launch(table.entry("adam", "adam"), table.chunks, *fields, decoupled, moved=[moved])

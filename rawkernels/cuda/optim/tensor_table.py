@@ -1,0 +1,60 @@
+"""The device's form of a list of tensors, as tensor_table.cuh walks it."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._dtypes import FLOATS
+from ..._rounding import round_up
+from ..compiler import variant
+from ..kernel import Entry
+
+if TYPE_CHECKING:
+    from ..._backend import Backend
+
+_THREADS, _CHUNK, _MIXED = 256, 4096, -1
+_ITEM_SIZES = np.array([dtype.itemsize for dtype in FLOATS])
+_TYPES = ("grad_type", "param_type", "moment_type", "working_type")
+
+
+@functools.cache
+def _entry(source: str, name: str, types: tuple[int, ...]) -> Entry:
+    constants = {key.upper(): code for key, code in zip(_TYPES, types, strict=True)}
+    return Entry(variant(source, **constants), _THREADS, name)
+
+
+def _common_type(codes: NDArray[Any]) -> int:
+    distinct = np.unique(codes)
+    return int(distinct[0]) if len(distinct) == 1 else _MIXED
+
+
+class TensorTable:
+    def __init__(self, backend: "Backend", rows: NDArray[Any]) -> None:
+        chunks = -(-rows["size"] // _CHUNK)
+        self.count, self.chunks = len(rows), int(chunks.sum())
+        self.has_counters = bool(rows["step"].any())
+        self._rows = rows.copy()
+        self._types = tuple(_common_type(rows[key]) for key in _TYPES)
+
+        first_chunk = np.concatenate([[0], chunks.cumsum()]).astype(np.int32)
+        chunk_row = np.repeat(np.arange(self.count, dtype=np.int32), chunks)
+        host = np.concatenate([part.view(np.uint8) for part in (self._rows, first_chunk, chunk_row)])
+        partial = round_up(host.size, 8)
+        self._memory = backend.empty(partial + 8 * self.chunks, np.uint8)
+        backend.upload(host, self._memory[: host.size])
+        offsets = 0, rows.nbytes, rows.nbytes + first_chunk.nbytes, partial
+        self.fields = (*(backend.address(self._memory) + offset for offset in offsets), self.count)
+
+    def entry(self, source: str, name: str) -> Entry:
+        return _entry(source, name, self._types)
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        """The bytes in each kind of tensor, for profiles."""
+        rows = self._rows
+        kinds = {"grad": "grad_type", "param": "param_type", "m": "moment_type", "working": "working_type"}
+        return {
+            k: int((rows["size"] * _ITEM_SIZES[rows[code]])[rows[k] != 0].sum()) for k, code in kinds.items()
+        }

@@ -1,0 +1,33 @@
+"""What the launchers of Adam and LAMB share."""
+
+import math
+from typing import Any
+
+from ..._records import Update
+from ..._rounding import ceil_div
+from ..block import Block
+from .tensor_table import TensorTable
+
+
+def begin_update(block: Block, source: str, table: TensorTable, update: Update) -> tuple[Any, ...]:
+    """Advances the counters, and returns the fields of `struct Table` and `struct Update`."""
+    betas = update.beta1, update.beta2
+    fields = (
+        *table.fields,
+        update.lr,
+        *betas,
+        *(1 - beta for beta in betas),
+        *(math.log(beta) if beta and update.bias_correction else -math.inf for beta in betas),
+        update.eps,
+        update.weight_decay,
+        update.step,
+        update.grad_factor,
+        0 if update.skip is None else update.skip.itemsize,
+        update.lr_scale,
+        update.grad_scale,
+        update.skip,
+    )
+    if table.has_counters:
+        entry = table.entry(source, "count_step")
+        block.launch(entry, ceil_div(table.count, entry.threads), *fields)
+    return fields

@@ -1,0 +1,104 @@
+// attention.cu on wgmma and TMA; attention_pipeline.cuh lists the roles and barriers.
+//
+// A step's scores are queued together with the previous step's values, and its dropout bits are drawn
+// while they multiply. Warpgroups queue in turn, so that one's softmax meets another's products.
+#include "attention/attention_pipeline.cuh"
+
+struct Memory {
+    TileOperand q[TILE_BUFFERS];
+    StepOperand k[STAGES], v[STAGES];
+    Rings rings;
+};
+
+constexpr int WARPGROUPS = WARPS / 4;
+
+DEVICE void take_turn() { sync_named(1 + warp_id() / 4, 256); }
+DEVICE void pass_turn() { arrive_named(1 + (warp_id() / 4 + 1) % WARPGROUPS, 256); }
+
+KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
+    const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps, T* out,
+    const __grid_constant__ Attention a) {
+    Memory& m = shared_memory<Memory>();
+    Cursor<TILE_BUFFERS> buffer;
+    Cursor<STAGES> stage;
+    int first_row = warp_id() / 4 * 64;
+
+    auto produce = [&](const Tile& tile) {
+        if (tile.empty()) return;
+        load_head(m.q[buffer.index], qkv_tiles, m.rings.tiles.acquire(buffer, sizeof(TileOperand)), tile, QUERY, tile.first_row());
+        buffer.advance();
+#pragma unroll 1
+        for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
+            Barrier& done = m.rings.steps.acquire(stage, 2 * sizeof(StepOperand));
+            load_head(m.k[stage.index], qkv_steps, done, tile, KEY, step * STEP);
+            load_head(m.v[stage.index], qkv_steps, done, tile, VALUE, step * STEP);
+        }
+    };
+
+    // A warpgroup whose rows are all past the sequence's end keeps step, and saves the power.
+    auto sit_out = [&](const Tile& tile) {
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
+        for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
+            m.rings.steps.wait(stage);
+            take_turn(), pass_turn();
+            m.rings.steps.release(stage.index);
+        }
+    };
+
+    auto consume = [&](const Tile& tile, const DropoutBits& source) {
+        if (tile.empty()) return;
+        m.rings.tiles.wait(buffer);
+        if (tile.first_row() + first_row >= tile.length) return sit_out(tile);
+        RunningSoftmax softmax;
+        QueryBits bits;
+        Accumulator context = {};
+        Scores s;
+        Packed p;
+
+        m.rings.steps.wait(stage);
+        take_turn();
+        start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
+        pass_turn();
+        bits.draw(source, tile, 0);
+        await_products<0>(), pin(s);
+        mask_scores(s, tile, 0);
+        softmax.step(s);
+        pack_fragment(s, p);
+        bits.apply(p);
+
+        for (int step = 1; step < tile.key_steps(); step++) {
+            u32 previous = stage.index;
+            stage.advance();
+            m.rings.steps.wait(stage);
+            take_turn();
+            start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
+            start_accumulate(context, p, m.v[previous]);
+            pass_turn();
+            bits.draw(source, tile, step * STEP);
+            await_products<1>(), pin(s);
+            mask_scores(s, tile, step * STEP);
+            softmax.step(s);
+            await_products<0>(), pin(context);
+            m.rings.steps.release(previous);
+            softmax.rescale(context);
+            pack_fragment(s, p);
+            bits.apply(p);
+        }
+
+        start_accumulate(context, p, m.v[stage.index]);
+        m.rings.tiles.release(buffer.index);
+        await_products<0>(), pin(context);
+        m.rings.steps.release(stage.index);
+        buffer.advance(), stage.advance();
+        softmax.finish(context, tile);
+        tile.store_rows(context, out, tile.hidden());
+    };
+
+    run_roles(m.rings, [&] { for_each_tile<LAST_TO_FIRST>(a, produce); }, [&] {
+        DropoutBits source(a.dropout);
+        if (warp_id() / 4 == WARPGROUPS - 1) pass_turn();
+        for_each_tile<LAST_TO_FIRST>(a, [&](const Tile& tile) { consume(tile, source); });
+        if (warp_id() / 4 == 0) take_turn();  // leaves no arrival unanswered
+    });
+}

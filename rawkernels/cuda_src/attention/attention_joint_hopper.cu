@@ -1,0 +1,262 @@
+// All of attention's backward in one pass: five products and one exponential a score, where the dq and
+// dkv kernels together need seven and two.
+//
+// A block takes a whole head, one tile of keys after another. So it alone adds to that head's dq, in a
+// fixed order and without atomics. Between tiles the sums wait in shared memory, or else in L2.
+//
+// Roles
+//     keys         warpgroups 0 and 1 compute dk and dv, and leave each step's ds in shared memory
+//     queries      warpgroup 2 adds ds k to dq
+//     producer     one thread of warpgroup 3, which issues all loads
+//     describers   two more of its warps, a thread to a query, which supply lse and delta = dout . out
+// Barriers, beside those of attention_pipeline.cuh
+//     outs         a ring of 2: a step of `out`, loaded only with a head's first tile
+//     described    for each stage, that delta is there; all else comes with `full`
+//     handed       one buffer of ds, on its way from keys to queries
+#include "attention/attention_keys.cuh"
+
+static_assert(ROWS == 2 * STEP && STEP == 64 && ROOMY);
+constexpr int QUERY_WARP = WARPS, PRODUCER_WARP = WARPS + 4, JOINT_THREADS = THREADS + 128;
+constexpr int KEY_REGISTERS = WIDTH == 32 ? 192 : 200, QUERY_REGISTERS = 80;
+constexpr int STEPS = LONGEST / STEP;
+constexpr int NEAR = FAR_BYTES ? 3 : STEPS;  // the steps whose dq shared memory has room for
+constexpr int MOST_RANKED = 256;
+
+// One step's dq between two tiles, in 24 bits a value: three of every four lend the fourth their lowest
+// byte. That is 16 times finer than the result in float16. A thread reads back only what it wrote.
+struct WaitingSums {
+    static constexpr int PIECES = 3 * WIDTH / 32;
+    using Share = uint4[PIECES];
+
+    uint4 pieces[PIECES][128];
+
+    static DEVICE void narrow(const Accumulator& x, Share& to) {
+        u32* words = &to[0].x;
+        UNROLL for (int i = 0; i < WIDTH / 8; i++) UNROLL for (int j = 0; j < 3; j++)
+            words[3 * i + j] = __byte_perm(__float_as_uint(x[4 * i + j]), __float_as_uint(x[4 * i + 3]), 0x3215 + j);
+    }
+
+    static DEVICE void add_to(Accumulator& x, const Share& from) {
+        UNROLL for (int i = 0; i < WIDTH / 8; i++) {
+            const u32* words = &from[0].x + 3 * i;
+            UNROLL for (int j = 0; j < 3; j++) x[4 * i + j] += __uint_as_float(words[j]);
+            x[4 * i + 3] += __uint_as_float(__byte_perm(__byte_perm(words[0], words[1], 0x0400), words[2], 0x4210));
+        }
+    }
+};
+
+static_assert(FAR_BYTES == 0 || FAR_BYTES == STEPS * sizeof(WaitingSums));
+
+struct Memory : KeyMemory {
+    StepOperand out[2];
+    SharedTile<STEP, ROWS> ds;
+    WaitingSums near[NEAR];
+    float lse[LONGEST], delta[LONGEST];
+    float query_sums[2][WARPS][WIDTH];
+    u8 by_length[MOST_RANKED];
+    Ring<2> outs;
+    Ring<1> handed;
+    Barrier described[STAGES];
+};
+
+// A head's work grows with the square of its length, and a block has few heads. Blocks get even shares
+// by dealing them out longest first, in turn from the left and from the right.
+struct Schedule {
+    const Attention& a;
+    u8 (&by_length)[MOST_RANKED];
+    bool ranked;
+
+    // All threads call this once. Ties go from last to first, as the kernel before left them in L2.
+    DEVICE Schedule(const Attention& a, u8 (&by_length)[MOST_RANKED], bool uneven)
+        : a(a), by_length(by_length), ranked(uneven && a.sequences <= MOST_RANKED) {
+        if (!ranked) return;
+        if (int own = threadIdx.x; own < a.sequences) {
+            int rank = 0, length = a.offsets[own + 1] - a.offsets[own];
+            for (int other = 0; other < a.sequences; other++) rank += a.offsets[other + 1] - a.offsets[other] + (other > own) > length;
+            by_length[rank] = own;
+        }
+        __syncthreads();
+    }
+
+    // An empty sequence has one tile, which is empty.
+    template <class Visit> DEVICE void for_each_tile(Visit visit) const {
+        u32 heads = a.sequences * a.heads.value;
+        for (u32 dealt = 0, seat = blockIdx.x; dealt + seat < heads; dealt += gridDim.x, seat = gridDim.x - 1 - seat) {
+            u32 head, rank = a.heads.divide(dealt + seat, head);
+            Tile tile(a, ranked ? by_length[rank] : a.sequences - 1 - rank, head);
+            do visit(tile), tile.index++;
+            while (!tile.empty());
+        }
+    }
+};
+
+// With a head's first tile they compute delta, which comes a little after the stage. Later they only copy.
+DEVICE void describe_queries(Memory& m, const Schedule& schedule) {
+    u32 own = threadIdx.x - 32 * (PRODUCER_WARP + 1);
+    Cursor<STAGES> stage;
+    Cursor<2> out;
+
+    auto row_product = [&] {
+        constexpr int PIECES = WIDTH / 8;
+        float sum = 0;
+#pragma unroll 2
+        for (u32 i = 0; i < PIECES; i++) {
+            // Both tiles have the same swizzle, so any order will do. This one uses all banks.
+            u32 column = (i + own * PIECES / 8) % PIECES * 8;
+            auto x = load<8>(m.out[out.index].panels[0][own] + column), y = load<8>(m.dout[stage.index].panels[0][own] + column);
+            UNROLL for (int j = 0; j < 8; j++) sum = fmaf(x[j], y[j], sum);
+        }
+        return sum;
+    };
+
+    schedule.for_each_tile([&](const Tile& tile) {
+        if (tile.index == 0) {
+            float lse[STEPS];
+            UNROLL for (int i = 0; i < STEPS; i++) lse[i] = i * STEP + own < tile.length ? *tile.lse(i * STEP + own) : INFINITE;
+            UNROLL for (int i = 0; i < STEPS; i++) m.lse[i * STEP + own] = lse[i];
+        }
+#pragma unroll 1
+        for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
+            int query = step * STEP + own;
+            Queries& queries = m.queries[stage.index][own / 16];
+            float lse = m.lse[query], delta = tile.index ? m.delta[query] : 0;
+            m.rings.steps.wait_until_free(stage);
+            Queries::of(queries.lse, own % 16) = lse, Queries::of(queries.delta, own % 16) = delta;
+            m.rings.steps.full[stage.index].arrive();
+            if (tile.index == 0) {
+                m.rings.steps.wait(stage), m.outs.wait(out);
+                if (query < tile.length) delta = row_product() * fast_reciprocal(dropout_scale(tile.a));
+                Queries::of(queries.delta, own % 16) = m.delta[query] = delta;
+                m.outs.release(out.index);
+                out.advance();
+            }
+            m.described[stage.index].arrive();
+        }
+    });
+}
+
+// The keys' side of their dealings with the other roles.
+struct Handover {
+    static constexpr bool LATE_DELTA = true;
+
+    Memory& m;
+    Cursor<1> hand;
+
+    DEVICE void await_delta(const Tile& tile, Cursor<STAGES> stage) {
+        if (tile.index == 0) m.described[stage.index].wait(stage.parity);
+    }
+
+    DEVICE void store(const Tile& tile, Packed& ds) {
+        if (tile.first_row() + ROWS > tile.length) {  // keys past the end may have any weight
+            __syncwarp();                             // keeps this a branch, where selects would cost every step
+            UNROLL for (int i = 0; i < SCORES / 2; i++) if (tile.row(i % 2) >= tile.length) ds[i] = 0;
+        }
+        m.handed.wait_until_free(hand);
+        UNROLL for (int n = 0; n < STEP; n += 16) store_matrices_transposed(m.ds.transposed_address(n, 16 * tile.warp), ds + n / 4);
+    }
+
+    DEVICE void publish() {
+        fence_async();
+        m.handed.full[0].arrive();
+        hand.advance();
+    }
+};
+
+DEVICE void multiply_keys(Memory& m, const Schedule& schedule, const Gradients& g) {
+    KeyPipeline keys{m};
+    Handover handover{m};
+    schedule.for_each_tile([&](const Tile& tile) {
+        tile.clear_spare_slot(g);
+        keys.multiply(tile, g, handover);
+    });
+}
+
+DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradients& g, WaitingSums* far) {
+    Cursor<TILE_BUFFERS> buffer;
+    Cursor<1> hand;
+    int turn = 0, own = threadIdx.x % 128;
+
+    // A step of queries is half of a tile of them.
+    auto store = [&](Accumulator& dq, Tile rows, int step) {
+        rows.index = step / 2, rows.warp = step % 2 * 4 + rows.warp % 4;
+        // Shared memory has no room left for `WholeRows`.
+        rows.store_gradient(dq, SCALE * dropout_scale(rows.a), g, QUERY);
+        rows.store_column_sums(dq, g, QUERY, m.query_sums[turn ^= 1], sync_warpgroup);
+        if (step % 2 == 0 && step + 1 == rows.query_steps()) rows.warp += 4, rows.clear_column_sums(g, rows.index, QUERY);
+    };
+
+    schedule.for_each_tile([&](const Tile& tile) {
+        if (tile.empty()) return;
+        m.rings.tiles.wait(buffer);
+#pragma unroll 1
+        for (int step = tile.first_query_step(); step < tile.query_steps(); step++, hand.advance()) {
+            WaitingSums::Share sums = {};
+            if (tile.index && step < NEAR) UNROLL for (int n = 0; n < WaitingSums::PIECES; n++) sums[n] = m.near[step].pieces[n][own];
+            else if (tile.index) UNROLL for (int n = 0; n < WaitingSums::PIECES; n++) sums[n] = __ldcg(&far[step].pieces[n][own]);
+
+            Accumulator dq;
+            m.handed.wait(hand);
+            begin_products();
+            UNROLL for (int k = 0; k < ROWS; k += 16) wgmma<N_CONTIGUOUS>(dq, m.ds.descriptor(0, k), m.k[buffer.index].descriptor(k, 0), k);
+            commit_products(), await_products<0>(), pin(dq);
+            m.handed.release(0);
+            WaitingSums::add_to(dq, sums);
+
+            int visible = CAUSAL ? min(tile.length, (step + 1) * STEP) : tile.length;
+            if (tile.first_row() + ROWS >= visible) {
+                store(dq, tile, step);
+                continue;
+            }
+            WaitingSums::narrow(dq, sums);
+            if (step < NEAR) UNROLL for (int n = 0; n < WaitingSums::PIECES; n++) m.near[step].pieces[n][own] = sums[n];
+            else UNROLL for (int n = 0; n < WaitingSums::PIECES; n++) __stcg(&far[step].pieces[n][own], sums[n]);
+        }
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
+    });
+}
+
+DEVICE void produce(
+    Memory& m, const Schedule& schedule, const TensorMap& qkv_tiles, const TensorMap& qkv_steps, const TensorMap& out_steps,
+    const TensorMap& dout_steps) {
+    KeyPipeline keys{m};
+    Cursor<2> out;
+    schedule.for_each_tile([&](const Tile& tile) {
+        Stay queries_stay = tile.first_row() + ROWS < tile.length ? USUAL : BRIEF;
+        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, queries_stay, 0, [&](int step, Barrier&) {
+            if (tile.index) return;
+            load_head(m.out[out.index], out_steps, m.outs.acquire(out, sizeof(StepOperand)), tile, 0, step * STEP, BRIEF);
+            out.advance();
+        });
+    });
+}
+
+KERNEL __launch_bounds__(JOINT_THREADS, 1) attention_joint_hopper(
+    const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
+    const __grid_constant__ TensorMap out_steps, const __grid_constant__ TensorMap dout_steps,
+    const __grid_constant__ Attention a, const __grid_constant__ Gradients g, WaitingSums* far, int uneven) {
+    Memory& m = shared_memory<Memory>();
+    if (threadIdx.x == 0) {
+        prefetch_map(qkv_tiles), prefetch_map(qkv_steps), prefetch_map(out_steps), prefetch_map(dout_steps);
+        m.rings.init(128, STEP);
+        m.outs.init(STEP), m.handed.init(128, 32 * WARPS);
+        for (Barrier& barrier : m.described) barrier.init(STEP);
+        publish_barriers();
+    }
+    __syncthreads();
+    await_previous_kernel();
+    Schedule schedule(a, m.by_length, uneven);
+
+    int warp = warp_id();
+    if (warp < QUERY_WARP) {
+        grow_registers<KEY_REGISTERS>();
+        multiply_keys(m, schedule, g);
+    } else if (warp < PRODUCER_WARP) {
+        shrink_registers<QUERY_REGISTERS>();
+        multiply_queries(m, schedule, g, far + blockIdx.x * STEPS);
+    } else {
+        shrink_registers<512 - 2 * KEY_REGISTERS - QUERY_REGISTERS>();
+        if (warp == PRODUCER_WARP + 1 || warp == PRODUCER_WARP + 2) describe_queries(m, schedule);
+        else if (warp == PRODUCER_WARP && elect_one()) produce(m, schedule, qkv_tiles, qkv_steps, out_steps, dout_steps);
+    }
+}

@@ -1,0 +1,149 @@
+// dk and dv for a tile of keys on wgmma and TMA, as both attention_dkv_hopper.cu and
+// attention_joint_hopper.cu compute them. Scores are transposed, so that they are the next products' left
+// operands as they lie in the registers. Dropout bits are stored by query: ldmatrix transposes them too.
+#pragma once
+#include "attention/attention_pipeline.cuh"
+
+static_assert(ROWS == KEY_BLOCK);
+
+// Whether the registers can hold a step's scores while the last step's products still run.
+constexpr bool ROOMY = WIDTH + 2 * STEP <= 192;
+
+struct KeyMemory {
+    TileOperand k[TILE_BUFFERS], v[TILE_BUFFERS];
+    StepOperand q[STAGES], dout[STAGES];
+    uint4 bits[STAGES][STEP];
+    Queries queries[STAGES][STEP / 16];
+    float sums[2][WARPS][WIDTH];
+    Rings rings;
+};
+
+// A warp's 16 rows of a gradient, regrouped so that a store writes whole rows. Straight from the
+// fragment, each would touch eight lines.
+struct WholeRows {
+    static constexpr int LANES = WIDTH / 8, AT_ONCE = 32 / LANES;  // lanes to a row, and rows to a store
+    uint4 pieces[16 / AT_ONCE];
+
+    // Scales `x`, and overwrites this warp's rows of `staging`.
+    DEVICE WholeRows(Accumulator& x, float scale, TileOperand& staging) {
+        int row = threadIdx.x / 32 * 16;
+        u32 packed[WIDTH / 4];
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) x[i] *= scale;
+        pack_fragment(x, packed);
+        UNROLL for (int n = 0; n < WIDTH; n += 16) store_matrices(staging.fragment_address(row, n), packed + n / 4);
+        __syncwarp();
+        UNROLL for (int i = 0; i < 16 / AT_ONCE; i++)
+            pieces[i] = *static_cast<uint4*>(__cvta_shared_to_generic(staging.address(row, 0, down(i), across())));
+        __syncwarp();
+    }
+
+    DEVICE void store(const Tile& tile, const Gradients& g, Third third) const {
+        int first = tile.first_row() + 16 * tile.warp, stride = 3 * tile.hidden();
+        T* to = g.dqkv + i64(tile.start + first + down(0)) * stride + third * tile.hidden() + tile.head * HEAD + across();
+        UNROLL for (int i = 0; i < 16 / AT_ONCE; i++, to += AT_ONCE * stride)
+            store_for_later_if(first + down(i) < tile.length && (HEAD == WIDTH || across() < HEAD), to, pieces[i]);
+    }
+
+private:
+    static DEVICE int down(int i) { return i * AT_ONCE + lane_id() / LANES; }
+    static DEVICE int across() { return lane_id() % LANES * 8; }
+
+    // Left to the compiler, this became four stores of four bytes.
+    static DEVICE void store_for_later_if(bool wanted, void* to, uint4 x) {
+        asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}"
+                     :: "r"(int(wanted)), "l"(__cvta_generic_to_global(to)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+    }
+};
+
+// A partner of `KeyPipeline::multiply` supplies delta and takes a copy of ds. This is none.
+struct Alone {
+    static constexpr bool LATE_DELTA = false;
+
+    DEVICE void await_delta(const Tile&, Cursor<STAGES>) {}
+    DEVICE void store(const Tile&, Packed&) {}
+    DEVICE void publish() {}
+};
+
+// Each thread that loads or multiplies has one of these, and calls its method for every tile.
+struct KeyPipeline {
+    KeyMemory& m;
+    Cursor<TILE_BUFFERS> buffer;
+    Cursor<STAGES> stage;
+    int turn = 0;
+
+    // `more(step, done)` may load `more_bytes` with each step. Filling `queries` is the caller's affair.
+    template <class More> DEVICE void load(
+        const Tile& tile, const TensorMap& qkv_tiles, const TensorMap& qkv_steps, const TensorMap& dout_steps,
+        Stay queries_stay, int more_bytes, More more) {
+        if (tile.empty()) return;
+        Barrier& loaded = m.rings.tiles.acquire(buffer, 2 * sizeof(TileOperand));
+        load_head(m.k[buffer.index], qkv_tiles, loaded, tile, KEY, tile.first_row(), BRIEF);
+        load_head(m.v[buffer.index], qkv_tiles, loaded, tile, VALUE, tile.first_row(), BRIEF);
+        buffer.advance();
+#pragma unroll 1
+        for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
+            Barrier& done = m.rings.steps.acquire(stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]) + more_bytes);
+            load_head(m.q[stage.index], qkv_steps, done, tile, QUERY, step * STEP, queries_stay);
+            load_head(m.dout[stage.index], dout_steps, done, tile, 0, step * STEP, queries_stay);
+            if (DROPOUT) load_bytes(m.bits[stage.index], tile.bits(step * STEP, tile.first_row()), sizeof(m.bits[0]), done, BRIEF);
+            more(step, done);
+        }
+    }
+
+    template <class Partner> DEVICE void multiply(const Tile& tile, const Gradients& g, Partner& partner) {
+        if (tile.empty()) return;
+        KeyGradient key(tile);
+        m.rings.tiles.wait(buffer);
+
+        int first_row = warp_id() / 4 * 64, previous = -1;
+        Accumulator dk = {}, dv = {};
+        int first = tile.first_query_step(), end = tile.query_steps();
+        __builtin_assume(first < end);
+        for (int step = first; step < end; step++, stage.advance()) {
+            Scores s, dp;
+            Packed p, ds;
+            Columns lse, delta;
+            u32 bits[STEP / 8];
+            auto read_bits = [&] {
+                if (DROPOUT) UNROLL for (int n = 0; n < STEP / 8; n += 4)
+                    load_matrices_transposed(bits + n, shared_address(&m.bits[stage.index][8 * n + lane_id()]));
+            };
+            auto read_delta = [&] {
+                partner.await_delta(tile, stage);
+                delta.read(m.queries[stage.index], &Queries::delta);
+            };
+
+            // Reads come as early as the registers allow, since products keep shared memory busy.
+            m.rings.steps.wait(stage);
+            lse.read(m.queries[stage.index], &Queries::lse);
+            if (ROOMY && !Partner::LATE_DELTA) read_delta();
+            if (ROOMY) read_bits();
+            start_scores(s, m.k[buffer.index], first_row, m.q[stage.index]);
+            start_scores(dp, m.v[buffer.index], first_row, m.dout[stage.index]);
+            await_products<1>(), pin(s);
+            if (ROOMY && previous >= 0) m.rings.steps.release(previous);
+            if (ROOMY && Partner::LATE_DELTA) read_delta();
+            key.weights(s, lse, step * STEP);
+            if (!ROOMY) read_delta(), read_bits();
+            await_products<0>(), pin(dp);
+            key.gradient(s, dp, delta, bits);
+            pack_fragment(s, p), pack_fragment(dp, ds);
+            start_accumulate(dv, p, m.dout[stage.index]);
+            partner.store(tile, ds);
+            start_accumulate(dk, ds, m.q[stage.index]);
+            partner.publish();
+            previous = stage.index;
+            if (!ROOMY) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
+        }
+        sync_warpgroup();  // all four warps have read v, which now makes way for the results
+        if (ROOMY) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
+        WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]), values(dv, dropout_scale(tile.a), m.v[buffer.index]);
+        fence_async();
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
+
+        keys.store(tile, g, KEY), values.store(tile, g, VALUE);
+        m.rings.landmark.pass(), pin(dv);  // summed beside the stores, it would spill
+        tile.store_column_sums(dv, g, VALUE, m.sums[turn ^= 1], sync_warpgroup);
+    }
+};

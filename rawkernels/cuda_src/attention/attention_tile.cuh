@@ -1,0 +1,191 @@
+// Where a tile of attention lies among the packed tokens, and how its results leave the registers.
+//
+// A tile is ROWS rows of one head of one sequence, 16 to a warp: queries in forward and dq, keys in
+// dkv. It meets the other side in steps of STEP. HEAD is the head size and WIDTH the columns of it that
+// accumulators hold. CAUSAL, MASK and DROPOUT say which features exist.
+#pragma once
+#include "common/dropout.cuh"
+#include "common/fragment.cuh"
+
+enum { NO_MASK, KEY_MASK, FULL_MASK };
+constexpr int WARPS = ROWS / 16;
+constexpr int KEY_BLOCK = 128;  // keys to four words of dropout bits
+static_assert(KEY_BLOCK % STEP == 0 && WIDTH % 32 == 0);
+
+// Division by a number that only the host knows, in two multiplications.
+struct Divisor {
+    u64 inverse;  // 2^63 / value, rounded up
+    u32 value;
+
+    DEVICE u32 divide(u32 x, u32& remainder) const {
+        u32 quotient = __umul64hi(2 * x, inverse);
+        remainder = x - quotient * value;
+        return quotient;
+    }
+};
+
+struct Attention {
+    Divisor heads;
+    Divisor tiles;  // in the longest sequence
+    const int* offsets;
+    const float* mask;
+    i64 mask_sequence_stride;
+    i64 mask_head_stride;
+    int mask_row_stride;
+    int tokens;
+    int sequences;
+    int key_blocks;  // in the longest sequence
+    float* lse;      // [head][token]: log2 of the softmax's normalizer; +inf if the query sees nothing
+    u32* bits;       // [head][key block][token][4]
+    Dropout dropout;
+};
+
+// What the keys' gradients need of 16 queries; padding is (+inf, 0). Query 8n + 2t + e is at [t][2n + e], so
+// that a thread gets its four in one load.
+struct alignas(16) Queries {
+    float lse[4][4], delta[4][4];
+
+    static DEVICE float& of(float (&field)[4][4], u32 query) { return field[query % 8 / 2][query / 8 * 2 + query % 2]; }
+};
+
+// What the backward kernels share. Both arrays have a slot for each tile, see `Tile::slot`.
+struct Gradients {
+    T* dqkv;
+    Queries* queries;  // [head][slot][WARPS], from dq to dkv; the joint kernel keeps its own
+    float* partial;    // [slot][ROWS / 64][3 * hidden]: column sums of dqkv
+    int slots;
+};
+
+// A predicated store, where the compiler would branch around each one.
+DEVICE void store_if(bool wanted, void* to, u32 first, u32 second) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}"
+                 :: "r"(int(wanted)), "l"(__cvta_generic_to_global(to)), "r"(first), "r"(second));
+}
+
+enum Third { QUERY, KEY, VALUE };
+
+struct Tile {
+    const Attention& a;
+    u32 sequence, head, index;
+    u32 start;  // of the sequence
+    int length;
+    u32 warp = threadIdx.x / 32;  // which 16 of the rows are this thread's
+
+    // The first tile of a head.
+    DEVICE Tile(const Attention& a, u32 sequence, u32 head)
+        : a(a), sequence(sequence), head(head), index(0), start(a.offsets[sequence]), length(a.offsets[sequence + 1] - start) {}
+
+    // Tiles of one head are neighbours, so that they meet in L2. Late ones are often empty or, if
+    // causal, long; each head starts at another, so that blocks that stride over them get even shares.
+    DEVICE Tile(const Attention& a, u32 item) : Tile(a, item, bounds(a, item)) {}
+
+    DEVICE Tile(const Attention& a, u32 item, int2 bounds) : a(a), start(bounds.x), length(bounds.y - bounds.x) {
+        u32 pair = a.tiles.divide(item, index);
+        sequence = a.heads.divide(pair, head);
+        index += __umulhi(pair * 0x9E3779B9u, a.tiles.value);
+        if (index >= a.tiles.value) index -= a.tiles.value;
+    }
+
+    // Where an item's sequence starts and ends.
+    static DEVICE int2 bounds(const Attention& a, u32 item) {
+        u32 unused, sequence = a.heads.divide(a.tiles.divide(item, unused), unused);
+        return {a.offsets[sequence], a.offsets[sequence + 1]};
+    }
+
+    DEVICE int first_row() const { return index * ROWS; }
+    DEVICE bool empty() const { return first_row() >= length; }
+    DEVICE int row(int half) const { return first_row() + warp * 16 + fragment_row() + 8 * half; }
+    DEVICE int hidden() const { return a.heads.value * HEAD; }
+
+    // The part of the other side that a tile of queries, or of keys, has to meet.
+    DEVICE int key_steps() const { return ceil_div(CAUSAL ? min(length, first_row() + ROWS) : length, STEP); }
+    DEVICE int first_query_step() const { return CAUSAL ? first_row() / STEP : 0; }
+    DEVICE int query_steps() const { return ceil_div(length, STEP); }
+
+    // Numbers the tiles without a prefix sum, at the price of at most one spare slot for each sequence.
+    DEVICE int slot(int tile) const { return start / ROWS + sequence + tile; }
+    DEVICE bool has_spare_slot() const { return (start + length) / ROWS + 1 > start / ROWS + ceil_div(length, ROWS); }
+
+    DEVICE float* lse(int query) const { return a.lse + i64(head) * a.tokens + start + query; }
+
+    DEVICE u32* bits(int query, int key) const {
+        return a.bits + 4 * ((i64(head) * a.key_blocks + key / KEY_BLOCK) * a.tokens + start + query);
+    }
+
+    DEVICE Queries* queries(const Gradients& g, u32 query) const {
+        return g.queries + (i64(head) * g.slots + slot(0)) * WARPS + query / 16;
+    }
+
+    DEVICE const float* mask_row(int query) const {
+        const float* mask = a.mask + sequence * a.mask_sequence_stride + head * a.mask_head_stride;
+        return MASK == FULL_MASK ? mask + i64(min(query, length - 1)) * a.mask_row_stride : mask;
+    }
+
+    // Writes the fragment to this head's columns, from `first` on, of a matrix with rows of `stride`.
+    DEVICE void store_rows(const float (&x)[WIDTH / 2], T* matrix, int stride, int first = 0) const {
+        UNROLL for (int r = 0; r < 2; r++) {
+            T* to = matrix + i64(start + row(r)) * stride + head * HEAD + first;
+            bool inside = row(r) < length;
+            if constexpr (sizeof(T) == 2 && HEAD % 8 == 0) {
+                // Neighbouring lanes trade pairs, so that four lanes fill a 32-byte sector.
+                bool odd = lane_id() % 2;
+                int column = 8 * odd + (lane_id() & 2) * 2;
+                UNROLL for (int n = 0; n < WIDTH / 8; n += 2) {
+                    const float* pair = x + 4 * n + 2 * r;
+                    u32 left = pack<T>(pair[0], pair[1]), right = pack<T>(pair[4], pair[5]);
+                    u32 other = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
+                    bool wanted = inside && (HEAD == WIDTH || first + column + 8 * n < HEAD);
+                    store_if(wanted, to + column + 8 * n, odd ? other : left, odd ? right : other);
+                }
+            } else {
+                UNROLL for (int i = 0; i < WIDTH / 2; i++) {
+                    int column = column_offset(i) + fragment_column();
+                    if (row_half(i) == r && inside && first + column < HEAD) to[column] = x[i];
+                }
+            }
+        }
+    }
+
+    DEVICE void store_gradient(float (&x)[WIDTH / 2], float scale, const Gradients& g, Third third, int first = 0) const {
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) x[i] *= scale;
+        store_rows(x, g.dqkv + third * hidden(), 3 * hidden(), first);
+    }
+
+    // The bias gradient's partial sums, after `store_gradient`, for each four warps. `sync` joins those
+    // four, and a block must not use the same `warps` for two tiles in a row.
+    template <class Sync> DEVICE void store_column_sums(
+        const float (&x)[WIDTH / 2], const Gradients& g, Third third, float (&warps)[WARPS][WIDTH], Sync sync,
+        int first = 0) const {
+        UNROLL for (int group = 0; group < WIDTH / 32; group++) {
+            float sums[8];
+            UNROLL for (int i = 0; i < 8; i++) {
+                const float* top = x + 16 * group + i / 2 * 4 + i % 2;
+                sums[i] = (row(0) < length ? top[0] : 0) + (row(1) < length ? top[2] : 0);
+            }
+            warps[warp][32 * group + summed_column()] = sum_over_rows(sums);
+        }
+        sync();
+        int thread = threadIdx.x % 128, column = first + thread;
+        if (thread >= WIDTH || column >= HEAD) return;
+        float sum = 0;
+        UNROLL for (int w = 0; w < 4; w++) sum += warps[warp / 4 * 4 + w][thread];
+        partial(g, index, third)[column] = sum;
+        // A key bias shifts all of a query's scores alike, so its gradient is exactly zero.
+        if (third == VALUE) partial(g, index, KEY)[column] = 0;
+    }
+
+    // In place of `store_column_sums`, for rows that no one works on: zeros, up to the `last` third.
+    DEVICE void clear_column_sums(const Gradients& g, int tile, Third last) const {
+#pragma unroll 1
+        for (int i = threadIdx.x % 128; i < (last + 1) * HEAD; i += 128) partial(g, tile, Third(i / HEAD))[i % HEAD] = 0;
+    }
+
+    DEVICE void clear_spare_slot(const Gradients& g) const {
+        if (index == 0 && has_spare_slot()) clear_column_sums(g, ceil_div(length, ROWS), VALUE);
+    }
+
+private:
+    DEVICE float* partial(const Gradients& g, int tile, Third third) const {
+        return g.partial + (3 * i64(slot(tile) * (WARPS / 4) + warp / 4) + third) * hidden() + head * HEAD;
+    }
+};

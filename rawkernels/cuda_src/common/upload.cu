@@ -1,0 +1,11 @@
+// A small upload that travels in the launch's own arguments: no staging memory, and a graph can hold it.
+#include "common/common.cuh"
+
+struct Payload {
+    u8 bytes[1024];
+};
+
+KERNEL __launch_bounds__(256) upload(u8* out, int size, const __grid_constant__ Payload payload) {
+    await_previous_kernel();
+    for (int i = threadIdx.x; i < size; i += 256) out[i] = payload.bytes[i];
+}

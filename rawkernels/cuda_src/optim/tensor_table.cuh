@@ -1,0 +1,52 @@
+// Walking any number of tensors in one launch: each block takes one chunk of one tensor.
+//
+// GRAD_TYPE, PARAM_TYPE, MOMENT_TYPE and WORKING_TYPE are the table's type codes, or MIXED. Known
+// types leave no branch between a thread's loads, so that all of them are in flight together.
+#pragma once
+#include "common/any_float.cuh"
+
+constexpr int THREADS = 256, CHUNK = 4096, MIXED = -1;
+
+struct TensorRow {  // `_records.TENSOR_ROW`
+    void *grad, *param, *m, *v, *v_max, *working;
+    float* step;
+    i64 size;
+    u16 types[4];
+
+    DEVICE int grad_type() const { return GRAD_TYPE == MIXED ? types[0] : GRAD_TYPE; }
+    DEVICE int param_type() const { return PARAM_TYPE == MIXED ? types[1] : PARAM_TYPE; }
+    DEVICE int moment_type() const { return MOMENT_TYPE == MIXED ? types[2] : MOMENT_TYPE; }
+    DEVICE int working_type() const { return WORKING_TYPE == MIXED ? types[3] : WORKING_TYPE; }
+};
+
+struct Table {
+    const TensorRow* rows;
+    const int* first_chunk;  // of each row, and then the number of chunks
+    const int* chunk_row;
+    float2* partial;  // two sums for each chunk
+    int count;
+};
+
+template <int N> struct Width { static constexpr int value = N; };
+
+struct TensorChunk {
+    int index;
+    TensorRow row;
+    i64 start;
+
+    DEVICE TensorChunk(const Table& table) : index(table.chunk_row[blockIdx.x]), row(table.rows[index]) {
+        start = i64(blockIdx.x - table.first_chunk[index]) * CHUNK;
+    }
+
+    // Calls visit(position, Width<N>) for the thread's values: four at a time where addresses allow.
+    template <class Visit> DEVICE void for_each(Visit visit) const {
+        u64 addresses = u64(row.grad) | u64(row.param) | u64(row.m) | u64(row.v) | u64(row.v_max) | u64(row.working);
+        int size = min(row.size - start, i64(CHUNK)), wide = addresses % 16 ? 0 : size / 4 * 4;
+        if (wide == CHUNK) {
+            UNROLL for (int i = 0; i < CHUNK; i += 4 * THREADS) visit(start + i + 4 * threadIdx.x, Width<4>());
+            return;
+        }
+        for (int i = 4 * threadIdx.x; i < wide; i += 4 * THREADS) visit(start + i, Width<4>());
+        for (int i = wide + threadIdx.x; i < size; i += THREADS) visit(start + i, Width<1>());
+    }
+};

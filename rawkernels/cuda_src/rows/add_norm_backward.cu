@@ -1,0 +1,92 @@
+// dtotal = LayerNorm'(dout) + dskip;  dx = dropout(dtotal);  and the sums for dgain, dshift and dbias
+//
+// One pass. Blocks stay resident and stride over the rows, so each thread keeps its columns' three
+// sums in registers, and loads the next row while it works on this one. Each block leaves one row of
+// partial sums for finish_sums.cu. NORM, SKIP, DROP_DX and BIAS say which parts exist, and DROP_DOUT
+// that dout passes the dropout first. Rows go from last to first, as in add_norm.cu.
+#include "rows/row.cuh"
+
+struct Inputs {
+    Chunk dout[CHUNKS], total[CHUNKS], dskip[CHUNKS];
+    float2 stats;
+};
+
+// Adds the teams' sums, in a fixed order, into this block's row of `partial`.
+DEVICE void store_partial(const Row& sums, float* partial) {
+    __shared__ float teams[TEAMS][TEAM * VECTOR];
+    UNROLL for (int c = 0; c < CHUNKS; c++) {
+        __syncthreads();
+        FOR_VECTOR(i) teams[team_id()][threadIdx.x % TEAM * VECTOR + i] = sums[c][i];
+        __syncthreads();
+        int first = c * TEAM * VECTOR;
+        for (int i = threadIdx.x; i < min(TEAM * VECTOR, COLUMNS - first); i += TEAMS * TEAM) {
+            float sum = 0;
+            UNROLL for (int t = 0; t < TEAMS; t++) sum += teams[t][i];
+            partial[i64(blockIdx.x) * COLUMNS + first + i] = sum;
+        }
+    }
+}
+
+KERNEL __launch_bounds__(TEAMS * TEAM, RESIDENT) add_norm_backward(
+    const T* dout, const T* total, const float2* stats, const T* gain, const T* dskip, T* dtotal, T* dx,
+    float* gain_partial, float* shift_partial, float* bias_partial, int rows,
+    const __grid_constant__ Dropout dropout) {
+    await_previous_kernel();
+
+    auto load_row = [&](int row) {
+        Inputs in = {};  // a row before the first is zeros, and adds nothing
+        if (row >= 0) {
+            FOR_CHUNKS(c) {
+                in.dout[c] = load_chunk_once(dout, row, c);
+                if (NORM) in.total[c] = load_chunk_once(total, row, c);
+                if (SKIP) in.dskip[c] = load_chunk_once(dskip, row, c);
+            }
+            if (NORM) in.stats = stats[row];
+        }
+        return in;
+    };
+
+    int last = rows - 1 - blockIdx.x * TEAMS, stride = gridDim.x * TEAMS;
+    Inputs next = load_row(last - team_id());
+    Chunk gains[CHUNKS];
+    if (NORM) FOR_CHUNKS(c) gains[c] = load_chunk(gain, 0, c);
+    DropoutBits bits(dropout);
+    Row dgain = {}, dshift = {}, dbias = {};
+
+    for (int turn = 0; last >= 0; last -= stride, turn ^= 1) {
+        int row = last - team_id();
+        Inputs in = next;
+        next = load_row(row - stride);
+
+        Row d, normed;
+        FOR_CHUNKS(c) {
+            FOR_VECTOR(i) d[c][i] = in.dout[c][i];
+            if (DROP_DOUT) drop_chunk(d[c], bits, row, c);
+        }
+        if (NORM) {
+            float along_ones = 0, along_normed = 0;
+            FOR_CHUNKS(c) FOR_VECTOR(i) {
+                normed[c][i] = (in.total[c][i] - in.stats.x) * in.stats.y;
+                dgain[c][i] += d[c][i] * normed[c][i];
+                dshift[c][i] += d[c][i];
+                d[c][i] *= gains[c][i];
+                along_ones += d[c][i];
+                along_normed += d[c][i] * normed[c][i];
+            }
+            float2 means = row_means(along_ones, along_normed, turn);
+            FOR_CHUNKS(c) FOR_VECTOR(i) d[c][i] = (d[c][i] - means.x - normed[c][i] * means.y) * in.stats.y;
+        }
+        if (row < 0) continue;
+
+        FOR_CHUNKS(c) {
+            if (SKIP) FOR_VECTOR(i) d[c][i] += in.dskip[c][i];
+            if (dtotal) store_chunk(dtotal, row, c, d[c], !DROP_DX);
+            if (DROP_DX) drop_chunk(d[c], bits, row, c);
+            if (dx) store_chunk(dx, row, c, d[c]);
+            if (BIAS) FOR_VECTOR(i) dbias[c][i] += d[c][i];
+        }
+    }
+
+    if (NORM) store_partial(dgain, gain_partial), store_partial(dshift, shift_partial);
+    if (BIAS) store_partial(dbias, bias_partial);
+}
