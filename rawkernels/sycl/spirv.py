@@ -56,7 +56,8 @@ class Module(NamedTuple):
     @property
     def shipped(self) -> Path:
         """Where the SPIR-V of the source as it now stands would be shipped."""
-        digest = hashlib.sha256(repr((self.options, source_and_headers(self.source))).encode()).hexdigest()
+        texts = source_and_headers(self.source.parent, self.source.name)
+        digest = hashlib.sha256(repr((self.options, texts)).encode()).hexdigest()
         return self.source.parent / "spirv" / f"{self.source.stem}.{self.target}.{digest[:16]}.spv"
 
     def load(self) -> bytes:

@@ -131,9 +131,9 @@ def test_edited_source_reaches_recorded_work(cuda, tmp_path, monkeypatch):
     replay = backend.record(work)
     replay()
     assert backend.to_numpy(out).tolist() == [[2], [1]]
-    source = shutil.copytree(compiler.source_folder(), tmp_path / "source") / "take_rows.cu"
+    source = shutil.copytree(compiler.source_folder(), tmp_path / "source") / "rows/take_rows.cu"
     source.write_text(source.read_text().replace("index[row]", "row"))
-    monkeypatch.setenv("RAWKERNELS_CUDA_SOURCE", str(source.parent))
+    monkeypatch.setenv("RAWKERNELS_CUDA_SOURCE", str(tmp_path / "source"))
     backend.reload_kernels()
     replay()
     assert backend.to_numpy(out).tolist() == [[1], [2]]

@@ -56,9 +56,9 @@ def test_the_compiler_agrees_on_every_argument_struct():
         "Axes",
         "Product",
     )
-    text = "\n".join(path.read_text() for path in sorted(compiler.source_folder().iterdir()))
+    text = "\n".join(path.read_text() for path in sorted(compiler.source_folder().glob("*/*")))
     text = re.sub("//.*", "", text)
-    lines = ['#include "common.cuh"', "struct TensorRow; struct Queries;"]
+    lines = ['#include "common/common.cuh"', "struct TensorRow; struct Queries;"]
     for name in ("TensorMap", "Sum", *names):
         start, fields = re.search(
             rf"(struct (?:alignas\(\d+\) )?{name} \{{)(.*?)(?:DEVICE|\}})", text, re.S
@@ -69,5 +69,5 @@ def test_the_compiler_agrees_on_every_argument_struct():
             f"{start}{fields}}};",
             f"static_assert(sizeof({name}) == {size} && alignof({name}) == {alignment});",
         ]
-    texts = compiler.read_sources("upload") | {"upload.cu": "\n".join([*lines, "KERNEL f() {}"])}
+    texts = compiler.read_sources("upload") | {"common/upload.cu": "\n".join([*lines, "KERNEL f() {}"])}
     assert compiler.compile_sources(texts, ["-arch=sm_80", "-DELEMENT=f16"])[0]

@@ -8,7 +8,8 @@ KERNEL __launch_bounds__(32 * WARPS) attention(const T* qkv, T* out, const __gri
     if (tile.empty()) return;
 
     int steps = tile.key_steps();
-    Products<1> products(tile, {third_of(qkv, tile, QUERY)}, third_of(qkv, tile, KEY), third_of(qkv, tile, VALUE), 0, steps);
+    Products<1> products(tile, {third_of(qkv, tile, QUERY)}, third_of(qkv, tile, KEY),
+                         third_of(qkv, tile, VALUE), 0, steps);
     DropoutBits source(a.dropout);
     QueryBits bits;
     RunningSoftmax softmax;
@@ -22,7 +23,9 @@ KERNEL __launch_bounds__(32 * WARPS) attention(const T* qkv, T* out, const __gri
         mask_scores(s, tile, step * STEP);
         softmax.step(s);
         softmax.rescale(context);
-        UNROLL for (int i = 0; i < SCORES; i++) if (!bits.keeps(i)) s[i] = 0;
+        UNROLL
+        for (int i = 0; i < SCORES; i++)
+            if (!bits.keeps(i)) s[i] = 0;
         products.accumulate(context, s, 1);
     }
 

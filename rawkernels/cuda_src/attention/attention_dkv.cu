@@ -2,8 +2,9 @@
 // computed transposed, so that they are the next products' left operands as they lie in the registers.
 #include "attention/attention_products.cuh"
 
-KERNEL __launch_bounds__(32 * WARPS, 1) attention_dkv(
-    const T* qkv, const T* dout, const __grid_constant__ Attention a, const __grid_constant__ Gradients g) {
+KERNEL __launch_bounds__(32 * WARPS, 1)
+    attention_dkv(const T* qkv, const T* dout, const __grid_constant__ Attention a,
+                  const __grid_constant__ Gradients g) {
     await_previous_kernel();
     Tile tile(a, blockIdx.x);
     if (tile.empty()) return;
@@ -17,8 +18,11 @@ KERNEL __launch_bounds__(32 * WARPS, 1) attention_dkv(
     for (int step = first; step < end; step++) {
         u32 bits[STEP / 8];
         if (DROPOUT) {
-            auto halves = reinterpret_cast<const u16*>(tile.bits(step * STEP + fragment_column(), tile.first_row())) + fragment_row();
-            UNROLL for (int n = 0; n < STEP / 8; n++) bits[n] = halves[64 * n] | u32(halves[64 * n + 8]) << 16;
+            auto halves =
+                reinterpret_cast<const u16*>(tile.bits(step * STEP + fragment_column(), tile.first_row())) +
+                fragment_row();
+            UNROLL
+            for (int n = 0; n < STEP / 8; n++) bits[n] = halves[64 * n] | u32(halves[64 * n + 8]) << 16;
         }
         const Queries* queries = tile.queries(g, step * STEP);
         Columns lse, delta;

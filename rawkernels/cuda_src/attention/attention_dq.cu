@@ -4,8 +4,9 @@
 // a head can be split over any number of blocks, still with no atomics.
 #include "attention/attention_products.cuh"
 
-KERNEL __launch_bounds__(32 * WARPS) attention_dq(
-    const T* qkv, const T* out, const T* dout, const __grid_constant__ Attention a, const __grid_constant__ Gradients g) {
+KERNEL __launch_bounds__(32 * WARPS)
+    attention_dq(const T* qkv, const T* out, const T* dout, const __grid_constant__ Attention a,
+                 const __grid_constant__ Gradients g) {
     await_previous_kernel();
     Tile tile(a, blockIdx.x);
     tile.clear_spare_slot(g);
@@ -13,13 +14,16 @@ KERNEL __launch_bounds__(32 * WARPS) attention_dq(
 
     int steps = tile.key_steps();
     HeadMatrix outs = head_of(out, tile, tile.hidden()), douts = head_of(dout, tile, tile.hidden());
-    Products<2> products(tile, {third_of(qkv, tile, QUERY), douts}, third_of(qkv, tile, KEY), third_of(qkv, tile, VALUE), 0, steps);
+    Products<2> products(tile, {third_of(qkv, tile, QUERY), douts}, third_of(qkv, tile, KEY),
+                         third_of(qkv, tile, VALUE), 0, steps);
 
     QueryGradient query(tile);
     float dots[2] = {};
 #pragma unroll 8
-    for (int column = lane_id() % 4; column < HEAD; column += 4)
-        UNROLL for (int r = 0; r < 2; r++) dots[r] += outs.get(tile.row(r), column) * douts.get(tile.row(r), column);
+    for (int column = lane_id() % 4; column < HEAD; column += 4) {
+        UNROLL
+        for (int r = 0; r < 2; r++) dots[r] += outs.get(tile.row(r), column) * douts.get(tile.row(r), column);
+    }
     query.set_delta(dots, tile, g);
 
     Accumulator dq = {};

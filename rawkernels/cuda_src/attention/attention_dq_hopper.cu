@@ -12,21 +12,25 @@ struct Memory {
 
 // A thread's share of the dot products of its two rows.
 DEVICE void row_dots(float (&dots)[2], const TileOperand& left, const TileOperand& right) {
-    UNROLL for (int k = 0; k < DEPTH; k++) {
+    UNROLL
+    for (int k = 0; k < DEPTH; k++) {
         u32 x[4], y[4];
         load_matrices(x, left.fragment_address(threadIdx.x / 32 * 16, 16 * k));
         load_matrices(y, right.fragment_address(threadIdx.x / 32 * 16, 16 * k));
-        UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL
+        for (int i = 0; i < 4; i++) {
             float2 a = unpack<T>(x[i]), b = unpack<T>(y[i]);
             dots[i % 2] = fmaf(a.x, b.x, fmaf(a.y, b.y, dots[i % 2]));
         }
     }
 }
 
-KERNEL __launch_bounds__(THREADS, 1) attention_dq_hopper(
-    const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
-    const __grid_constant__ TensorMap out_tiles, const __grid_constant__ TensorMap dout_tiles,
-    const __grid_constant__ Attention a, const __grid_constant__ Gradients g) {
+KERNEL __launch_bounds__(THREADS, 1)
+    attention_dq_hopper(const __grid_constant__ TensorMap qkv_tiles,
+                        const __grid_constant__ TensorMap qkv_steps,
+                        const __grid_constant__ TensorMap out_tiles,
+                        const __grid_constant__ TensorMap dout_tiles, const __grid_constant__ Attention a,
+                        const __grid_constant__ Gradients g) {
     Memory& m = shared_memory<Memory>();
     Cursor<TILE_BUFFERS> buffer;
     Cursor<STAGES> stage;
@@ -42,10 +46,13 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dq_hopper(
         buffer.advance();
 #pragma unroll 1
         for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
-            Barrier& done = m.rings.steps.acquire(stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]));
+            Barrier& done =
+                m.rings.steps.acquire(stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]));
             load_head(m.k[stage.index], qkv_steps, done, tile, KEY, step * STEP);
             load_head(m.v[stage.index], qkv_steps, done, tile, VALUE, step * STEP);
-            if (DROPOUT) load_bytes(m.bits[stage.index], tile.bits(tile.first_row(), step * STEP), sizeof(m.bits[0]), done);
+            if (DROPOUT)
+                load_bytes(m.bits[stage.index], tile.bits(tile.first_row(), step * STEP), sizeof(m.bits[0]),
+                           done);
         }
     };
 
@@ -88,5 +95,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention_dq_hopper(
         tile.store_column_sums(dq, g, QUERY, m.sums[turn ^= 1], sync_warpgroup);
     };
 
-    run_roles(m.rings, [&] { for_each_tile<LAST_TO_FIRST>(a, produce); }, [&] { for_each_tile<LAST_TO_FIRST>(a, consume); });
+    run_roles(
+        m.rings, [&] { for_each_tile<LAST_TO_FIRST>(a, produce); },
+        [&] { for_each_tile<LAST_TO_FIRST>(a, consume); });
 }

@@ -15,9 +15,9 @@ constexpr int WARPGROUPS = WARPS / 4;
 DEVICE void take_turn() { sync_named(1 + warp_id() / 4, 256); }
 DEVICE void pass_turn() { arrive_named(1 + (warp_id() / 4 + 1) % WARPGROUPS, 256); }
 
-KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
-    const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps, T* out,
-    const __grid_constant__ Attention a) {
+KERNEL __launch_bounds__(THREADS, 1)
+    attention_hopper(const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
+                     T* out, const __grid_constant__ Attention a) {
     Memory& m = shared_memory<Memory>();
     Cursor<TILE_BUFFERS> buffer;
     Cursor<STAGES> stage;
@@ -25,7 +25,8 @@ KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
 
     auto produce = [&](const Tile& tile) {
         if (tile.empty()) return;
-        load_head(m.q[buffer.index], qkv_tiles, m.rings.tiles.acquire(buffer, sizeof(TileOperand)), tile, QUERY, tile.first_row());
+        load_head(m.q[buffer.index], qkv_tiles, m.rings.tiles.acquire(buffer, sizeof(TileOperand)), tile,
+                  QUERY, tile.first_row());
         buffer.advance();
 #pragma unroll 1
         for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
@@ -95,10 +96,12 @@ KERNEL __launch_bounds__(THREADS, 1) attention_hopper(
         tile.store_rows(context, out, tile.hidden());
     };
 
-    run_roles(m.rings, [&] { for_each_tile<LAST_TO_FIRST>(a, produce); }, [&] {
-        DropoutBits source(a.dropout);
-        if (warp_id() / 4 == WARPGROUPS - 1) pass_turn();
-        for_each_tile<LAST_TO_FIRST>(a, [&](const Tile& tile) { consume(tile, source); });
-        if (warp_id() / 4 == 0) take_turn();  // leaves no arrival unanswered
-    });
+    run_roles(
+        m.rings, [&] { for_each_tile<LAST_TO_FIRST>(a, produce); },
+        [&] {
+            DropoutBits source(a.dropout);
+            if (warp_id() / 4 == WARPGROUPS - 1) pass_turn();
+            for_each_tile<LAST_TO_FIRST>(a, [&](const Tile& tile) { consume(tile, source); });
+            if (warp_id() / 4 == 0) take_turn();  // leaves no arrival unanswered
+        });
 }

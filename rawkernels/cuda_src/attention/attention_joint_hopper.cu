@@ -32,15 +32,23 @@ struct WaitingSums {
 
     static DEVICE void narrow(const Accumulator& x, Share& to) {
         u32* words = &to[0].x;
-        UNROLL for (int i = 0; i < WIDTH / 8; i++) UNROLL for (int j = 0; j < 3; j++)
-            words[3 * i + j] = __byte_perm(__float_as_uint(x[4 * i + j]), __float_as_uint(x[4 * i + 3]), 0x3215 + j);
+        UNROLL
+        for (int i = 0; i < WIDTH / 8; i++) {
+            UNROLL
+            for (int j = 0; j < 3; j++)
+                words[3 * i + j] =
+                    __byte_perm(__float_as_uint(x[4 * i + j]), __float_as_uint(x[4 * i + 3]), 0x3215 + j);
+        }
     }
 
     static DEVICE void add_to(Accumulator& x, const Share& from) {
-        UNROLL for (int i = 0; i < WIDTH / 8; i++) {
+        UNROLL
+        for (int i = 0; i < WIDTH / 8; i++) {
             const u32* words = &from[0].x + 3 * i;
-            UNROLL for (int j = 0; j < 3; j++) x[4 * i + j] += __uint_as_float(words[j]);
-            x[4 * i + 3] += __uint_as_float(__byte_perm(__byte_perm(words[0], words[1], 0x0400), words[2], 0x4210));
+            UNROLL
+            for (int j = 0; j < 3; j++) x[4 * i + j] += __uint_as_float(words[j]);
+            x[4 * i + 3] +=
+                __uint_as_float(__byte_perm(__byte_perm(words[0], words[1], 0x0400), words[2], 0x4210));
         }
     }
 };
@@ -72,7 +80,8 @@ struct Schedule {
         if (!ranked) return;
         if (int own = threadIdx.x; own < a.sequences) {
             int rank = 0, length = a.offsets[own + 1] - a.offsets[own];
-            for (int other = 0; other < a.sequences; other++) rank += a.offsets[other + 1] - a.offsets[other] + (other > own) > length;
+            for (int other = 0; other < a.sequences; other++)
+                rank += a.offsets[other + 1] - a.offsets[other] + (other > own) > length;
             by_length[rank] = own;
         }
         __syncthreads();
@@ -81,7 +90,8 @@ struct Schedule {
     // An empty sequence has one tile, which is empty.
     template <class Visit> DEVICE void for_each_tile(Visit visit) const {
         u32 heads = a.sequences * a.heads.value;
-        for (u32 dealt = 0, seat = blockIdx.x; dealt + seat < heads; dealt += gridDim.x, seat = gridDim.x - 1 - seat) {
+        for (u32 dealt = 0, seat = blockIdx.x; dealt + seat < heads;
+             dealt += gridDim.x, seat = gridDim.x - 1 - seat) {
             u32 head, rank = a.heads.divide(dealt + seat, head);
             Tile tile(a, ranked ? by_length[rank] : a.sequences - 1 - rank, head);
             do visit(tile), tile.index++;
@@ -103,8 +113,10 @@ DEVICE void describe_queries(Memory& m, const Schedule& schedule) {
         for (u32 i = 0; i < PIECES; i++) {
             // Both tiles have the same swizzle, so any order will do. This one uses all banks.
             u32 column = (i + own * PIECES / 8) % PIECES * 8;
-            auto x = load<8>(m.out[out.index].panels[0][own] + column), y = load<8>(m.dout[stage.index].panels[0][own] + column);
-            UNROLL for (int j = 0; j < 8; j++) sum = fmaf(x[j], y[j], sum);
+            auto x = load<8>(m.out[out.index].panels[0][own] + column),
+                 y = load<8>(m.dout[stage.index].panels[0][own] + column);
+            UNROLL
+            for (int j = 0; j < 8; j++) sum = fmaf(x[j], y[j], sum);
         }
         return sum;
     };
@@ -112,8 +124,11 @@ DEVICE void describe_queries(Memory& m, const Schedule& schedule) {
     schedule.for_each_tile([&](const Tile& tile) {
         if (tile.index == 0) {
             float lse[STEPS];
-            UNROLL for (int i = 0; i < STEPS; i++) lse[i] = i * STEP + own < tile.length ? *tile.lse(i * STEP + own) : INFINITE;
-            UNROLL for (int i = 0; i < STEPS; i++) m.lse[i * STEP + own] = lse[i];
+            UNROLL
+            for (int i = 0; i < STEPS; i++)
+                lse[i] = i * STEP + own < tile.length ? *tile.lse(i * STEP + own) : INFINITE;
+            UNROLL
+            for (int i = 0; i < STEPS; i++) m.lse[i * STEP + own] = lse[i];
         }
 #pragma unroll 1
         for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
@@ -148,11 +163,15 @@ struct Handover {
 
     DEVICE void store(const Tile& tile, Packed& ds) {
         if (tile.first_row() + ROWS > tile.length) {  // keys past the end may have any weight
-            __syncwarp();                             // keeps this a branch, where selects would cost every step
-            UNROLL for (int i = 0; i < SCORES / 2; i++) if (tile.row(i % 2) >= tile.length) ds[i] = 0;
+            __syncwarp();  // keeps this a branch, where selects would cost every step
+            UNROLL
+            for (int i = 0; i < SCORES / 2; i++)
+                if (tile.row(i % 2) >= tile.length) ds[i] = 0;
         }
         m.handed.wait_until_free(hand);
-        UNROLL for (int n = 0; n < STEP; n += 16) store_matrices_transposed(m.ds.transposed_address(n, 16 * tile.warp), ds + n / 4);
+        UNROLL
+        for (int n = 0; n < STEP; n += 16)
+            store_matrices_transposed(m.ds.transposed_address(n, 16 * tile.warp), ds + n / 4);
     }
 
     DEVICE void publish() {
@@ -182,7 +201,8 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
         // Shared memory has no room left for `WholeRows`.
         rows.store_gradient(dq, SCALE * dropout_scale(rows.a), g, QUERY);
         rows.store_column_sums(dq, g, QUERY, m.query_sums[turn ^= 1], sync_warpgroup);
-        if (step % 2 == 0 && step + 1 == rows.query_steps()) rows.warp += 4, rows.clear_column_sums(g, rows.index, QUERY);
+        if (step % 2 == 0 && step + 1 == rows.query_steps())
+            rows.warp += 4, rows.clear_column_sums(g, rows.index, QUERY);
     };
 
     schedule.for_each_tile([&](const Tile& tile) {
@@ -191,13 +211,20 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
 #pragma unroll 1
         for (int step = tile.first_query_step(); step < tile.query_steps(); step++, hand.advance()) {
             WaitingSums::Share sums = {};
-            if (tile.index && step < NEAR) UNROLL for (int n = 0; n < WaitingSums::PIECES; n++) sums[n] = m.near[step].pieces[n][own];
-            else if (tile.index) UNROLL for (int n = 0; n < WaitingSums::PIECES; n++) sums[n] = __ldcg(&far[step].pieces[n][own]);
+            if (tile.index && step < NEAR) {
+                UNROLL
+                for (int n = 0; n < WaitingSums::PIECES; n++) sums[n] = m.near[step].pieces[n][own];
+            } else if (tile.index) {
+                UNROLL
+                for (int n = 0; n < WaitingSums::PIECES; n++) sums[n] = __ldcg(&far[step].pieces[n][own]);
+            }
 
             Accumulator dq;
             m.handed.wait(hand);
             begin_products();
-            UNROLL for (int k = 0; k < ROWS; k += 16) wgmma<N_CONTIGUOUS>(dq, m.ds.descriptor(0, k), m.k[buffer.index].descriptor(k, 0), k);
+            UNROLL
+            for (int k = 0; k < ROWS; k += 16)
+                wgmma<N_CONTIGUOUS>(dq, m.ds.descriptor(0, k), m.k[buffer.index].descriptor(k, 0), k);
             commit_products(), await_products<0>(), pin(dq);
             m.handed.release(0);
             WaitingSums::add_to(dq, sums);
@@ -208,33 +235,40 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
                 continue;
             }
             WaitingSums::narrow(dq, sums);
-            if (step < NEAR) UNROLL for (int n = 0; n < WaitingSums::PIECES; n++) m.near[step].pieces[n][own] = sums[n];
-            else UNROLL for (int n = 0; n < WaitingSums::PIECES; n++) __stcg(&far[step].pieces[n][own], sums[n]);
+            if (step < NEAR) {
+                UNROLL
+                for (int n = 0; n < WaitingSums::PIECES; n++) m.near[step].pieces[n][own] = sums[n];
+            } else {
+                UNROLL
+                for (int n = 0; n < WaitingSums::PIECES; n++) __stcg(&far[step].pieces[n][own], sums[n]);
+            }
         }
         m.rings.tiles.release(buffer.index);
         buffer.advance();
     });
 }
 
-DEVICE void produce(
-    Memory& m, const Schedule& schedule, const TensorMap& qkv_tiles, const TensorMap& qkv_steps, const TensorMap& out_steps,
-    const TensorMap& dout_steps) {
+DEVICE void produce(Memory& m, const Schedule& schedule, const TensorMap& qkv_tiles,
+                    const TensorMap& qkv_steps, const TensorMap& out_steps, const TensorMap& dout_steps) {
     KeyPipeline keys{m};
     Cursor<2> out;
     schedule.for_each_tile([&](const Tile& tile) {
         Stay queries_stay = tile.first_row() + ROWS < tile.length ? USUAL : BRIEF;
         keys.load(tile, qkv_tiles, qkv_steps, dout_steps, queries_stay, 0, [&](int step, Barrier&) {
             if (tile.index) return;
-            load_head(m.out[out.index], out_steps, m.outs.acquire(out, sizeof(StepOperand)), tile, 0, step * STEP, BRIEF);
+            load_head(m.out[out.index], out_steps, m.outs.acquire(out, sizeof(StepOperand)), tile, 0,
+                      step * STEP, BRIEF);
             out.advance();
         });
     });
 }
 
-KERNEL __launch_bounds__(JOINT_THREADS, 1) attention_joint_hopper(
-    const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
-    const __grid_constant__ TensorMap out_steps, const __grid_constant__ TensorMap dout_steps,
-    const __grid_constant__ Attention a, const __grid_constant__ Gradients g, WaitingSums* far, int uneven) {
+KERNEL __launch_bounds__(JOINT_THREADS, 1)
+    attention_joint_hopper(const __grid_constant__ TensorMap qkv_tiles,
+                           const __grid_constant__ TensorMap qkv_steps,
+                           const __grid_constant__ TensorMap out_steps,
+                           const __grid_constant__ TensorMap dout_steps, const __grid_constant__ Attention a,
+                           const __grid_constant__ Gradients g, WaitingSums* far, int uneven) {
     Memory& m = shared_memory<Memory>();
     if (threadIdx.x == 0) {
         prefetch_map(qkv_tiles), prefetch_map(qkv_steps), prefetch_map(out_steps), prefetch_map(dout_steps);
@@ -256,7 +290,9 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1) attention_joint_hopper(
         multiply_queries(m, schedule, g, far + blockIdx.x * STEPS);
     } else {
         shrink_registers<512 - 2 * KEY_REGISTERS - QUERY_REGISTERS>();
-        if (warp == PRODUCER_WARP + 1 || warp == PRODUCER_WARP + 2) describe_queries(m, schedule);
-        else if (warp == PRODUCER_WARP && elect_one()) produce(m, schedule, qkv_tiles, qkv_steps, out_steps, dout_steps);
+        if (warp == PRODUCER_WARP + 1 || warp == PRODUCER_WARP + 2)
+            describe_queries(m, schedule);
+        else if (warp == PRODUCER_WARP && elect_one())
+            produce(m, schedule, qkv_tiles, qkv_steps, out_steps, dout_steps);
     }
 }

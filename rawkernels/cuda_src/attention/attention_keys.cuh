@@ -28,20 +28,27 @@ struct WholeRows {
     DEVICE WholeRows(Accumulator& x, float scale, TileOperand& staging) {
         int row = threadIdx.x / 32 * 16;
         u32 packed[WIDTH / 4];
-        UNROLL for (int i = 0; i < WIDTH / 2; i++) x[i] *= scale;
+        UNROLL
+        for (int i = 0; i < WIDTH / 2; i++) x[i] *= scale;
         pack_fragment(x, packed);
-        UNROLL for (int n = 0; n < WIDTH; n += 16) store_matrices(staging.fragment_address(row, n), packed + n / 4);
+        UNROLL
+        for (int n = 0; n < WIDTH; n += 16) store_matrices(staging.fragment_address(row, n), packed + n / 4);
         __syncwarp();
-        UNROLL for (int i = 0; i < 16 / AT_ONCE; i++)
-            pieces[i] = *static_cast<uint4*>(__cvta_shared_to_generic(staging.address(row, 0, down(i), across())));
+        UNROLL
+        for (int i = 0; i < 16 / AT_ONCE; i++)
+            pieces[i] =
+                *static_cast<uint4*>(__cvta_shared_to_generic(staging.address(row, 0, down(i), across())));
         __syncwarp();
     }
 
     DEVICE void store(const Tile& tile, const Gradients& g, Third third) const {
         int first = tile.first_row() + 16 * tile.warp, stride = 3 * tile.hidden();
-        T* to = g.dqkv + i64(tile.start + first + down(0)) * stride + third * tile.hidden() + tile.head * HEAD + across();
-        UNROLL for (int i = 0; i < 16 / AT_ONCE; i++, to += AT_ONCE * stride)
-            store_for_later_if(first + down(i) < tile.length && (HEAD == WIDTH || across() < HEAD), to, pieces[i]);
+        T* to = g.dqkv + i64(tile.start + first + down(0)) * stride + third * tile.hidden() +
+                tile.head * HEAD + across();
+        UNROLL
+        for (int i = 0; i < 16 / AT_ONCE; i++, to += AT_ONCE * stride)
+            store_for_later_if(first + down(i) < tile.length && (HEAD == WIDTH || across() < HEAD), to,
+                               pieces[i]);
     }
 
 private:
@@ -50,8 +57,10 @@ private:
 
     // Left to the compiler, this became four stores of four bytes.
     static DEVICE void store_for_later_if(bool wanted, void* to, uint4 x) {
-        asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}"
-                     :: "r"(int(wanted)), "l"(__cvta_generic_to_global(to)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+        asm volatile(
+            "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
+                int(wanted)),
+            "l"(__cvta_generic_to_global(to)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
     }
 };
 
@@ -72,9 +81,9 @@ struct KeyPipeline {
     int turn = 0;
 
     // `more(step, done)` may load `more_bytes` with each step. Filling `queries` is the caller's affair.
-    template <class More> DEVICE void load(
-        const Tile& tile, const TensorMap& qkv_tiles, const TensorMap& qkv_steps, const TensorMap& dout_steps,
-        Stay queries_stay, int more_bytes, More more) {
+    template <class More>
+    DEVICE void load(const Tile& tile, const TensorMap& qkv_tiles, const TensorMap& qkv_steps,
+                     const TensorMap& dout_steps, Stay queries_stay, int more_bytes, More more) {
         if (tile.empty()) return;
         Barrier& loaded = m.rings.tiles.acquire(buffer, 2 * sizeof(TileOperand));
         load_head(m.k[buffer.index], qkv_tiles, loaded, tile, KEY, tile.first_row(), BRIEF);
@@ -82,10 +91,13 @@ struct KeyPipeline {
         buffer.advance();
 #pragma unroll 1
         for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
-            Barrier& done = m.rings.steps.acquire(stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]) + more_bytes);
+            Barrier& done = m.rings.steps.acquire(
+                stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]) + more_bytes);
             load_head(m.q[stage.index], qkv_steps, done, tile, QUERY, step * STEP, queries_stay);
             load_head(m.dout[stage.index], dout_steps, done, tile, 0, step * STEP, queries_stay);
-            if (DROPOUT) load_bytes(m.bits[stage.index], tile.bits(step * STEP, tile.first_row()), sizeof(m.bits[0]), done, BRIEF);
+            if (DROPOUT)
+                load_bytes(m.bits[stage.index], tile.bits(step * STEP, tile.first_row()), sizeof(m.bits[0]),
+                           done, BRIEF);
             more(step, done);
         }
     }
@@ -105,8 +117,12 @@ struct KeyPipeline {
             Columns lse, delta;
             u32 bits[STEP / 8];
             auto read_bits = [&] {
-                if (DROPOUT) UNROLL for (int n = 0; n < STEP / 8; n += 4)
-                    load_matrices_transposed(bits + n, shared_address(&m.bits[stage.index][8 * n + lane_id()]));
+                if (DROPOUT) {
+                    UNROLL
+                    for (int n = 0; n < STEP / 8; n += 4)
+                        load_matrices_transposed(bits + n,
+                                                 shared_address(&m.bits[stage.index][8 * n + lane_id()]));
+                }
             };
             auto read_delta = [&] {
                 partner.await_delta(tile, stage);
@@ -137,7 +153,8 @@ struct KeyPipeline {
         }
         sync_warpgroup();  // all four warps have read v, which now makes way for the results
         if (ROOMY) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
-        WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]), values(dv, dropout_scale(tile.a), m.v[buffer.index]);
+        WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]),
+            values(dv, dropout_scale(tile.a), m.v[buffer.index]);
         fence_async();
         m.rings.tiles.release(buffer.index);
         buffer.advance();

@@ -5,16 +5,18 @@ static_assert(HEAD <= WIDTH && sizeof(T) == 2);
 constexpr int PITCH = WIDTH + 8;  // 16 spare bytes put ldmatrix's eight rows in different banks
 
 DEVICE void mma(float* d, const u32* a, const u32* b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." QUOTE(ELEMENT) "." QUOTE(ELEMENT) ".f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." QUOTE(ELEMENT) "." QUOTE(
+            ELEMENT) ".f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 // 16 bytes, or zeros.
 DEVICE void copy_async(T* to, const T* from, bool inside) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(to)), "l"(from), "r"(inside ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(inside ? 16 : 0)
+                 : "memory");
 }
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -42,9 +44,11 @@ template <int N> struct Products {
     HeadMatrix streamed[2];
     int end, buffer;
 
-    DEVICE Products(const Tile& tile, const HeadMatrix (&resident)[N], HeadMatrix a, HeadMatrix b, int first, int end)
+    DEVICE Products(const Tile& tile, const HeadMatrix (&resident)[N], HeadMatrix a, HeadMatrix b, int first,
+                    int end)
         : streamed{a, b}, end(end) {
-        UNROLL for (int i = 0; i < N; i++) load_rows(memory.resident[i], resident[i], tile.first_row());
+        UNROLL
+        for (int i = 0; i < N; i++) load_rows(memory.resident[i], resident[i], tile.first_row());
         fetch(first);
     }
 
@@ -56,13 +60,19 @@ template <int N> struct Products {
     }
 
     DEVICE void scores(Scores& s, int i) const {
-        UNROLL for (int j = 0; j < SCORES; j++) s[j] = 0;
+        UNROLL
+        for (int j = 0; j < SCORES; j++) s[j] = 0;
         int lane = lane_id();
-        UNROLL for (int k = 0; k < HEAD; k += 16) {
+        UNROLL
+        for (int k = 0; k < HEAD; k += 16) {
             u32 a[4], b[4];
-            load_matrices(a, shared_address(&memory.resident[i][threadIdx.x / 32 * 16 + lane % 16][k + lane / 16 * 8]));
-            UNROLL for (int n = 0; n < STEP; n += 16) {
-                load_matrices(b, shared_address(&memory.streamed[buffer][i][n + lane / 16 * 8 + lane % 8][k + (lane & 8)]));
+            load_matrices(
+                a, shared_address(&memory.resident[i][threadIdx.x / 32 * 16 + lane % 16][k + lane / 16 * 8]));
+            UNROLL
+            for (int n = 0; n < STEP; n += 16) {
+                load_matrices(b,
+                              shared_address(
+                                  &memory.streamed[buffer][i][n + lane / 16 * 8 + lane % 8][k + (lane & 8)]));
                 mma(s + n / 2, a, b);
                 mma(s + n / 2 + 4, a, b + 2);
             }
@@ -72,16 +82,22 @@ template <int N> struct Products {
     DEVICE void accumulate(Accumulator& out, const Scores& p, int i) const {
         u32 a[SCORES / 2], b[4];
         pack_fragment(p, a);
-        UNROLL for (int k = 0; k < STEP; k += 16)
-            UNROLL for (int n = 0; n < HEAD; n += 16) {
-                load_matrices_transposed(b, shared_address(&memory.streamed[buffer][i][k + lane_id() % 16][n + lane_id() / 16 * 8]));
+        UNROLL
+        for (int k = 0; k < STEP; k += 16) {
+            UNROLL
+            for (int n = 0; n < HEAD; n += 16) {
+                load_matrices_transposed(
+                    b,
+                    shared_address(&memory.streamed[buffer][i][k + lane_id() % 16][n + lane_id() / 16 * 8]));
                 mma(out + n / 2, a + k / 4, b);
                 mma(out + n / 2 + 4, a + k / 4, b + 2);
             }
+        }
     }
 
 private:
     DEVICE void fetch(int step) {
-        UNROLL for (int i = 0; i < 2; i++) load_rows(memory.streamed[step % 2][i], streamed[i], step * STEP);
+        UNROLL
+        for (int i = 0; i < 2; i++) load_rows(memory.streamed[step % 2][i], streamed[i], step * STEP);
     }
 };

@@ -36,11 +36,15 @@ struct Rings {
 // Columns past HEAD and rows past the sequence's end load as zeros, so no NaN comes from a neighbour. The
 // copy engine only knows the bounds of an axis, so a map has two for the tokens: where the sequence ends,
 // and a window of whole tiles that ends there.
-template <class Operand> DEVICE void load_head(
-    Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row, Stay stay = USUAL) {
-    int head = third * tile.a.heads.value + tile.head, in_window = tile.a.tiles.value * ROWS - tile.length + row;
-    UNROLL for (int p = 0; p < Operand::PANELS; p++)
-        load_box(to.panels[p], map, done, {p * Operand::PANEL, head, in_window, int(tile.start) + tile.length}, stay);
+template <class Operand>
+DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row,
+                      Stay stay = USUAL) {
+    int head = third * tile.a.heads.value + tile.head,
+        in_window = tile.a.tiles.value * ROWS - tile.length + row;
+    UNROLL
+    for (int p = 0; p < Operand::PANELS; p++)
+        load_box(to.panels[p], map, done,
+                 {p * Operand::PANEL, head, in_window, int(tile.start) + tile.length}, stay);
 }
 
 // Each kernel starts at the end of the tokens where the one before it stopped, which is still in L2.
@@ -57,7 +61,8 @@ template <Order order, class Visit> DEVICE void for_each_tile(const Attention& a
     }
 }
 
-template <class Produce, class Consume> DEVICE void run_roles(Rings& rings, Produce produce, Consume consume) {
+template <class Produce, class Consume>
+DEVICE void run_roles(Rings& rings, Produce produce, Consume consume) {
     if (threadIdx.x == 0) {
         rings.init();
         publish_barriers();
@@ -78,7 +83,8 @@ template <class Produce, class Consume> DEVICE void run_roles(Rings& rings, Prod
 // values once a product has finished, although the next turn of the loop still needs them.
 DEVICE void start_scores(Scores& s, const TileOperand& rows, int first_row, const StepOperand& other) {
     begin_products();
-    UNROLL for (int k = 0; k < DEPTH; k++)
+    UNROLL
+    for (int k = 0; k < DEPTH; k++)
         wgmma<K_CONTIGUOUS>(s, rows.descriptor(first_row, 16 * k), other.descriptor(0, 16 * k), k);
     commit_products();
 }
@@ -87,7 +93,9 @@ DEVICE void start_scores(Scores& s, const TileOperand& rows, int first_row, cons
 DEVICE void start_accumulate(Accumulator& out, Packed& p, const StepOperand& other) {
     pin(p), pin(out);
     begin_products();
-    UNROLL for (int k = 0; k < STEP / 16; k++) wgmma<N_CONTIGUOUS>(out, p + 4 * k, other.descriptor(16 * k, 0), true);
+    UNROLL
+    for (int k = 0; k < STEP / 16; k++)
+        wgmma<N_CONTIGUOUS>(out, p + 4 * k, other.descriptor(16 * k, 0), true);
     commit_products();
 }
 

@@ -14,7 +14,9 @@ struct HeadMatrix {
     int stride, length;
 
     DEVICE const T* at(int row, int column) const { return data + i64(row) * stride + column; }
-    DEVICE float get(int row, int column) const { return row < length && column < HEAD ? float(*at(row, column)) : 0.f; }
+    DEVICE float get(int row, int column) const {
+        return row < length && column < HEAD ? float(*at(row, column)) : 0.f;
+    }
 };
 
 DEVICE HeadMatrix head_of(const T* matrix, const Tile& tile, int stride) {

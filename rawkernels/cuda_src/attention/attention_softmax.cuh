@@ -19,7 +19,8 @@ DEVICE void mask_scores(Scores& s, const Tile& tile, int first_key) {
     int key = first_key + fragment_column();
     if (MASK != NO_MASK) {
         const float* rows[2] = {tile.mask_row(tile.row(0)) + key, tile.mask_row(tile.row(1)) + key};
-        UNROLL for (int i = 0; i < SCORES; i += 2) {
+        UNROLL
+        for (int i = 0; i < SCORES; i += 2) {
             float2 mask = *reinterpret_cast<const float2*>(rows[row_half(i)] + column_offset(i));
             s[i] = fmaf(mask.x, 1 / float(SCALE), s[i]);
             s[i + 1] = fmaf(mask.y, 1 / float(SCALE), s[i + 1]);
@@ -27,8 +28,12 @@ DEVICE void mask_scores(Scores& s, const Tile& tile, int first_key) {
     }
     if (first_key + STEP > (CAUSAL ? tile.first_row() + 1 : tile.length)) {
         int visible[2];
-        UNROLL for (int r = 0; r < 2; r++) visible[r] = (CAUSAL ? min(tile.length, tile.row(r) + 1) : tile.length) - key;
-        UNROLL for (int i = 0; i < SCORES; i++) if (column_offset(i) >= visible[row_half(i)]) s[i] = -INFINITE;
+        UNROLL
+        for (int r = 0; r < 2; r++)
+            visible[r] = (CAUSAL ? min(tile.length, tile.row(r) + 1) : tile.length) - key;
+        UNROLL
+        for (int i = 0; i < SCORES; i++)
+            if (column_offset(i) >= visible[row_half(i)]) s[i] = -INFINITE;
     }
 }
 
@@ -38,31 +43,44 @@ struct QueryBits {
 
     // Call for each step in turn. New words are kept for backward, if there is a place for them.
     DEVICE void draw(const DropoutBits& source, const Tile& tile, int first_key) {
-        if (DROPOUT) UNROLL for (int r = 0; r < 2; r++) {
-            if (STEP < KEY_BLOCK && first_key % KEY_BLOCK) {
-                words[r] >>= STEP / 8;
-                continue;
+        if (DROPOUT) {
+            UNROLL
+            for (int r = 0; r < 2; r++) {
+                if (STEP < KEY_BLOCK && first_key % KEY_BLOCK) {
+                    words[r] >>= STEP / 8;
+                    continue;
+                }
+                words[r] = source.keep_word(tile.start + tile.row(r),
+                                            (tile.head << 16) + first_key / KEY_BLOCK * 4 + lane_id() % 4);
+                if (tile.a.bits && tile.row(r) < tile.length)
+                    tile.bits(tile.row(r), first_key)[lane_id() % 4] = words[r];
             }
-            words[r] = source.keep_word(tile.start + tile.row(r), (tile.head << 16) + first_key / KEY_BLOCK * 4 + lane_id() % 4);
-            if (tile.a.bits && tile.row(r) < tile.length) tile.bits(tile.row(r), first_key)[lane_id() % 4] = words[r];
         }
     }
 
     // `kept` points at the four words of the tile's first query.
     DEVICE void read(const u32* kept, int first_key) {
-        if (DROPOUT) UNROLL for (int r = 0; r < 2; r++)
-            words[r] = kept[threadIdx.x / 32 * 64 + 32 * r + lane_id()] >> first_key % KEY_BLOCK / 8;
+        if (DROPOUT) {
+            UNROLL
+            for (int r = 0; r < 2; r++)
+                words[r] = kept[threadIdx.x / 32 * 64 + 32 * r + lane_id()] >> first_key % KEY_BLOCK / 8;
+        }
     }
 
     DEVICE bool keeps(int i) const { return !DROPOUT || words[row_half(i)] & 1u << (i / 4 + i % 2 * 16); }
 
     // Drops two packed values at a time: prmt spreads the top bit of a byte over a half word.
     DEVICE void apply(u32 (&p)[SCORES / 2]) const {
-        if (DROPOUT) UNROLL for (int i = 0; i < SCORES / 2; i++) {
-            int n = i / 2;
-            u32 mask;
-            asm("prmt.b32 %0, %1, 0, %2;" : "=r"(mask) : "r"(words[i % 2] << (7 - n % 8)), "r"(n < 8 ? 0xaa88 : 0xbb99));
-            p[i] &= mask;
+        if (DROPOUT) {
+            UNROLL
+            for (int i = 0; i < SCORES / 2; i++) {
+                int n = i / 2;
+                u32 mask;
+                asm("prmt.b32 %0, %1, 0, %2;"
+                    : "=r"(mask)
+                    : "r"(words[i % 2] << (7 - n % 8)), "r"(n < 8 ? 0xaa88 : 0xbb99));
+                p[i] &= mask;
+            }
         }
     }
 };
@@ -76,28 +94,37 @@ struct RunningSoftmax {
     // Turns scores into weights relative to the highest score so far.
     DEVICE void step(Scores& s) {
         float highest[2][2] = {{top[0], top[0]}, {top[1], top[1]}}, offset[2], added[2][2] = {};
-        UNROLL for (int i = 0; i < SCORES; i++) highest[row_half(i)][i % 2] = fmaxf(highest[row_half(i)][i % 2], s[i]);
-        UNROLL for (int r = 0; r < 2; r++) {
+        UNROLL
+        for (int i = 0; i < SCORES; i++)
+            highest[row_half(i)][i % 2] = fmaxf(highest[row_half(i)][i % 2], s[i]);
+        UNROLL
+        for (int r = 0; r < 2; r++) {
             float new_top = warp_max<4>(fmaxf(highest[r][0], highest[r][1]));
-            // While all keys so far are masked they get no weight: some later one has a mask of 0. Relative to
-            // so large a top, the rounding of `offset` alone could overflow the exponential.
+            // While all keys so far are masked they get no weight: some later one has a mask of 0. Relative
+            // to so large a top, the rounding of `offset` alone could overflow the exponential.
             float base = MASK != NO_MASK && new_top < -1e7f ? 0 : new_top;
             shrink[r] = fast_exp2((top[r] - base) * SCALE_LOG2);
             offset[r] = -base * SCALE_LOG2;
             top[r] = new_top;
         }
-        UNROLL for (int i = 0; i < SCORES; i++) {
+        UNROLL
+        for (int i = 0; i < SCORES; i++) {
             s[i] = fast_exp2(fmaf(s[i], SCALE_LOG2, offset[row_half(i)]));
             added[row_half(i)][i % 2] = i < 4 ? s[i] : added[row_half(i)][i % 2] + s[i];
         }
-        UNROLL for (int r = 0; r < 2; r++) sum[r] = fmaf(sum[r], shrink[r], added[r][0] + added[r][1]);
+        UNROLL
+        for (int r = 0; r < 2; r++) sum[r] = fmaf(sum[r], shrink[r], added[r][0] + added[r][1]);
     }
 
-    DEVICE void rescale(Accumulator& out) const { UNROLL for (int i = 0; i < WIDTH / 2; i++) out[i] *= shrink[row_half(i)]; }
+    DEVICE void rescale(Accumulator& out) const {
+        UNROLL
+        for (int i = 0; i < WIDTH / 2; i++) out[i] *= shrink[row_half(i)];
+    }
 
     // Normalizes `out` and stores the queries' lse.
     DEVICE void finish(Accumulator& out, const Tile& tile) {
-        UNROLL for (int r = 0; r < 2; r++) {
+        UNROLL
+        for (int r = 0; r < 2; r++) {
             float total = warp_sum<4>(sum[r]);
             shrink[r] = total == 0 ? 0 : dropout_scale(tile.a) * fast_reciprocal(total);
             if (lane_id() % 4 == 0 && tile.row(r) < tile.length)
@@ -112,27 +139,32 @@ struct QueryGradient {
     float lse[2], delta[2];
 
     DEVICE QueryGradient(const Tile& tile) {
-        UNROLL for (int r = 0; r < 2; r++) lse[r] = tile.row(r) < tile.length ? *tile.lse(tile.row(r)) : INFINITE;
+        UNROLL
+        for (int r = 0; r < 2; r++) lse[r] = tile.row(r) < tile.length ? *tile.lse(tile.row(r)) : INFINITE;
     }
 
     // `products` is the thread's share of dout . out. Both values go on to dkv.
     DEVICE void set_delta(const float (&products)[2], const Tile& tile, const Gradients& g) {
-        UNROLL for (int r = 0; r < 2; r++) {
+        UNROLL
+        for (int r = 0; r < 2; r++) {
             float sum = warp_sum<4>(products[r]);
             delta[r] = tile.row(r) < tile.length ? sum * fast_reciprocal(dropout_scale(tile.a)) : 0;
             Queries& to = *tile.queries(g, tile.row(0));
             int query = fragment_row() + 8 * r;
-            if (lane_id() % 4 == 0) Queries::of(to.lse, query) = lse[r], Queries::of(to.delta, query) = delta[r];
+            if (lane_id() % 4 == 0)
+                Queries::of(to.lse, query) = lse[r], Queries::of(to.delta, query) = delta[r];
         }
     }
 
     DEVICE void weights(Scores& s) const {
-        UNROLL for (int i = 0; i < SCORES; i++) s[i] = fast_exp2(fmaf(s[i], SCALE_LOG2, -lse[row_half(i)]));
+        UNROLL
+        for (int i = 0; i < SCORES; i++) s[i] = fast_exp2(fmaf(s[i], SCALE_LOG2, -lse[row_half(i)]));
     }
 
     // dp becomes ds.
     DEVICE void gradient(const Scores& p, Scores& dp, const QueryBits& bits) const {
-        UNROLL for (int i = 0; i < SCORES; i++) dp[i] = p[i] * ((bits.keeps(i) ? dp[i] : 0) - delta[row_half(i)]);
+        UNROLL
+        for (int i = 0; i < SCORES; i++) dp[i] = p[i] * ((bits.keeps(i) ? dp[i] : 0) - delta[row_half(i)]);
     }
 };
 
@@ -141,7 +173,8 @@ struct Columns {
     Vector<float, 4> values[STEP / 16];
 
     DEVICE void read(const Queries* queries, float (Queries::*field)[4][4]) {
-        UNROLL for (int i = 0; i < STEP / 16; i++) values[i] = load<4>((queries[i].*field)[lane_id() % 4]);
+        UNROLL
+        for (int i = 0; i < STEP / 16; i++) values[i] = load<4>((queries[i].*field)[lane_id() % 4]);
     }
 
     DEVICE float operator[](int i) const { return values[i / 8][i / 4 % 2 * 2 + i % 2]; }
@@ -153,17 +186,25 @@ struct KeyGradient {
     float key_mask[2];
 
     DEVICE KeyGradient(const Tile& tile) : tile(tile) {
-        if (MASK == KEY_MASK) UNROLL for (int r = 0; r < 2; r++) key_mask[r] = tile.mask_row(0)[tile.row(r)] * LOG2_E;
+        if (MASK == KEY_MASK) {
+            UNROLL
+            for (int r = 0; r < 2; r++) key_mask[r] = tile.mask_row(0)[tile.row(r)] * LOG2_E;
+        }
     }
 
     DEVICE void weights(Scores& s, const Columns& lse, int first_query) const {
         int query = first_query + fragment_column();
-        if (CAUSAL && first_query < tile.first_row() + ROWS)
-            UNROLL for (int i = 0; i < SCORES; i++) if (query + column_offset(i) < tile.row(row_half(i))) s[i] = -INFINITE;
-        UNROLL for (int i = 0; i < SCORES; i++) {
+        if (CAUSAL && first_query < tile.first_row() + ROWS) {
+            UNROLL
+            for (int i = 0; i < SCORES; i++)
+                if (query + column_offset(i) < tile.row(row_half(i))) s[i] = -INFINITE;
+        }
+        UNROLL
+        for (int i = 0; i < SCORES; i++) {
             float offset = -lse[i];
             if (MASK == KEY_MASK) offset += key_mask[row_half(i)];
-            if (MASK == FULL_MASK) offset += tile.mask_row(query + column_offset(i))[tile.row(row_half(i))] * LOG2_E;
+            if (MASK == FULL_MASK)
+                offset += tile.mask_row(query + column_offset(i))[tile.row(row_half(i))] * LOG2_E;
             s[i] = fast_exp2(fmaf(s[i], SCALE_LOG2, offset));
         }
     }
@@ -172,7 +213,8 @@ struct KeyGradient {
     // of each query's eight half words, the one numbered fragment_row().
     DEVICE void gradient(Scores& p, Scores& dp, const Columns& delta, const u32 (&bits)[STEP / 8]) const {
         u32 first_bit = 1u << tile.row(0) % KEY_BLOCK / 8;
-        UNROLL for (int i = 0; i < SCORES; i++) {
+        UNROLL
+        for (int i = 0; i < SCORES; i++) {
             if (DROPOUT) {
                 float kept = bits[i / 4] & first_bit << (row_half(i) + i % 2 * 16) ? p[i] : 0;
                 dp[i] = fmaf(kept, dp[i], -p[i] * delta[i]);

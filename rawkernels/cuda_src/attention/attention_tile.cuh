@@ -45,7 +45,9 @@ struct Attention {
 struct alignas(16) Queries {
     float lse[4][4], delta[4][4];
 
-    static DEVICE float& of(float (&field)[4][4], u32 query) { return field[query % 8 / 2][query / 8 * 2 + query % 2]; }
+    static DEVICE float& of(float (&field)[4][4], u32 query) {
+        return field[query % 8 / 2][query / 8 * 2 + query % 2];
+    }
 };
 
 // What the backward kernels share. Both arrays have a slot for each tile, see `Tile::slot`.
@@ -58,8 +60,9 @@ struct Gradients {
 
 // A predicated store, where the compiler would branch around each one.
 DEVICE void store_if(bool wanted, void* to, u32 first, u32 second) {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}"
-                 :: "r"(int(wanted)), "l"(__cvta_generic_to_global(to)), "r"(first), "r"(second));
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(int(wanted)),
+        "l"(__cvta_generic_to_global(to)), "r"(first), "r"(second));
 }
 
 enum Third { QUERY, KEY, VALUE };
@@ -73,13 +76,19 @@ struct Tile {
 
     // The first tile of a head.
     DEVICE Tile(const Attention& a, u32 sequence, u32 head)
-        : a(a), sequence(sequence), head(head), index(0), start(a.offsets[sequence]), length(a.offsets[sequence + 1] - start) {}
+        : a(a),
+          sequence(sequence),
+          head(head),
+          index(0),
+          start(a.offsets[sequence]),
+          length(a.offsets[sequence + 1] - start) {}
 
     // Tiles of one head are neighbours, so that they meet in L2. Late ones are often empty or, if
     // causal, long; each head starts at another, so that blocks that stride over them get even shares.
     DEVICE Tile(const Attention& a, u32 item) : Tile(a, item, bounds(a, item)) {}
 
-    DEVICE Tile(const Attention& a, u32 item, int2 bounds) : a(a), start(bounds.x), length(bounds.y - bounds.x) {
+    DEVICE Tile(const Attention& a, u32 item, int2 bounds)
+        : a(a), start(bounds.x), length(bounds.y - bounds.x) {
         u32 pair = a.tiles.divide(item, index);
         sequence = a.heads.divide(pair, head);
         index += __umulhi(pair * 0x9E3779B9u, a.tiles.value);
@@ -104,7 +113,9 @@ struct Tile {
 
     // Numbers the tiles without a prefix sum, at the price of at most one spare slot for each sequence.
     DEVICE int slot(int tile) const { return start / ROWS + sequence + tile; }
-    DEVICE bool has_spare_slot() const { return (start + length) / ROWS + 1 > start / ROWS + ceil_div(length, ROWS); }
+    DEVICE bool has_spare_slot() const {
+        return (start + length) / ROWS + 1 > start / ROWS + ceil_div(length, ROWS);
+    }
 
     DEVICE float* lse(int query) const { return a.lse + i64(head) * a.tokens + start + query; }
 
@@ -123,14 +134,16 @@ struct Tile {
 
     // Writes the fragment to this head's columns, from `first` on, of a matrix with rows of `stride`.
     DEVICE void store_rows(const float (&x)[WIDTH / 2], T* matrix, int stride, int first = 0) const {
-        UNROLL for (int r = 0; r < 2; r++) {
+        UNROLL
+        for (int r = 0; r < 2; r++) {
             T* to = matrix + i64(start + row(r)) * stride + head * HEAD + first;
             bool inside = row(r) < length;
             if constexpr (sizeof(T) == 2 && HEAD % 8 == 0) {
                 // Neighbouring lanes trade pairs, so that four lanes fill a 32-byte sector.
                 bool odd = lane_id() % 2;
                 int column = 8 * odd + (lane_id() & 2) * 2;
-                UNROLL for (int n = 0; n < WIDTH / 8; n += 2) {
+                UNROLL
+                for (int n = 0; n < WIDTH / 8; n += 2) {
                     const float* pair = x + 4 * n + 2 * r;
                     u32 left = pack<T>(pair[0], pair[1]), right = pack<T>(pair[4], pair[5]);
                     u32 other = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
@@ -138,7 +151,8 @@ struct Tile {
                     store_if(wanted, to + column + 8 * n, odd ? other : left, odd ? right : other);
                 }
             } else {
-                UNROLL for (int i = 0; i < WIDTH / 2; i++) {
+                UNROLL
+                for (int i = 0; i < WIDTH / 2; i++) {
                     int column = column_offset(i) + fragment_column();
                     if (row_half(i) == r && inside && first + column < HEAD) to[column] = x[i];
                 }
@@ -146,19 +160,23 @@ struct Tile {
         }
     }
 
-    DEVICE void store_gradient(float (&x)[WIDTH / 2], float scale, const Gradients& g, Third third, int first = 0) const {
-        UNROLL for (int i = 0; i < WIDTH / 2; i++) x[i] *= scale;
+    DEVICE void store_gradient(float (&x)[WIDTH / 2], float scale, const Gradients& g, Third third,
+                               int first = 0) const {
+        UNROLL
+        for (int i = 0; i < WIDTH / 2; i++) x[i] *= scale;
         store_rows(x, g.dqkv + third * hidden(), 3 * hidden(), first);
     }
 
     // The bias gradient's partial sums, after `store_gradient`, for each four warps. `sync` joins those
     // four, and a block must not use the same `warps` for two tiles in a row.
-    template <class Sync> DEVICE void store_column_sums(
-        const float (&x)[WIDTH / 2], const Gradients& g, Third third, float (&warps)[WARPS][WIDTH], Sync sync,
-        int first = 0) const {
-        UNROLL for (int group = 0; group < WIDTH / 32; group++) {
+    template <class Sync>
+    DEVICE void store_column_sums(const float (&x)[WIDTH / 2], const Gradients& g, Third third,
+                                  float (&warps)[WARPS][WIDTH], Sync sync, int first = 0) const {
+        UNROLL
+        for (int group = 0; group < WIDTH / 32; group++) {
             float sums[8];
-            UNROLL for (int i = 0; i < 8; i++) {
+            UNROLL
+            for (int i = 0; i < 8; i++) {
                 const float* top = x + 16 * group + i / 2 * 4 + i % 2;
                 sums[i] = (row(0) < length ? top[0] : 0) + (row(1) < length ? top[2] : 0);
             }
@@ -168,7 +186,8 @@ struct Tile {
         int thread = threadIdx.x % 128, column = first + thread;
         if (thread >= WIDTH || column >= HEAD) return;
         float sum = 0;
-        UNROLL for (int w = 0; w < 4; w++) sum += warps[warp / 4 * 4 + w][thread];
+        UNROLL
+        for (int w = 0; w < 4; w++) sum += warps[warp / 4 * 4 + w][thread];
         partial(g, index, third)[column] = sum;
         // A key bias shifts all of a query's scores alike, so its gradient is exactly zero.
         if (third == VALUE) partial(g, index, KEY)[column] = 0;
@@ -177,7 +196,8 @@ struct Tile {
     // In place of `store_column_sums`, for rows that no one works on: zeros, up to the `last` third.
     DEVICE void clear_column_sums(const Gradients& g, int tile, Third last) const {
 #pragma unroll 1
-        for (int i = threadIdx.x % 128; i < (last + 1) * HEAD; i += 128) partial(g, tile, Third(i / HEAD))[i % HEAD] = 0;
+        for (int i = threadIdx.x % 128; i < (last + 1) * HEAD; i += 128)
+            partial(g, tile, Third(i / HEAD))[i % HEAD] = 0;
     }
 
     DEVICE void clear_spare_slot(const Gradients& g) const {

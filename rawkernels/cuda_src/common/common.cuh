@@ -61,8 +61,10 @@ template <class A> constexpr bool same<A, A> = true;
 template <class E> DEVICE u32 pack(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     u32 pair;
-    if constexpr (same<E, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    if constexpr (same<E, bf16>)
+        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     return pair;
 #else
     return E(low).bits | u32(E(high).bits) << 16;
@@ -83,13 +85,21 @@ template <class E, int N, bool PAIRS = sizeof(E) == 2 && N % 2 == 0> struct Vect
 template <class E, int N> struct alignas(N * sizeof(E) < 16 ? N * sizeof(E) : 16) Vector<E, N, false> {
     E values[N];
     DEVICE float operator[](int i) const { return values[i]; }
-    DEVICE void set(const float* x) { UNROLL for (int i = 0; i < N; i++) values[i] = x[i]; }
+    DEVICE void set(const float* x) {
+        UNROLL
+        for (int i = 0; i < N; i++) values[i] = x[i];
+    }
 };
 
 template <class E, int N> struct alignas(N * 2) Vector<E, N, true> {
     u32 pairs[N / 2];
-    DEVICE float operator[](int i) const { return i % 2 ? unpack<E>(pairs[i / 2]).y : unpack<E>(pairs[i / 2]).x; }
-    DEVICE void set(const float* x) { UNROLL for (int i = 0; i < N / 2; i++) pairs[i] = pack<E>(x[2 * i], x[2 * i + 1]); }
+    DEVICE float operator[](int i) const {
+        return i % 2 ? unpack<E>(pairs[i / 2]).y : unpack<E>(pairs[i / 2]).x;
+    }
+    DEVICE void set(const float* x) {
+        UNROLL
+        for (int i = 0; i < N / 2; i++) pairs[i] = pack<E>(x[2 * i], x[2 * i + 1]);
+    }
 };
 
 template <int N, class E> DEVICE Vector<E, N> load(const E* from) {
@@ -104,15 +114,19 @@ template <int N, class E> DEVICE void store(E* to, const float* x) {
 
 // For data that will not be wanted again soon, and should be the first to leave L2.
 template <int N, class E> DEVICE Vector<E, N> load_once(const E* from) {
-    if constexpr (N * sizeof(E) != 16) return load<N>(from);
-    else return __builtin_bit_cast(Vector<E, N>, __ldcs(reinterpret_cast<const uint4*>(from)));
+    if constexpr (N * sizeof(E) != 16)
+        return load<N>(from);
+    else
+        return __builtin_bit_cast(Vector<E, N>, __ldcs(reinterpret_cast<const uint4*>(from)));
 }
 
 template <int N, class E> DEVICE void store_for_later(E* to, const float* x) {
     Vector<E, N> v;
     v.set(x);
-    if constexpr (N * sizeof(E) != 16) *reinterpret_cast<Vector<E, N>*>(to) = v;
-    else __stcs(reinterpret_cast<uint4*>(to), __builtin_bit_cast(uint4, v));
+    if constexpr (N * sizeof(E) != 16)
+        *reinterpret_cast<Vector<E, N>*>(to) = v;
+    else
+        __stcs(reinterpret_cast<uint4*>(to), __builtin_bit_cast(uint4, v));
 }
 
 // x, but the compiler no longer knows it.
@@ -124,12 +138,14 @@ DEVICE int opaque(int x) {
 DEVICE int lane_id() { return threadIdx.x % 32; }
 
 template <int LANES = 32, class F> DEVICE F warp_sum(F x) {
-    UNROLL for (int step = LANES / 2; step; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+    UNROLL
+    for (int step = LANES / 2; step; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
     return x;
 }
 
 template <int LANES = 32> DEVICE float warp_max(float x) {
-    UNROLL for (int step = LANES / 2; step; step /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
+    UNROLL
+    for (int step = LANES / 2; step; step /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
     return x;
 }
 

@@ -20,12 +20,15 @@ struct DropoutBits {
 
     DEVICE u32 keep_word(u32 row, u32 word) const {
         u32 high[4] = {word, row, key[0], key[1]};
-        UNROLL for (int i = 0; i < 7; i++) philox_round(high, i);
+        UNROLL
+        for (int i = 0; i < 7; i++) philox_round(high, i);
         u32 low[4] = {high[0], high[1], high[2], high[3]};
-        UNROLL for (int i = 7; i < 9; i++) philox_round(low, i);
+        UNROLL
+        for (int i = 7; i < 9; i++) philox_round(low, i);
 
         u32 drop = (high[0] ^ low[3]) * 0x9E3779B9u < dropout.tie ? ~0u : 0u;
-        UNROLL for (int i = 0; i < 8; i++) drop = majority(drop, i < 4 ? low[i] : high[i - 4], dropout.levels[i]);
+        UNROLL
+        for (int i = 0; i < 8; i++) drop = majority(drop, i < 4 ? low[i] : high[i - 4], dropout.levels[i]);
         return ~drop;
     }
 
@@ -46,7 +49,9 @@ private:
     }
 
     static DEVICE void multiply_wide(u32 a, u32 b, u32& high, u32& low) {
-        asm("{.reg .b64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p;}" : "=r"(low), "=r"(high) : "r"(a), "r"(b));
+        asm("{.reg .b64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p;}"
+            : "=r"(low), "=r"(high)
+            : "r"(a), "r"(b));
     }
 
     static DEVICE u32 majority(u32 a, u32 b, u32 c) {

@@ -25,7 +25,8 @@ constexpr int COLUMNS = 16, THREADS = 512, ROWS = THREADS / COLUMNS;
 // just one waits for it, so that the next kernel still follows both. Only L2 is current without a wait.
 KERNEL __launch_bounds__(THREADS) finish_sums(const __grid_constant__ Sums all, int settled) {
     int which = 0, block = blockIdx.x;
-    while (block >= ceil_div(all.sums[which].columns, COLUMNS)) block -= ceil_div(all.sums[which++].columns, COLUMNS);
+    while (block >= ceil_div(all.sums[which].columns, COLUMNS))
+        block -= ceil_div(all.sums[which++].columns, COLUMNS);
     const Sum& job = all.sums[which];
     int column = block * COLUMNS + threadIdx.x % COLUMNS;
     if (!settled) await_previous_kernel();
@@ -33,11 +34,13 @@ KERNEL __launch_bounds__(THREADS) finish_sums(const __grid_constant__ Sums all, 
     float sum = 0;
     for (int first = threadIdx.x / COLUMNS; first < job.rows && column < job.columns; first += 16 * ROWS) {
         float parts[16];
-        UNROLL for (int i = 0; i < 16; i++) {
+        UNROLL
+        for (int i = 0; i < 16; i++) {
             int row = first + i * ROWS;
             parts[i] = row < job.rows ? __ldcg(job.partial + i64(row) * job.columns + column) : 0;
         }
-        UNROLL for (int i = 0; i < 16; i++) sum += parts[i];
+        UNROLL
+        for (int i = 0; i < 16; i++) sum += parts[i];
     }
     __shared__ float sums[THREADS];
     sums[threadIdx.x] = sum;
@@ -47,6 +50,7 @@ KERNEL __launch_bounds__(THREADS) finish_sums(const __grid_constant__ Sums all, 
 
     float total[1] = {0};
     if (job.accumulate) load_any(job.out, job.type, column, total);
-    UNROLL for (int i = 0; i < ROWS; i++) total[0] += sums[i * COLUMNS + threadIdx.x];
+    UNROLL
+    for (int i = 0; i < ROWS; i++) total[0] += sums[i * COLUMNS + threadIdx.x];
     store_any(job.out, job.type, column, total);
 }

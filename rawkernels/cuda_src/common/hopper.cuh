@@ -25,12 +25,20 @@ DEVICE bool elect_one() {
     return elected;
 }
 
-template <int N> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(N)); }
-template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(N)); }
+template <int N> DEVICE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
+}
+template <int N> DEVICE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
+}
 
 // Named barriers among some of a block's threads. Number 0 is __syncthreads.
-DEVICE void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
-DEVICE void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
+DEVICE void sync_named(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+DEVICE void arrive_named(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
@@ -43,26 +51,34 @@ struct Barrier {
     DEVICE u32 address() const { return shared_address(this); }
 
     DEVICE void init(int arrivals) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address()), "r"(arrivals) : "memory");
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
     }
 
-    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address()) : "memory"); }
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
 
     // At the same barrier in a block of the cluster.
     DEVICE void arrive_at(int block) {
         asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-                     "mbarrier.arrive.shared::cluster.b64 _, [remote];}" :: "r"(address()), "r"(block) : "memory");
+                     "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address()),
+                     "r"(block)
+                     : "memory");
     }
 
     // Arrives, and holds the phase open until copies of this many bytes have landed.
     DEVICE void expect(int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address()), "r"(bytes) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                     : "memory");
     }
 
     // The long time limit lets the thread sleep instead of polling.
     DEVICE void wait(u32 parity) {
-        asm volatile("{.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
-                     "@!done bra again;}" :: "r"(address()), "r"(parity) : "memory");
+        asm volatile(
+            "{.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
+            "@!done bra again;}" ::"r"(address()),
+            "r"(parity)
+            : "memory");
     }
 };
 
@@ -92,7 +108,8 @@ template <int N> struct Cursor {
     }
 };
 
-// The barriers of such a ring: `full` counts the writers' arrivals and bytes, and `empty` the readers' arrivals.
+// The barriers of such a ring: `full` counts the writers' arrivals and bytes, and `empty` the readers'
+// arrivals.
 template <int N> struct Ring {
     Barrier full[N], empty[N];
 
@@ -127,52 +144,67 @@ DEVICE u64 cache_policy(Stay stay) {
 
 // Coordinates come innermost first. What lies outside the tensor loads as zeros and is not stored.
 DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int x, int y) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-                 :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(x), "r"(y) : "memory");
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
+                 "{%3, %4}], [%2];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(done.address()), "r"(x), "r"(y)
+                 : "memory");
 }
 
 DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int4 at, Stay stay) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
-                 :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
-                    "l"(cache_policy(stay)) : "memory");
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+                 "l"(cache_policy(stay))
+                 : "memory");
 }
 
 // One read from L2 lands at the same place in both blocks of a cluster, and signals both.
 DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%3, %4}], [%2], %5;"
-                 :: "r"(shared_address(to)), "l"(&map), "r"(done.address()), "r"(x), "r"(y), "h"(u16(3)) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(done.address()), "r"(x), "r"(y), "h"(u16(3))
+        : "memory");
 }
 
 DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done, Stay stay = USUAL) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                 :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(done.address()), "l"(cache_policy(stay)) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+                 "[%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(done.address()), "l"(cache_policy(stay))
+                 : "memory");
 }
 
 DEVICE void prefetch_box(const TensorMap& map, int x, int y) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(&map), "r"(x), "r"(y) : "memory");
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y)
+                 : "memory");
 }
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+DEVICE void prefetch_map(const TensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 DEVICE void store_box(const TensorMap& map, const void* from, int x, int y) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-                 :: "l"(&map), "r"(shared_address(from)), "r"(x), "r"(y) : "memory");
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map),
+                 "r"(shared_address(from)), "r"(x), "r"(y)
+                 : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until all but this thread's last PENDING groups of stores have read their shared memory.
-template <int PENDING> DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void await_stores() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
 
 // The inverse of `load_matrices`.
 DEVICE void store_matrices(u32 address, const u32* x) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :: "r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]),
+                 "r"(x[1]), "r"(x[2]), "r"(x[3])
+                 : "memory");
 }
 
 DEVICE void store_matrices_transposed(u32 address, const u32* x) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :: "r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+                 : "memory");
 }

@@ -12,13 +12,16 @@ template <int HEIGHT, int COLUMNS> struct alignas(1024) SharedTile {
 
     // The operand whose top left corner is here; `row` is a multiple of 8.
     DEVICE u64 descriptor(int row, int column) const {
-        constexpr u32 NEXT_PANEL = HEIGHT * ROW_BYTES, NEXT_8_ROWS = 8 * ROW_BYTES, SWIZZLE = PANEL == 64 ? 1 : 2;
+        constexpr u32 NEXT_PANEL = HEIGHT * ROW_BYTES, NEXT_8_ROWS = 8 * ROW_BYTES,
+                      SWIZZLE = PANEL == 64 ? 1 : 2;
         u32 start = (shared_address(this) & 0x3ffff) / 16 + offset(row, column) / 16;
         return u64(NEXT_8_ROWS / 16 | SWIZZLE << 30) << 32 | (start + (NEXT_PANEL / 16 << 16));
     }
 
     // This lane's address for loading or storing the 16 x 16 fragment whose top left corner is here.
-    DEVICE u32 fragment_address(int row, int column) const { return address(row, column, lane_id() % 16, lane_id() / 16 * 8); }
+    DEVICE u32 fragment_address(int row, int column) const {
+        return address(row, column, lane_id() % 16, lane_id() / 16 * 8);
+    }
 
     // The same, where the registers hold that fragment's transpose.
     DEVICE u32 transposed_address(int row, int column) const {
@@ -32,17 +35,27 @@ template <int HEIGHT, int COLUMNS> struct alignas(1024) SharedTile {
     }
 
 private:
-    static DEVICE u32 offset(u32 row, u32 column) { return (column / PANEL * HEIGHT + row) * ROW_BYTES + column % PANEL * 2; }
+    static DEVICE u32 offset(u32 row, u32 column) {
+        return (column / PANEL * HEIGHT + row) * ROW_BYTES + column % PANEL * 2;
+    }
 };
 
 // Before the first product of a group, once registers that it reads have been written.
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Products use registers behind the compiler's back. This keeps its own accesses on their side of a wait.
-template <int N> DEVICE void pin(float (&x)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i]) :: "memory"); }
-template <int N> DEVICE void pin(u32 (&x)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i]) :: "memory"); }
+template <int N> DEVICE void pin(float (&x)[N]) {
+    UNROLL
+    for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
+}
+template <int N> DEVICE void pin(u32 (&x)[N]) {
+    UNROLL
+    for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
+}
 
 // How the right operand lies in its tile: [n][k] or [k][n].
 enum Layout { K_CONTIGUOUS, N_CONTIGUOUS };
@@ -58,19 +71,23 @@ enum Layout { K_CONTIGUOUS, N_CONTIGUOUS };
 #define NAMES_64 TEN() TEN(1) TEN(2) "%30,%31"
 #define NAMES_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
 #define NAMES_192 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95"
-#define INSTRUCTION(N, ADD) "{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
+#define INSTRUCTION(N, ADD)                             \
+    "{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." QUOTE(ELEMENT) "." QUOTE(ELEMENT) " {" NAMES_##N "}, "
 
 // d = a b, or d += a b, for 64 x 16 by 16 x N. `a` is a descriptor or four registers. The arguments
 // after N number the operands that follow the N / 2 accumulators.
-#define DEFINE_WGMMA(N, ADD, B, LAYOUT, A0, A1, A2, A3)                                                        \
-    template <Layout layout> DEVICE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool add) {                    \
-        asm volatile(INSTRUCTION(N, ADD) "%" #A0 ", %" #B ", add, 1, 1, 0, %" #LAYOUT ";}"                     \
-                     : OUTPUTS_##N : "r"(int(add)), "l"(b), "n"(int(layout)), "l"(a));                         \
-    }                                                                                                          \
-    template <Layout layout> DEVICE void wgmma(float (&d)[N / 2], const u32* a, u64 b, bool add) {             \
-        asm volatile(INSTRUCTION(N, ADD) "{%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B ", add, 1, 1, %" #LAYOUT ";}" \
-                     : OUTPUTS_##N : "r"(int(add)), "l"(b), "n"(int(layout)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
+#define DEFINE_WGMMA(N, ADD, B, LAYOUT, A0, A1, A2, A3)                                                      \
+    template <Layout layout> DEVICE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool add) {                  \
+        asm volatile(INSTRUCTION(N, ADD) "%" #A0 ", %" #B ", add, 1, 1, 0, %" #LAYOUT ";}"                   \
+                     : OUTPUTS_##N                                                                           \
+                     : "r"(int(add)), "l"(b), "n"(int(layout)), "l"(a));                                     \
+    }                                                                                                        \
+    template <Layout layout> DEVICE void wgmma(float (&d)[N / 2], const u32* a, u64 b, bool add) {           \
+        asm volatile(INSTRUCTION(N, ADD) "{%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B                       \
+                                         ", add, 1, 1, %" #LAYOUT ";}"                                       \
+                     : OUTPUTS_##N                                                                           \
+                     : "r"(int(add)), "l"(b), "n"(int(layout)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
     }
 
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)

@@ -32,7 +32,8 @@ DEVICE Activated activate(float x) {
         // A minimax fit of the same form with one more term: within 4e-5 of the value and 1e-4 of the slope.
         constexpr float A = 0.79742267f, B = 0.037004614f, C = -0.00034798833f;
         float square = fminf(x * x, 36);
-        return gate_by_tanh(x, x * fmaf(fmaf(square, C, B), square, A), fmaf(fmaf(square, 5 * C, 3 * B), square, A));
+        return gate_by_tanh(x, x * fmaf(fmaf(square, C, B), square, A),
+                            fmaf(fmaf(square, 5 * C, 3 * B), square, A));
     }
     if (ACTIVATION == gelu_erf) {
         float gate = normcdff(x);

@@ -20,8 +20,8 @@
 #include "common/wgmma.cuh"
 
 constexpr int TILE_K = 64, HALVES = TILE_M / 64, PANELS = TILE_N / 64;
-constexpr int PATCHES = HALVES * PANELS;  // of 16 x 64 values, in a warp's share of a tile
-constexpr int WARPS = 8;                  // of the consumers
+constexpr int PATCHES = HALVES * PANELS;      // of 16 x 64 values, in a warp's share of a tile
+constexpr int WARPS = 8;                      // of the consumers
 constexpr int PIECE = PATCHES > 4 ? 32 : 64;  // columns of a patch that the spare registers can work on
 constexpr bool SLOPES = BACKWARD && ACTIVATION != identity, READS_PRE = SLOPES || ADD;
 
@@ -66,12 +66,16 @@ struct Schedule {
     bool wide;
 
     DEVICE Schedule(const Product& p)
-        : across(ceil_div(p.columns, TILE_N)), down(ceil_div(p.rows, 2 * TILE_M)), steps(ceil_div(p.inner, TILE_K)),
+        : across(ceil_div(p.columns, TILE_N)),
+          down(ceil_div(p.rows, 2 * TILE_M)),
+          steps(ceil_div(p.inner, TILE_K)),
           wide(p.columns > p.rows) {}
 
     DEVICE u32 pair(int i) const { return blockIdx.x / 2 + i * (gridDim.x / 2); }
     DEVICE bool has(int i) const { return pair(i) < across * down; }
-    DEVICE int row(int i) const { return ((wide ? pair(i) % down : pair(i) / across) * 2 + blockIdx.x % 2) * TILE_M; }
+    DEVICE int row(int i) const {
+        return ((wide ? pair(i) % down : pair(i) / across) * 2 + blockIdx.x % 2) * TILE_M;
+    }
     DEVICE int column(int i) const { return (wide ? pair(i) / down : pair(i) % across) * TILE_N; }
 };
 
@@ -86,10 +90,13 @@ DEVICE void produce(Memory& m, const Product& p) {
             auto& weight = m.weight[stage.index].panels;
             load_box(&m.x[stage.index], p.x, done, k, row);
             if constexpr (BACKWARD) {
-                UNROLL for (int n = 0; n < PANELS; n++)
-                    load_box_for_pair(weight[n][half * TILE_K / 2], p.weight, done, column + 64 * n, k + half * TILE_K / 2);
+                UNROLL
+                for (int n = 0; n < PANELS; n++)
+                    load_box_for_pair(weight[n][half * TILE_K / 2], p.weight, done, column + 64 * n,
+                                      k + half * TILE_K / 2);
             } else {
-                load_box_for_pair(weight[0][half * TILE_N / 2], p.weight, done, k, column + half * TILE_N / 2);
+                load_box_for_pair(weight[0][half * TILE_N / 2], p.weight, done, k,
+                                  column + half * TILE_N / 2);
             }
         }
     }
@@ -104,28 +111,43 @@ DEVICE void prefetch_weights(const Product& p) {
 
 // Starting from the bias takes its loads out of the epilogue, to where the consumer waits anyway.
 DEVICE void start_from_bias(Accumulators& sums, const Product& p, int first_column) {
-    UNROLL for (int n = 0; n < TILE_N / 8; n++) {
+    UNROLL
+    for (int n = 0; n < TILE_N / 8; n++) {
         int column = first_column + 8 * n + fragment_column();
-        float2 bias = unpack<T>(p.bias && column < p.columns ? *reinterpret_cast<const u32*>(p.bias + column) : 0);
-        UNROLL for (int h = 0; h < HALVES; h++) UNROLL for (int i = 0; i < 4; i++) sums[h][4 * n + i] = i % 2 ? bias.y : bias.x;
+        float2 bias =
+            unpack<T>(p.bias && column < p.columns ? *reinterpret_cast<const u32*>(p.bias + column) : 0);
+        UNROLL
+        for (int h = 0; h < HALVES; h++) {
+            UNROLL
+            for (int i = 0; i < 4; i++) sums[h][4 * n + i] = i % 2 ? bias.y : bias.x;
+        }
     }
 }
 
 // Calls `pass_turn` once the last products are queued.
-template <class Pass> DEVICE void multiply(Accumulators& sums, Memory& m, Cursor<STAGES>& stage, int steps, Pass pass_turn) {
-    auto release = [&](u32 index) { if (lane_id() < 2) m.ring.empty[index].arrive_at(lane_id()); };
+template <class Pass>
+DEVICE void multiply(Accumulators& sums, Memory& m, Cursor<STAGES>& stage, int steps, Pass pass_turn) {
+    auto release = [&](u32 index) {
+        if (lane_id() < 2) m.ring.empty[index].arrive_at(lane_id());
+    };
     u32 previous;
     __builtin_assume(steps > 0);
-    UNROLL for (int h = 0; h < HALVES; h++) pin(sums[h]);
+    UNROLL
+    for (int h = 0; h < HALVES; h++) pin(sums[h]);
     for (int step = 0; step < steps; step++, stage.advance()) {
         m.ring.wait(stage);
         begin_products();
-        UNROLL for (int k = 0; k < TILE_K; k += 16)
-            UNROLL for (int h = 0; h < HALVES; h++) {
+        UNROLL
+        for (int k = 0; k < TILE_K; k += 16) {
+            UNROLL
+            for (int h = 0; h < HALVES; h++) {
                 u64 x = m.x[stage.index].descriptor(64 * h, k);
-                if constexpr (BACKWARD) wgmma<N_CONTIGUOUS>(sums[h], x, m.weight[stage.index].descriptor(k, 0), step || k);
-                else wgmma<K_CONTIGUOUS>(sums[h], x, m.weight[stage.index].descriptor(0, k), true);
+                if constexpr (BACKWARD)
+                    wgmma<N_CONTIGUOUS>(sums[h], x, m.weight[stage.index].descriptor(k, 0), step || k);
+                else
+                    wgmma<K_CONTIGUOUS>(sums[h], x, m.weight[stage.index].descriptor(0, k), true);
             }
+        }
         commit_products();
         await_products<1>();
         if (step) release(previous);
@@ -133,7 +155,8 @@ template <class Pass> DEVICE void multiply(Accumulators& sums, Memory& m, Cursor
     }
     pass_turn();
     await_products<0>();
-    UNROLL for (int h = 0; h < HALVES; h++) pin(sums[h]);
+    UNROLL
+    for (int h = 0; h < HALVES; h++) pin(sums[h]);
     release(previous);
 }
 
@@ -153,7 +176,10 @@ struct Epilogue {
     // Fetches two patches of pre ahead. Asking for the whole tile at once holds up the product's loads.
     DEVICE void prepare(int tile_row, int tile_column) {
         row = tile_row + warp_id() % 4 * 16, column = tile_column;
-        if (READS_PRE && elect_one()) UNROLL for (int i = 0; i < min(PATCHES, 2); i++) fetch(i, count + i);
+        if (READS_PRE && elect_one()) {
+            UNROLL
+            for (int i = 0; i < min(PATCHES, 2); i++) fetch(i, count + i);
+        }
     }
 
     // A rolled loop, in which each patch moves to the first one's registers. Unrolled, the compiler
@@ -163,16 +189,26 @@ struct Epilogue {
 #pragma unroll 1
         for (int i = 0; i < PATCHES; i++, count++) {
             // The four lanes that share two rows draw one word each: for either row, of either half patch.
-            u32 drawn = DROPOUT ? bits.keep_word(patch_row(i) + fragment_row() + lane_id() % 2 * 8, patch_column(i) / 32 + lane_id() % 4 / 2) : 0;
+            u32 drawn = DROPOUT ? bits.keep_word(patch_row(i) + fragment_row() + lane_id() % 2 * 8,
+                                                 patch_column(i) / 32 + lane_id() % 4 / 2)
+                                : 0;
             if (READS_PRE) arrived[count % 2].wait(count / 2 % 2);
-            UNROLL for (int first = 0; first < 64; first += PIECE) {
+            UNROLL
+            for (int first = 0; first < 64; first += PIECE) {
                 u32 out[PIECE / 4], extra[PIECE / 4];
-                if (READS_PRE) UNROLL for (int n = 0; n < PIECE; n += 16)
-                    load_matrices(extra + n / 4, patches.pre(count).fragment_address(0, first + n));
-                if (DROPOUT) UNROLL for (int n = first; n < first + PIECE; n += 32) drop(sums[0] + n / 2, drawn, n / 32);
+                if (READS_PRE) {
+                    UNROLL
+                    for (int n = 0; n < PIECE; n += 16)
+                        load_matrices(extra + n / 4, patches.pre(count).fragment_address(0, first + n));
+                }
+                if (DROPOUT) {
+                    UNROLL
+                    for (int n = first; n < first + PIECE; n += 32) drop(sums[0] + n / 2, drawn, n / 32);
+                }
                 finish_piece(sums[0] + first / 2, out, extra, column_sums + first / 32);
                 if (first == 0) pin(out), landmark.pass(), await_stores<0>(), __syncwarp();
-                UNROLL for (int n = 0; n < PIECE; n += 16) {
+                UNROLL
+                for (int n = 0; n < PIECE; n += 16) {
                     store_matrices(patches.out().fragment_address(0, first + n), out + n / 4);
                     if (EXTRA) store_matrices(patches.extra().fragment_address(0, first + n), extra + n / 4);
                 }
@@ -188,24 +224,31 @@ struct Epilogue {
             if (SLOPES && i % HALVES == HALVES - 1) flush_column_sums(column_sums, patch_column(i));
 
             // Registers cannot be indexed by `i`, for which the compiler would trade an equal `next`.
-            UNROLL for (int next = 1; next < PATCHES; next++) if (opaque(next) == i + 1) {
-                __syncwarp();  // keeps this a branch, where selects would move every patch every time
-                UNROLL for (int j = 0; j < 32; j++) sums[0][j] = sums[next % HALVES][next / HALVES * 32 + j];
-            }
+            UNROLL
+            for (int next = 1; next < PATCHES; next++)
+                if (opaque(next) == i + 1) {
+                    __syncwarp();  // keeps this a branch, where selects would move every patch every time
+                    UNROLL
+                    for (int j = 0; j < 32; j++) sums[0][j] = sums[next % HALVES][next / HALVES * 32 + j];
+                }
         }
     }
 
 private:
     DEVICE void drop(float* x, u32 drawn, int half) const {
         u32 keep[2];
-        UNROLL for (int r = 0; r < 2; r++) keep[r] = __shfl_sync(ALL_LANES, drawn, 2 * half + r, 4) >> fragment_column();
-        UNROLL for (int j = 0; j < 16; j++) x[j] = bits.apply(x[j], keep[row_half(j)], column_offset(j));
+        UNROLL
+        for (int r = 0; r < 2; r++)
+            keep[r] = __shfl_sync(ALL_LANES, drawn, 2 * half + r, 4) >> fragment_column();
+        UNROLL
+        for (int j = 0; j < 16; j++) x[j] = bits.apply(x[j], keep[row_half(j)], column_offset(j));
     }
 
     // Backward, `extra` comes in as pre.
     static DEVICE void finish_piece(const float* x, u32* out, u32* extra, float* column_sums) {
         float columns[8];
-        UNROLL for (int j = 0; j < PIECE / 4; j++) {
+        UNROLL
+        for (int j = 0; j < PIECE / 4; j++) {
             float2 d = {x[2 * j], x[2 * j + 1]};
             if (!READS_PRE) extra[j] = pack<T>(d.x, d.y);
             float2 pre = unpack<T>(extra[j]);  // as stored, so that backward sees the same values
@@ -229,7 +272,8 @@ private:
 
     DEVICE void flush_column_sums(float (&sums)[2], int first) const {
         float* partial = p.partial + i64(row / TILE_M * 4 + warp_id() % 4) * p.columns;
-        UNROLL for (int group = 0; group < 2; group++) {
+        UNROLL
+        for (int group = 0; group < 2; group++) {
             if (int at = first + 32 * group + summed_column(); at < p.columns) partial[at] = sums[group];
             sums[group] = 0;
         }
@@ -247,13 +291,16 @@ DEVICE void consume(Memory& m, const Product& p) {
         if (!BACKWARD) start_from_bias(sums, p, tiles.column(i));
         epilogue.prepare(tiles.row(i), tiles.column(i));
         if (i) sync_named(1 + consumer, 256);
-        multiply(sums, m, stage, tiles.steps, [&] { if (tiles.has(i + 1)) arrive_named(2 - consumer, 256); });
+        multiply(sums, m, stage, tiles.steps, [&] {
+            if (tiles.has(i + 1)) arrive_named(2 - consumer, 256);
+        });
         epilogue.run(sums);
     }
     await_stores<0>();
 }
 
-KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(32 * WARPS + 128, 1) linear_hopper(const __grid_constant__ Product p) {
+KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(32 * WARPS + 128, 1)
+    linear_hopper(const __grid_constant__ Product p) {
     Memory& m = shared_memory<Memory>();
     if (threadIdx.x == 0) {
         prefetch_map(p.x), prefetch_map(p.weight), prefetch_map(p.out);

@@ -2,8 +2,8 @@
 // are one pass, so each value is read once and written once.
 #include "optim/update.cuh"
 
-KERNEL __launch_bounds__(THREADS, 3) adam(
-    const __grid_constant__ Table table, const __grid_constant__ Update update, int decoupled) {
+KERNEL __launch_bounds__(THREADS, 3)
+    adam(const __grid_constant__ Table table, const __grid_constant__ Update update, int decoupled) {
     await_previous_kernel();
     TensorChunk chunk(table);
     if (update.skipped()) return;
@@ -19,7 +19,8 @@ KERNEL __launch_bounds__(THREADS, 3) adam(
         load_any(row.grad, row.grad_type(), at, g);
         Values<N> x(row, at);
         if (row.v_max) load_any(row.v_max, row.moment_type(), at, v_max);
-        UNROLL for (int i = 0; i < N; i++) {
+        UNROLL
+        for (int i = 0; i < N; i++) {
             update.advance(g[i] * multiplier + l2 * x.p[i], x.m[i], x.v[i]);
             v_max[i] = row.v_max ? fmaxf(v_max[i], x.v[i]) : x.v[i];
             x.p[i] -= rate * (x.m[i] * m_scale / (sqrtf(v_max[i] * v_scale) + update.eps) + decay * x.p[i]);

@@ -11,15 +11,16 @@ KERNEL __launch_bounds__(THREADS) sum_squares(const __grid_constant__ Table tabl
     chunk.for_each([&](i64 at, auto width) {
         float g[width.value];
         load_any(chunk.row.grad, chunk.row.grad_type(), at, g);
-        UNROLL for (int i = 0; i < width.value; i++) sum += g[i] * g[i];
+        UNROLL
+        for (int i = 0; i < width.value; i++) sum += g[i] * g[i];
     });
     sum = block_sum(sum);
     if (threadIdx.x == 0) table.partial[blockIdx.x].x = sum;
 }
 
 // One block. A `window` of 0 leaves the loss scale alone.
-KERNEL __launch_bounds__(1024) decide_step(
-    const __grid_constant__ Table table, float* state, float max_norm, int window, int hysteresis, float minimum) {
+KERNEL __launch_bounds__(1024) decide_step(const __grid_constant__ Table table, float* state, float max_norm,
+                                           int window, int hysteresis, float minimum) {
     await_previous_kernel();
     double sum = 0;
     int chunks = table.first_chunk[table.count];

@@ -6,8 +6,8 @@ DEVICE float direction(const Update& update, int eps_inside_sqrt, float p, float
     return m / (eps_inside_sqrt ? sqrtf(v + update.eps) : sqrtf(v) + update.eps) + update.weight_decay * p;
 }
 
-KERNEL __launch_bounds__(THREADS) lamb_measure(
-    const __grid_constant__ Table table, const __grid_constant__ Update update, int eps_inside_sqrt) {
+KERNEL __launch_bounds__(THREADS) lamb_measure(const __grid_constant__ Table table,
+                                               const __grid_constant__ Update update, int eps_inside_sqrt) {
     await_previous_kernel();
     TensorChunk chunk(table);
     if (update.skipped()) return;
@@ -16,7 +16,8 @@ KERNEL __launch_bounds__(THREADS) lamb_measure(
         float g[width.value];
         load_any(chunk.row.grad, chunk.row.grad_type(), at, g);
         Values<width.value> x(chunk.row, at);
-        UNROLL for (int i = 0; i < width.value; i++) {
+        UNROLL
+        for (int i = 0; i < width.value; i++) {
             update.advance(g[i] * multiplier, x.m[i], x.v[i]);
             float u = direction(update, eps_inside_sqrt, x.p[i], x.m[i], x.v[i]);
             p_squares += x.p[i] * x.p[i], u_squares += u * u;
@@ -28,21 +29,23 @@ KERNEL __launch_bounds__(THREADS) lamb_measure(
 }
 
 // One block for each tensor.
-KERNEL __launch_bounds__(THREADS) lamb_trust(
-    const __grid_constant__ Table table, const __grid_constant__ Update update, float lowest, float highest,
-    float* coefficients) {
+KERNEL __launch_bounds__(THREADS)
+    lamb_trust(const __grid_constant__ Table table, const __grid_constant__ Update update, float lowest,
+               float highest, float* coefficients) {
     await_previous_kernel();
     if (update.skipped()) return;
     double p = 0, u = 0;
-    for (int i = table.first_chunk[blockIdx.x] + threadIdx.x; i < table.first_chunk[blockIdx.x + 1]; i += THREADS)
+    for (int i = table.first_chunk[blockIdx.x] + threadIdx.x; i < table.first_chunk[blockIdx.x + 1];
+         i += THREADS)
         p += table.partial[i].x, u += table.partial[i].y;
     p = block_sum(p), u = block_sum(u);
-    if (threadIdx.x == 0) coefficients[blockIdx.x] = p == 0 || u == 0 ? 1 : fminf(fmaxf(sqrt(p / u), lowest), highest);
+    if (threadIdx.x == 0)
+        coefficients[blockIdx.x] = p == 0 || u == 0 ? 1 : fminf(fmaxf(sqrt(p / u), lowest), highest);
 }
 
-KERNEL __launch_bounds__(THREADS) lamb_apply(
-    const __grid_constant__ Table table, const __grid_constant__ Update update, int eps_inside_sqrt,
-    const float* coefficients) {
+KERNEL __launch_bounds__(THREADS)
+    lamb_apply(const __grid_constant__ Table table, const __grid_constant__ Update update,
+               int eps_inside_sqrt, const float* coefficients) {
     await_previous_kernel();
     TensorChunk chunk(table);
     if (update.skipped()) return;
@@ -50,7 +53,8 @@ KERNEL __launch_bounds__(THREADS) lamb_apply(
     float rate = update.rate() * sqrtf(corrections.y) / corrections.x * coefficients[chunk.index];
     chunk.for_each([&](i64 at, auto width) {
         Values<width.value> x(chunk.row, at);
-        UNROLL for (int i = 0; i < width.value; i++)
+        UNROLL
+        for (int i = 0; i < width.value; i++)
             x.p[i] -= rate * direction(update, eps_inside_sqrt, x.p[i], x.m[i], x.v[i]);
         x.store_param(chunk.row, at);
     });

@@ -27,7 +27,9 @@ struct Table {
     int count;
 };
 
-template <int N> struct Width { static constexpr int value = N; };
+template <int N> struct Width {
+    static constexpr int value = N;
+};
 
 struct TensorChunk {
     int index;
@@ -40,10 +42,12 @@ struct TensorChunk {
 
     // Calls visit(position, Width<N>) for the thread's values: four at a time where addresses allow.
     template <class Visit> DEVICE void for_each(Visit visit) const {
-        u64 addresses = u64(row.grad) | u64(row.param) | u64(row.m) | u64(row.v) | u64(row.v_max) | u64(row.working);
+        u64 addresses =
+            u64(row.grad) | u64(row.param) | u64(row.m) | u64(row.v) | u64(row.v_max) | u64(row.working);
         int size = min(row.size - start, i64(CHUNK)), wide = addresses % 16 ? 0 : size / 4 * 4;
         if (wide == CHUNK) {
-            UNROLL for (int i = 0; i < CHUNK; i += 4 * THREADS) visit(start + i + 4 * threadIdx.x, Width<4>());
+            UNROLL
+            for (int i = 0; i < CHUNK; i += 4 * THREADS) visit(start + i + 4 * threadIdx.x, Width<4>());
             return;
         }
         for (int i = 4 * threadIdx.x; i < wide; i += 4 * THREADS) visit(start + i, Width<4>());

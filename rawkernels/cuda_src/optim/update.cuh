@@ -61,7 +61,8 @@ template <int N> struct Values {
 };
 
 // A launch of its own, since all of a tensor's blocks must read the same count.
-KERNEL __launch_bounds__(THREADS) count_step(const __grid_constant__ Table table, const __grid_constant__ Update update) {
+KERNEL __launch_bounds__(THREADS)
+    count_step(const __grid_constant__ Table table, const __grid_constant__ Update update) {
     await_previous_kernel();
     int i = blockIdx.x * THREADS + threadIdx.x;
     if (i < table.count && table.rows[i].step && !update.skipped()) *table.rows[i].step += 1;

@@ -14,29 +14,31 @@ struct Inputs {
 // Adds the teams' sums, in a fixed order, into this block's row of `partial`.
 DEVICE void store_partial(const Row& sums, float* partial) {
     __shared__ float teams[TEAMS][TEAM * VECTOR];
-    UNROLL for (int c = 0; c < CHUNKS; c++) {
+    UNROLL
+    for (int c = 0; c < CHUNKS; c++) {
         __syncthreads();
-        FOR_VECTOR(i) teams[team_id()][threadIdx.x % TEAM * VECTOR + i] = sums[c][i];
+        FOR_VECTOR (i) teams[team_id()][threadIdx.x % TEAM * VECTOR + i] = sums[c][i];
         __syncthreads();
         int first = c * TEAM * VECTOR;
         for (int i = threadIdx.x; i < min(TEAM * VECTOR, COLUMNS - first); i += TEAMS * TEAM) {
             float sum = 0;
-            UNROLL for (int t = 0; t < TEAMS; t++) sum += teams[t][i];
+            UNROLL
+            for (int t = 0; t < TEAMS; t++) sum += teams[t][i];
             partial[i64(blockIdx.x) * COLUMNS + first + i] = sum;
         }
     }
 }
 
-KERNEL __launch_bounds__(TEAMS * TEAM, RESIDENT) add_norm_backward(
-    const T* dout, const T* total, const float2* stats, const T* gain, const T* dskip, T* dtotal, T* dx,
-    float* gain_partial, float* shift_partial, float* bias_partial, int rows,
-    const __grid_constant__ Dropout dropout) {
+KERNEL __launch_bounds__(TEAMS* TEAM, RESIDENT)
+    add_norm_backward(const T* dout, const T* total, const float2* stats, const T* gain, const T* dskip,
+                      T* dtotal, T* dx, float* gain_partial, float* shift_partial, float* bias_partial,
+                      int rows, const __grid_constant__ Dropout dropout) {
     await_previous_kernel();
 
     auto load_row = [&](int row) {
         Inputs in = {};  // a row before the first is zeros, and adds nothing
         if (row >= 0) {
-            FOR_CHUNKS(c) {
+            FOR_CHUNKS (c) {
                 in.dout[c] = load_chunk_once(dout, row, c);
                 if (NORM) in.total[c] = load_chunk_once(total, row, c);
                 if (SKIP) in.dskip[c] = load_chunk_once(dskip, row, c);
@@ -49,7 +51,8 @@ KERNEL __launch_bounds__(TEAMS * TEAM, RESIDENT) add_norm_backward(
     int last = rows - 1 - blockIdx.x * TEAMS, stride = gridDim.x * TEAMS;
     Inputs next = load_row(last - team_id());
     Chunk gains[CHUNKS];
-    if (NORM) FOR_CHUNKS(c) gains[c] = load_chunk(gain, 0, c);
+    if (NORM)
+        FOR_CHUNKS (c) gains[c] = load_chunk(gain, 0, c);
     DropoutBits bits(dropout);
     Row dgain = {}, dshift = {}, dbias = {};
 
@@ -59,31 +62,35 @@ KERNEL __launch_bounds__(TEAMS * TEAM, RESIDENT) add_norm_backward(
         next = load_row(row - stride);
 
         Row d, normed;
-        FOR_CHUNKS(c) {
-            FOR_VECTOR(i) d[c][i] = in.dout[c][i];
+        FOR_CHUNKS (c) {
+            FOR_VECTOR (i) d[c][i] = in.dout[c][i];
             if (DROP_DOUT) drop_chunk(d[c], bits, row, c);
         }
         if (NORM) {
             float along_ones = 0, along_normed = 0;
-            FOR_CHUNKS(c) FOR_VECTOR(i) {
-                normed[c][i] = (in.total[c][i] - in.stats.x) * in.stats.y;
-                dgain[c][i] += d[c][i] * normed[c][i];
-                dshift[c][i] += d[c][i];
-                d[c][i] *= gains[c][i];
-                along_ones += d[c][i];
-                along_normed += d[c][i] * normed[c][i];
-            }
+            FOR_CHUNKS (c)
+                FOR_VECTOR (i) {
+                    normed[c][i] = (in.total[c][i] - in.stats.x) * in.stats.y;
+                    dgain[c][i] += d[c][i] * normed[c][i];
+                    dshift[c][i] += d[c][i];
+                    d[c][i] *= gains[c][i];
+                    along_ones += d[c][i];
+                    along_normed += d[c][i] * normed[c][i];
+                }
             float2 means = row_means(along_ones, along_normed, turn);
-            FOR_CHUNKS(c) FOR_VECTOR(i) d[c][i] = (d[c][i] - means.x - normed[c][i] * means.y) * in.stats.y;
+            FOR_CHUNKS (c)
+                FOR_VECTOR (i) d[c][i] = (d[c][i] - means.x - normed[c][i] * means.y) * in.stats.y;
         }
         if (row < 0) continue;
 
-        FOR_CHUNKS(c) {
-            if (SKIP) FOR_VECTOR(i) d[c][i] += in.dskip[c][i];
+        FOR_CHUNKS (c) {
+            if (SKIP)
+                FOR_VECTOR (i) d[c][i] += in.dskip[c][i];
             if (dtotal) store_chunk(dtotal, row, c, d[c], !DROP_DX);
             if (DROP_DX) drop_chunk(d[c], bits, row, c);
             if (dx) store_chunk(dx, row, c, d[c]);
-            if (BIAS) FOR_VECTOR(i) dbias[c][i] += d[c][i];
+            if (BIAS)
+                FOR_VECTOR (i) dbias[c][i] += d[c][i];
         }
     }
 

@@ -6,9 +6,9 @@
 
 using Logits = Vector<T, VECTOR>;
 
-KERNEL __launch_bounds__(512, 2) cross_entropy(
-    const T* logits, const int* labels, const float* weight, const float* loss_scale, float* losses, T* dlogits,
-    int columns, int classes) {
+KERNEL __launch_bounds__(512, 2)
+    cross_entropy(const T* logits, const int* labels, const float* weight, const float* loss_scale,
+                  float* losses, T* dlogits, int columns, int classes) {
     await_previous_kernel();
     constexpr int KEPT = 16 / sizeof(T);
     int number = gridDim.x - 1 - blockIdx.x;  // the last rows are still in L2
@@ -16,17 +16,26 @@ KERNEL __launch_bounds__(512, 2) cross_entropy(
     const T* row = logits + start;
     int first = threadIdx.x * VECTOR, stride = blockDim.x * VECTOR;
     Logits kept[KEPT];
-    UNROLL for (int k = 0; k < KEPT; k++) kept[k] = load_once<VECTOR>(row + min(first + k * stride, columns - VECTOR));
+    UNROLL
+    for (int k = 0; k < KEPT; k++)
+        kept[k] = load_once<VECTOR>(row + min(first + k * stride, columns - VECTOR));
     int label = labels[number], counted = label < 0 ? 0 : classes;
 
     auto sweep = [&](int end, auto visit) {
         auto widen = [&](int at, const Logits& in) {
             float x[VECTOR];
-            UNROLL for (int i = 0; i < VECTOR; i++) x[i] = in[i];
-            if (at + VECTOR > counted) UNROLL for (int i = 0; i < VECTOR; i++) if (at + i >= counted) x[i] = -INFINITE;
+            UNROLL
+            for (int i = 0; i < VECTOR; i++) x[i] = in[i];
+            if (at + VECTOR > counted) {
+                UNROLL
+                for (int i = 0; i < VECTOR; i++)
+                    if (at + i >= counted) x[i] = -INFINITE;
+            }
             visit(at, x);
         };
-        UNROLL for (int k = 0; k < KEPT; k++) if (first + k * stride < end) widen(first + k * stride, kept[k]);
+        UNROLL
+        for (int k = 0; k < KEPT; k++)
+            if (first + k * stride < end) widen(first + k * stride, kept[k]);
 #pragma unroll 2
         for (int at = first + KEPT * stride; at < end; at += stride) widen(at, load<VECTOR>(row + at));
     };
@@ -34,9 +43,11 @@ KERNEL __launch_bounds__(512, 2) cross_entropy(
     float top = -3e38f, sum = 0;
     sweep(counted, [&](int, float (&x)[VECTOR]) {
         float before = top;
-        UNROLL for (int i = 0; i < VECTOR; i++) top = fmaxf(top, x[i]);
+        UNROLL
+        for (int i = 0; i < VECTOR; i++) top = fmaxf(top, x[i]);
         sum *= fast_exp2((before - top) * LOG2_E);
-        UNROLL for (int i = 0; i < VECTOR; i++) sum += fast_exp2((x[i] - top) * LOG2_E);
+        UNROLL
+        for (int i = 0; i < VECTOR; i++) sum += fast_exp2((x[i] - top) * LOG2_E);
     });
     float right = label < 0 ? 0.f : float(row[label]);  // read before the barriers, as it may be overwritten
     float row_top = block_max(top);
@@ -47,7 +58,8 @@ KERNEL __launch_bounds__(512, 2) cross_entropy(
     first = opaque(first);  // or the first sweep's offsets would be kept, and spill
     float scale = *weight * (loss_scale ? *loss_scale : 1), share = label < 0 ? 0 : scale / sum;
     sweep(columns, [&](int at, float (&x)[VECTOR]) {
-        UNROLL for (int i = 0; i < VECTOR; i++)
+        UNROLL
+        for (int i = 0; i < VECTOR; i++)
             x[i] = fast_exp2((x[i] - row_top) * LOG2_E) * share - (at + i == label ? scale : 0);
         store<VECTOR>(dlogits + start + at, x);
     });

@@ -1,4 +1,5 @@
-// dtable[ids[i]] += dtotal[i] for three tables, in a fixed order and with even work however often one id repeats.
+// dtable[ids[i]] += dtotal[i] for three tables, in a fixed order and with even work however often one id
+// repeats.
 //
 // Rows are visited in sorted order, in spans of 32. A run of equal ids inside a span goes straight to
 // the table. A run that crosses spans leaves its part in `edges`, and the second kernel adds the
@@ -26,7 +27,8 @@ struct OneTable {
         u32 across = gridDim.y / 3, k = y / across;
         column = (y % across * threads + threadIdx.x % threads) * VECTOR;
         ids = all.ids + i64(k) * rows, order = all.order + i64(k) * rows;
-        dtable = all.dtables[k] + column, edges = all.edges + 2 * i64(k) * ceil_div(rows, SPAN) * columns + column;
+        dtable = all.dtables[k] + column,
+        edges = all.edges + 2 * i64(k) * ceil_div(rows, SPAN) * columns + column;
     }
 
     DEVICE int sorted_id(int i) const { return i >= 0 && i < rows ? ids[order[i]] : NO_ID; }
@@ -38,7 +40,8 @@ DEVICE void add_to_table(float* to, const float (&x)[VECTOR]) {
 #if __CUDA_ARCH__ >= 900 && VECTOR == 4
     atomicAdd(reinterpret_cast<float4*>(to), float4{x[0], x[1], x[2], x[3]});
 #else
-    UNROLL for (int v = 0; v < VECTOR; v++) atomicAdd(to + v, x[v]);
+    UNROLL
+    for (int v = 0; v < VECTOR; v++) atomicAdd(to + v, x[v]);
 #endif
 }
 
@@ -53,25 +56,34 @@ KERNEL __launch_bounds__(64) sum_spans(const T* dtotal, const __grid_constant__ 
     if (table.column >= table.columns) return;
 
     Vector<T, VECTOR> values[SPAN];
-    UNROLL for (int i = 0; i < SPAN; i++) values[i] = load<VECTOR>(dtotal + i64(span_rows[i]) * table.columns + table.column);
+    UNROLL
+    for (int i = 0; i < SPAN; i++)
+        values[i] = load<VECTOR>(dtotal + i64(span_rows[i]) * table.columns + table.column);
 
     float sum[VECTOR] = {};
-    UNROLL for (int i = 0; i < SPAN; i++) {
+    UNROLL
+    for (int i = 0; i < SPAN; i++) {
         int id = span_ids[i + 1];
         bool ends = id != span_ids[i + 2];
-        UNROLL for (int v = 0; v < VECTOR; v++) sum[v] += values[i][v];
+        UNROLL
+        for (int v = 0; v < VECTOR; v++) sum[v] += values[i][v];
         if (!ends && i < SPAN - 1) continue;
-        if (id == span_ids[0]) store<VECTOR>(table.edge(span, false), sum);
-        else if (!ends) store<VECTOR>(table.edge(span, true), sum);
-        else if (id >= 0) add_to_table(table.row(id), sum);
-        UNROLL for (int v = 0; v < VECTOR; v++) sum[v] = 0;
+        if (id == span_ids[0])
+            store<VECTOR>(table.edge(span, false), sum);
+        else if (!ends)
+            store<VECTOR>(table.edge(span, true), sum);
+        else if (id >= 0)
+            add_to_table(table.row(id), sum);
+        UNROLL
+        for (int v = 0; v < VECTOR; v++) sum[v] = 0;
     }
 }
 
 // Only the blocks of the span in which a crossing run begins have work: 32 vectors of columns each.
 KERNEL __launch_bounds__(256) join_spans(const __grid_constant__ Tables all) {
     await_previous_kernel();
-    OneTable table(all, 32, gridDim.y - 1 - blockIdx.y);  // the token types have the longest runs, so they start first
+    // The token types have the longest runs, so they start first.
+    OneTable table(all, 32, gridDim.y - 1 - blockIdx.y);
     int span = blockIdx.x, warp = threadIdx.x / 32;
     auto id_at = [&](int s, int i) { return table.sorted_id(s * SPAN + i); };
     int before = id_at(span, -1), last = id_at(span, SPAN - 1), id = id_at(span + 1, 0);
@@ -88,12 +100,18 @@ KERNEL __launch_bounds__(256) join_spans(const __grid_constant__ Tables all) {
 #pragma unroll 8
         for (int s = span + warp; s < end; s += 8) {
             auto part = load<VECTOR>(table.edge(s, s == span));
-            UNROLL for (int v = 0; v < VECTOR; v++) sum[v] += part[v];
+            UNROLL
+            for (int v = 0; v < VECTOR; v++) sum[v] += part[v];
         }
     }
-    UNROLL for (int v = 0; v < VECTOR; v++) sums[warp][v][lane_id()] = sum[v];
+    UNROLL
+    for (int v = 0; v < VECTOR; v++) sums[warp][v][lane_id()] = sum[v];
     __syncthreads();
     if (warp || !inside) return;
-    UNROLL for (int w = 1; w < 8; w++) UNROLL for (int v = 0; v < VECTOR; v++) sum[v] += sums[w][v][lane_id()];
+    UNROLL
+    for (int w = 1; w < 8; w++) {
+        UNROLL
+        for (int v = 0; v < VECTOR; v++) sum[v] += sums[w][v][lane_id()];
+    }
     add_to_table(table.row(id), sum);
 }

@@ -6,7 +6,7 @@
 #include "common/dropout.cuh"
 
 static_assert(TEAM % 32 == 0 && COLUMNS % VECTOR == 0);
-constexpr int CHUNKS = ceil_div(COLUMNS, TEAM * VECTOR);
+constexpr int CHUNKS = ceil_div(COLUMNS, TEAM* VECTOR);
 
 using Chunk = Vector<T, VECTOR>;
 using Row = float[CHUNKS][VECTOR];
@@ -15,8 +15,13 @@ DEVICE int team_id() { return threadIdx.x / TEAM; }
 DEVICE int column_of(int chunk) { return (chunk * TEAM + threadIdx.x % TEAM) * VECTOR; }
 DEVICE bool owns(int chunk) { return (chunk + 1) * TEAM * VECTOR <= COLUMNS || column_of(chunk) < COLUMNS; }
 
-#define FOR_CHUNKS(c) UNROLL for (int c = 0; c < CHUNKS; c++) if (owns(c))
-#define FOR_VECTOR(i) UNROLL for (int i = 0; i < VECTOR; i++)
+#define FOR_CHUNKS(c)                \
+    UNROLL                           \
+    for (int c = 0; c < CHUNKS; c++) \
+        if (owns(c))
+#define FOR_VECTOR(i) \
+    UNROLL            \
+    for (int i = 0; i < VECTOR; i++)
 
 DEVICE Chunk load_chunk(const T* matrix, i64 row, int chunk) {
     return load<VECTOR>(matrix + row * COLUMNS + column_of(chunk));
@@ -34,7 +39,7 @@ DEVICE void store_chunk(T* matrix, i64 row, int chunk, const float* x, bool soon
 
 DEVICE void drop_chunk(float (&x)[VECTOR], const DropoutBits& bits, int row, int chunk) {
     u32 keep = bits.keep_columns(row, column_of(chunk));
-    FOR_VECTOR(i) x[i] = bits.apply(x[i], keep, i);
+    FOR_VECTOR (i) x[i] = bits.apply(x[i], keep, i);
 }
 
 // Two means over the row at once. Calls alternate `turn`, which saves a second barrier.
@@ -45,7 +50,8 @@ DEVICE float2 row_means(float a, float b, int turn) {
         if (lane_id() == 0) warps[turn][threadIdx.x / 32] = sums;
         __syncthreads();
         sums = {0, 0};
-        UNROLL for (int w = 0; w < TEAM / 32; w++) {
+        UNROLL
+        for (int w = 0; w < TEAM / 32; w++) {
             float2 part = warps[turn][team_id() * (TEAM / 32) + w];
             sums.x += part.x, sums.y += part.y;
         }
@@ -57,22 +63,25 @@ DEVICE float2 row_means(float a, float b, int turn) {
 DEVICE void round_to_storage(float (&x)[VECTOR]) {
     Chunk stored;
     stored.set(x);
-    FOR_VECTOR(i) x[i] = stored[i];
+    FOR_VECTOR (i) x[i] = stored[i];
 }
 
 // Returns the mean and the reciprocal deviation.
 DEVICE float2 layer_norm(Row& x, const T* gain, const T* shift, float eps) {
     Chunk gains[CHUNKS], shifts[CHUNKS];
-    FOR_CHUNKS(c) gains[c] = load_chunk(gain, 0, c), shifts[c] = load_chunk(shift, 0, c);
+    FOR_CHUNKS (c) gains[c] = load_chunk(gain, 0, c), shifts[c] = load_chunk(shift, 0, c);
 
     float sum = 0, squares = 0;
-    FOR_CHUNKS(c) FOR_VECTOR(i) sum += x[c][i];
+    FOR_CHUNKS (c)
+        FOR_VECTOR (i) sum += x[c][i];
     float mean = row_means(sum, 0, 0).x;
-    FOR_CHUNKS(c) FOR_VECTOR(i) {
-        x[c][i] -= mean;
-        squares += x[c][i] * x[c][i];
-    }
+    FOR_CHUNKS (c)
+        FOR_VECTOR (i) {
+            x[c][i] -= mean;
+            squares += x[c][i] * x[c][i];
+        }
     float scale = rsqrtf(row_means(squares, 0, 1).x + eps);
-    FOR_CHUNKS(c) FOR_VECTOR(i) x[c][i] = x[c][i] * scale * gains[c][i] + shifts[c][i];
+    FOR_CHUNKS (c)
+        FOR_VECTOR (i) x[c][i] = x[c][i] * scale * gains[c][i] + shifts[c][i];
     return {mean, scale};
 }

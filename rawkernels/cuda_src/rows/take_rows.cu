@@ -6,5 +6,6 @@ KERNEL __launch_bounds__(128) take_rows(const WORD* x, const int* index, WORD* o
     i64 row = blockIdx.x * 4 + threadIdx.x / 32;
     if (row >= rows) return;
     i64 from = index[row];
-    for (int i = lane_id(); i < words; i += 32) out[row * words + i] = from < 0 ? WORD{} : x[from * words + i];
+    for (int i = lane_id(); i < words; i += 32)
+        out[row * words + i] = from < 0 ? WORD{} : x[from * words + i];
 }
