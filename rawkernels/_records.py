@@ -12,7 +12,7 @@ from ._dtypes import DType
 #: `size`, `dtype` (a NumPy dtype), `reshape` and slices of the first axis.
 Array: TypeAlias = Any
 
-Activation: TypeAlias = Literal["gelu_tanh", "gelu_erf", "tanh"]
+Activation: TypeAlias = Literal["gelu_tanh", "gelu_erf", "tanh", "relu"]
 
 #: Rows of a prepared mask are padded with -inf to a multiple of this, so that tiles need no bounds.
 MASK_PADDING = 128

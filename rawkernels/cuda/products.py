@@ -21,7 +21,7 @@ _LOCK_SECONDS = 10
 _SIZE, _TYPE = r"([1-9]\d*)", "(float32|float16|bfloat16)"
 _NAME = re.compile(
     rf"(forward|grad_input|grad_weight) {_SIZE}x{_SIZE}x{_SIZE} {_TYPE}(?:>{_TYPE})?"
-    "( bias)?( add)?(?: (gelu_tanh|gelu_erf|tanh))?( extra)?( dropout)?( norm)?"
+    "( bias)?( add)?(?: (gelu_tanh|gelu_erf|tanh|relu))?( extra)?( dropout)?( norm)?"
 )
 
 

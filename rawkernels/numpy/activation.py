@@ -1,4 +1,4 @@
-"""GELU in both forms, and tanh."""
+"""GELU in both forms, tanh and ReLU."""
 
 import math
 
@@ -24,11 +24,19 @@ def _gate(x: Values, activation: Activation) -> Values:
 
 
 def activate(x: Values, activation: Activation) -> Values:
-    result: Values = np.tanh(x) if activation == "tanh" else x * _gate(x, activation)
+    result: Values
+    if activation == "relu":
+        result = np.maximum(x, 0)
+    elif activation == "tanh":
+        result = np.tanh(x)
+    else:
+        result = x * _gate(x, activation)
     return result
 
 
 def _value_and_slope(x: Values, activation: Activation) -> tuple[Values, Values]:
+    if activation == "relu":
+        return np.maximum(x, 0), np.logical_not(x <= 0).astype(x.dtype)  # as PyTorch, at 0 and at NaN
     if activation == "tanh":
         value = np.tanh(x)
         return value, 1 - value * value

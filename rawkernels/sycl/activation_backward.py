@@ -5,7 +5,7 @@ from .block import Block, Scratch
 from .column_sum import finish, partial_sums
 
 #: An activation's position is its code in kernels.
-ACTIVATIONS = (None, "gelu_tanh", "gelu_erf", "tanh")
+ACTIVATIONS = (None, "gelu_tanh", "gelu_erf", "tanh", "relu")
 
 
 def activation_backward(

@@ -1,10 +1,10 @@
-// The activations and their slopes, from one exponential and one division each.
+// The activations and their slopes, from one exponential and one division at most.
 #pragma once
 
 #include "vectors.hpp"
 
 // In the order of ACTIVATIONS in sycl/activation_backward.py.
-enum Activation : Index { IDENTITY, GELU_TANH, GELU_ERF, TANH };
+enum Activation : Index { IDENTITY, GELU_TANH, GELU_ERF, TANH, RELU };
 
 struct Activated {
     Floats value, slope;
@@ -38,9 +38,15 @@ INLINE Activated hyperbolic_tangent(Floats x) {
     return {square < 0.03f ? near : (x < 0.0f ? -far : far), 4.0f * e * r * r};
 }
 
+INLINE Activated relu(Floats x) {
+    Ints passes = ~(x <= 0.0f);  // NaN stays NaN
+    return {where(passes, x), where(passes, 1.0f)};
+}
+
 INLINE Activated activate(Activation activation, Floats x) {
     if (activation == GELU_TANH) return gelu_tanh(x);
     if (activation == GELU_ERF) return gelu_erf(x);
     if (activation == TANH) return hyperbolic_tangent(x);
+    if (activation == RELU) return relu(x);
     return {x, 1.0f};
 }

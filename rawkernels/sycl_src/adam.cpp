@@ -14,9 +14,10 @@ KERNEL adam(Table table, Update update, Index decoupled) {
     float factor = update.gradient_factor(), rate = update.rate();
     float step_size = rate / update.correction(update.beta1, chunk.row);
     float v_scale = 1.0f / sycl::sqrt(update.correction(update.beta2, chunk.row));
-    float penalty = decoupled ? 0.0f : update.weight_decay, decay = decoupled ? rate * update.weight_decay : 0.0f;
+    float penalty = decoupled ? 0.0f : update.weight_decay,
+          decay = decoupled ? rate * update.weight_decay : 0.0f;
 
-    auto step = [&](const Chunk &chunk, Index at, Index n) __attribute__((always_inline)) {
+    auto step = [&](const Chunk& chunk, Index at, Index n) __attribute__((always_inline)) {
         Floats p = chunk.param().load(at, n), g = chunk.grad().load(at, n) * factor + penalty * p;
         Floats m = update.beta1.blend(chunk.m().load(at, n), g);
         Floats v = update.beta2.blend(chunk.v().load(at, n), g * g);
@@ -26,12 +27,13 @@ KERNEL adam(Table table, Update update, Index decoupled) {
     };
 
     // The usual case gets a loop of its own, from which the compiler drops every test of type and length.
-    TensorRow &row = chunk.row;
+    TensorRow& row = chunk.row;
     Index done = 0;
     if (!(row.grad_type | row.param_type | row.moment_type | row.v_max | row.working)) {
         Chunk plain{0, 0, 0, {row.grad, row.param, row.m, row.v}};
         done = chunk.count / WIDTH * WIDTH;
         for (Index i : my_vectors(done)) step(plain, chunk.first + i, WIDTH);
     }
-    for (Index i : my_vectors(chunk.count - done)) step(chunk, chunk.first + done + i, chunk.count - done - i);
+    for (Index i : my_vectors(chunk.count - done))
+        step(chunk, chunk.first + done + i, chunk.count - done - i);
 }

@@ -1,8 +1,8 @@
 // Bias, dropout, residual and LayerNorm in one trip through memory.
 #include "norm.hpp"
 
-KERNEL add_norm(Rows rows, Tensor x, Tensor bias, Dropout dropout, Tensor residual, Tensor total,
-                Tensor gain, Tensor shift, float eps, Tensor out, Tensor stats) {
+KERNEL add_norm(Rows rows, Tensor x, Tensor bias, Dropout dropout, Tensor residual, Tensor total, Tensor gain,
+                Tensor shift, float eps, Tensor out, Tensor stats) {
     Tensor kept = total ? total : out;  // holds the rounded sum for the norm's passes
     for (Index row : rows.of_team()) {
         RowDropout drop{dropout, row};

@@ -18,7 +18,7 @@ struct RunningSoftmax {
     }
 
     // Turns scores into weights, not yet divided by their sum.
-    INLINE void add(Tile scores, const Head &head, Span queries, Span keys, ScoreDropout drop) const {
+    INLINE void add(Tile scores, const Head& head, Span queries, Span keys, ScoreDropout drop) const {
         for_vectors(PARTS, queries.padded(), [&](int part, int q) {
             Floats highest = -INFINITE;
             for (int k = part; k < keys.count; k += PARTS) {
@@ -31,7 +31,8 @@ struct RunningSoftmax {
         team_barrier();
         for_vectors(PARTS, queries.padded(), [&](int part, int q) {
             Floats before = read(top.at(part, q)), highest = before;
-            for (int other = 0; other < PARTS; ++other) highest = larger(highest, read(tile_top.at(other, q)));
+            for (int other = 0; other < PARTS; ++other)
+                highest = larger(highest, read(tile_top.at(other, q)));
             Floats base = where(highest > -INFINITE, highest);  // with no key so far, every weight is 0
             Floats factor = exponential(before - base), total = 0.0f;
             for (int k = part; k < keys.count; k += PARTS) {
@@ -47,7 +48,7 @@ struct RunningSoftmax {
 
     // Stores the log of each sum, and leaves in `decay` what turns weighted sums into means.
     // A query that saw no key gets +inf, from which backward finds weights of 0.
-    INLINE void finish(Span queries, float scale, float *lse) const {
+    INLINE void finish(Span queries, float scale, float* lse) const {
         for (int q : my_items(queries.count)) {
             float total = 0.0f;
             for (int part = 0; part < PARTS; ++part) total += *sum.at(part, q);
@@ -61,7 +62,8 @@ KERNEL attention(Attention spec, Dropout dropout, Tensor out, Tensor qkv, Tensor
                  LocalMemory local) {
     int tile = spec.tile, size = spec.head_size, padded = spec.padded_size();
     TileMemory memory(&local[0], spill, spec.floats);
-    Tile q_transposed = memory.take(padded, tile), rows = memory.take(tile, padded);  // q, then k and v in turn
+    Tile q_transposed = memory.take(padded, tile),
+         rows = memory.take(tile, padded);  // q, then k and v in turn
     Tile result = memory.take(tile, padded), scores = memory.take(tile, tile);
     RunningSoftmax softmax{memory.take(PARTS, tile), memory.take(PARTS, tile), memory.take(PARTS, tile),
                            memory.take(1, tile)};
@@ -100,9 +102,8 @@ KERNEL attention(Attention spec, Dropout dropout, Tensor out, Tensor qkv, Tensor
         softmax.finish(queries, drop.scale(), lse.as<float>() + head.place(queries.first));
         team_barrier();
         HeadRows to = head.rows(out, queries);
-        for_vectors(queries.count, size, [&](int q, int c) {
-            to.store(q, c, read(result.at(q, c)) * *softmax.decay.at(0, q));
-        });
+        for_vectors(queries.count, size,
+                    [&](int q, int c) { to.store(q, c, read(result.at(q, c)) * *softmax.decay.at(0, q)); });
         team_barrier();
     }
 }

@@ -31,19 +31,21 @@ enum Part { QUERY, KEY, VALUE };
 
 // One head of one sequence.
 struct Head {
-    const Attention &spec;
+    const Attention& spec;
     Index sequence, number, first_token;
     int length;
 
-    INLINE Head(const Attention &spec, Index index)
+    INLINE Head(const Attention& spec, Index index)
         : spec(spec), sequence(index / spec.heads), number(index % spec.heads) {
-        const int *offsets = pointer_to<int>(spec.offsets);
+        const int* offsets = pointer_to<int>(spec.offsets);
         first_token = offsets[sequence];
         length = offsets[sequence + 1] - first_token;
     }
 
     INLINE Span span(int first) const { return {first, least<int>(spec.tile, length - first)}; }
-    INLINE int visible_keys(Span queries) const { return spec.causal ? queries.first + queries.count : length; }
+    INLINE int visible_keys(Span queries) const {
+        return spec.causal ? queries.first + queries.count : length;
+    }
 
     // Where a token is in an array of [heads, tokens].
     INLINE Index place(int position) const { return number * spec.tokens + first_token + position; }
@@ -57,7 +59,7 @@ struct Head {
     // The scores of `key` for the queries from `query` on, with the masks applied.
     INLINE Floats masked(Floats scores, int key, int query) const {
         if (spec.mask) {
-            const float *column = pointer_to<float>(spec.mask) + sequence * spec.mask_batch_stride +
+            const float* column = pointer_to<float>(spec.mask) + sequence * spec.mask_batch_stride +
                                   number * spec.mask_head_stride + key;
             Floats mask = *column;
             if (spec.mask_query_stride)
@@ -70,7 +72,7 @@ struct Head {
         return scores;
     }
 
-  private:
+private:
     INLINE HeadRows rows(Tensor x, Span span, int parts, int part) const {
         Index hidden = spec.heads * spec.head_size;
         Index start = ((first_token + span.first) * parts + part) * hidden + number * spec.head_size;
@@ -84,19 +86,19 @@ struct ScoreDropout {
     Tile words;  // [4, queries]
 
     // Call for each tile of keys in turn, with a barrier before the bits are used.
-    INLINE void draw(const Head &head, Span queries, Span keys) const {
+    INLINE void draw(const Head& head, Span queries, Span keys) const {
         if (!dropout || keys.first % 128) return;
         for_vectors(4, queries.padded(), [&](int i, int q) {
             Words rows = same_bits<Words>(lane_numbers()) + Word(head.first_token + queries.first + q);
             Word word = (head.number << 16) + keys.first / 32 + i;
-            write((Word *)words.at(i, q), dropout.keep_words(rows, word));
+            write((Word*)words.at(i, q), dropout.keep_words(rows, word));
         });
     }
 
     // Zeroes what is dropped, and does not scale the rest. `key` counts from the sequence's start.
     INLINE Floats operator()(Floats x, unsigned key, int q) const {
         if (!dropout) return x;
-        Words bits = read((const Word *)words.at(key / 2 % 4, q));
+        Words bits = read((const Word*)words.at(key / 2 % 4, q));
         return where(same_bits<Ints>(bits << (31 - key % 2 * 16 - key / 8 % 16)) >> 31, x);
     }
 

@@ -17,12 +17,14 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
     for (Index task : team_tasks(spec.sequences * spec.heads)) {
         Head head(spec, task);
         auto gradient = [&](Part part, int position) {
-            return Tile{sums.as<float>() + (part * spec.heads * spec.tokens + head.place(position)) * padded, padded};
+            return Tile{sums.as<float>() + (part * spec.heads * spec.tokens + head.place(position)) * padded,
+                        padded};
         };
         auto store = [&](Part part, Span span, float scale) {
             Tile from = gradient(part, span.first);
             HeadRows to = head.rows(dqkv, part, span);
-            for_vectors(span.count, size, [&](int row, int c) { to.store(row, c, read(from.at(row, c)) * scale); });
+            for_vectors(span.count, size,
+                        [&](int row, int c) { to.store(row, c, read(from.at(row, c)) * scale); });
         };
 
         for (int first_query = 0; first_query < head.length; first_query += tile) {
@@ -38,7 +40,8 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
                 if (i < queries.count)
                     for (int c = 0; c < size; c += WIDTH) dot += read(dy.at(i, c)) * y.load(i, c);
                 *mean_slope.at(0, i) = sum_lanes(dot);
-                *log_sum.at(0, i) = i < queries.count ? lse.as<float>()[head.place(first_query + i)] : INFINITE;
+                *log_sum.at(0, i) =
+                    i < queries.count ? lse.as<float>()[head.place(first_query + i)] : INFINITE;
             }
 
             for (int first_key = 0; first_key < head.visible_keys(queries); first_key += tile) {
@@ -55,14 +58,16 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
                     Floats weight = exponential(score - read(log_sum.at(0, i)));
                     Floats kept = drop(weight * drop.scale(), first_key + j, i);
                     write(weights.at(j, i), kept);
-                    write(dscores.at(j, i), kept * read(dscores.at(j, i)) - weight * read(mean_slope.at(0, i)));
+                    write(dscores.at(j, i),
+                          kept * read(dscores.at(j, i)) - weight * read(mean_slope.at(0, i)));
                 });
                 team_barrier();
                 bool met = first_query > (spec.causal ? first_key : 0);  // earlier queries saw these keys
-                multiply<PLAIN>(gradient(VALUE, first_key), weights, dy, keys.count, padded, queries.count, met);
+                multiply<PLAIN>(gradient(VALUE, first_key), weights, dy, keys.count, padded, queries.count,
+                                met);
                 multiply<PLAIN>(gradient(KEY, first_key), dscores, q, keys.count, padded, queries.count, met);
-                multiply<TRANSPOSED>(gradient(QUERY, first_query), dscores, k, queries.count, padded, keys.count,
-                                     first_key > 0);
+                multiply<TRANSPOSED>(gradient(QUERY, first_query), dscores, k, queries.count, padded,
+                                     keys.count, first_key > 0);
                 team_barrier();
             }
             store(QUERY, queries, spec.scale());

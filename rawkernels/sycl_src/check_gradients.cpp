@@ -18,10 +18,11 @@ KERNEL square_gradients(Table table, Tensor state) {
 }
 
 // One team. A `window` of 0 leaves the loss scale alone.
-KERNEL check_gradients(Table table, Tensor state, float max_norm, Index window, Index hysteresis, float minimum) {
+KERNEL check_gradients(Table table, Tensor state, float max_norm, Index window, Index hysteresis,
+                       float minimum) {
     float norm = sycl::sqrt(sum_floats(table.sums(), 0, table.chunks));
     if (lane() != 0) return;
-    GradientState &s = *state.as<GradientState>();
+    GradientState& s = *state.as<GradientState>();
     s.grad_norm = norm;
     s.skip = !sycl::isfinite(norm);
     s.skipped_steps += s.skip;

@@ -4,7 +4,8 @@
 KERNEL column_sum(Rows rows, Tensor x, Tensor partial_sums) {
     PartialSums sums(partial_sums, rows.columns);
     for (Index row : rows.of_team())
-        for (Index c : my_vectors(rows.columns)) sums.add(c, x.load(row * rows.columns + c, rows.columns - c));
+        for (Index c : my_vectors(rows.columns))
+            sums.add(c, x.load(row * rows.columns + c, rows.columns - c));
 }
 
 // Each team takes `span` columns of the `count` rows of partial sums.

@@ -7,7 +7,9 @@ KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Ten
     for (Index row : rows.of_team()) {
         Index start = row * rows.columns, label = labels.as<int>()[row];
         Index scored = label < 0 ? 0 : classes;
-        auto load = [&](Index c) { return first_lanes(logits.load(start + c, scored - c), scored - c, -INFINITE); };
+        auto load = [&](Index c) {
+            return first_lanes(logits.load(start + c, scored - c), scored - c, -INFINITE);
+        };
 
         Floats tops = -INFINITE, sums = 0.0f;
         for (Index c : my_vectors(scored)) tops = larger(tops, load(c));
@@ -15,7 +17,8 @@ KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Ten
         for (Index c : my_vectors(scored)) sums += exponential(load(c) - top);
         float sum = team_sum(sum_lanes(sums));
         if (lane() == 0)
-            row_losses.as<float>()[row] = scored ? sycl::log(sum) + (top - logits.load(start + label, 1)[0]) : 0.0f;
+            row_losses.as<float>()[row] =
+                scored ? sycl::log(sum) + (top - logits.load(start + label, 1)[0]) : 0.0f;
         if (!dlogits) continue;
 
         team_barrier();  // `dlogits` may be `logits`

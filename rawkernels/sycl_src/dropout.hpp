@@ -22,7 +22,7 @@ template <class W> struct Philox {
         Philox x = *this;
 #pragma unroll
         for (Word i = first_round; i < last_round; ++i) {
-            auto &s = x.state;
+            auto& s = x.state;
             x = {{high_product(s[2], MULTIPLIER1) ^ s[1] ^ i * KEY_STEP0, s[2] * MULTIPLIER1,
                   high_product(s[0], MULTIPLIER0) ^ s[3] ^ i * KEY_STEP1, s[0] * MULTIPLIER0}};
         }
@@ -39,7 +39,7 @@ struct Dropout {
 
     // A set bit keeps its value. `row` is one row or a vector of them.
     template <class W> INLINE W keep_words(W row, Word word) const {
-        const Word *seed = pointer_to<Word>(key);
+        const Word* seed = pointer_to<Word>(key);
         Philox<W> high = Philox<W>{{W(word), row, W(seed[0] + site), W(seed[1])}}.after(0, 7);
         Philox<W> low = high.after(7, 9);
         W drop = all_if_below((high.state[0] ^ low.state[3]) * Philox<W>::KEY_STEP0, threshold << 8);

@@ -6,7 +6,7 @@ KERNEL embed(Rows rows, Tensor ids, Tensor first, Tensor second, Tensor third, T
     Tensor kept = total ? total : out;
     Index columns = rows.columns;
     for (Index row : rows.of_team()) {
-        const int *id = ids.as<int>() + row;
+        const int* id = ids.as<int>() + row;
         Index a = id[0] * columns, b = id[rows.count] * columns, d = id[2 * rows.count] * columns;
         Floats sum = 0.0f;
         for (Index c : my_vectors(columns)) {

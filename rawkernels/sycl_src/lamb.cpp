@@ -2,7 +2,7 @@
 // The direction is made again from the stored moments, which is cheaper than keeping it.
 #include "update.hpp"
 
-INLINE Floats direction(const Update &update, bool eps_inside_sqrt, Floats p, Floats m, Floats v) {
+INLINE Floats direction(const Update& update, bool eps_inside_sqrt, Floats p, Floats m, Floats v) {
     Floats denominator = eps_inside_sqrt ? square_root(v + update.eps) : square_root(v) + update.eps;
     return m / denominator + update.weight_decay * p;
 }

@@ -2,17 +2,18 @@
 #include "activation.hpp"
 #include "tensor.hpp"
 
-// pre = product + bias + add;  out = activation(pre). An output may be `product` or `add`.
-KERNEL finish_linear(Rows rows, Tensor product, Tensor bias, Tensor add, Activation activation, Tensor pre,
-                     Tensor out) {
+// preactivation = product + bias + add;  out = activation(preactivation). An output may be `product` or
+// `add`.
+KERNEL finish_linear(Rows rows, Tensor product, Tensor bias, Tensor add, Activation activation,
+                     Tensor preactivation, Tensor out) {
     for (Index row : rows.of_team())
         for (Index c : my_vectors(rows.columns)) {
             Index at = row * rows.columns + c, n = rows.columns - c;
             Floats value = product.load(at, n);
             if (bias) value += bias.load(c, n);
             if (add) value += add.load(at, n);
-            if (pre) pre.store(at, n, value);
-            // Backward rebuilds the activation from the rounded `pre`, and must get the same.
+            if (preactivation) preactivation.store(at, n, value);
+            // Backward rebuilds the activation from the rounded `preactivation`, and must get the same.
             out.store(at, n, activate(activation, out.rounded(value)).value);
         }
 }

@@ -7,19 +7,30 @@ INLINE bool is_float(Type type) { return type <= FLOAT64; }
 
 INLINE std::uint64_t load_bits(Tensor x) {
     switch (item_size(x.type)) {
-        case 1: return *x.as<std::uint8_t>();
-        case 2: return *x.as<std::uint16_t>();
-        case 4: return *x.as<std::uint32_t>();
-        default: return *x.as<std::uint64_t>();
+        case 1:
+            return *x.as<std::uint8_t>();
+        case 2:
+            return *x.as<std::uint16_t>();
+        case 4:
+            return *x.as<std::uint32_t>();
+        default:
+            return *x.as<std::uint64_t>();
     }
 }
 
 INLINE void store_bits(Tensor x, std::uint64_t bits) {
     switch (item_size(x.type)) {
-        case 1: *x.as<std::uint8_t>() = bits; break;
-        case 2: *x.as<std::uint16_t>() = bits; break;
-        case 4: *x.as<std::uint32_t>() = bits; break;
-        default: *x.as<std::uint64_t>() = bits;
+        case 1:
+            *x.as<std::uint8_t>() = bits;
+            break;
+        case 2:
+            *x.as<std::uint16_t>() = bits;
+            break;
+        case 4:
+            *x.as<std::uint32_t>() = bits;
+            break;
+        default:
+            *x.as<std::uint64_t>() = bits;
     }
 }
 

@@ -31,10 +31,10 @@ struct Table {
     std::uint64_t rows_address, starts_address, sums_address;
     Index tensors, chunks, chunk_size;
 
-    INLINE const TensorRow *rows() const { return pointer_to<TensorRow>(rows_address); }
+    INLINE const TensorRow* rows() const { return pointer_to<TensorRow>(rows_address); }
 
     // Each tensor's first chunk, and then the number of chunks.
-    INLINE const Index *starts() const { return pointer_to<Index>(starts_address); }
+    INLINE const Index* starts() const { return pointer_to<Index>(starts_address); }
 
     // Room for two sums for each chunk, as [2, chunks].
     INLINE Tensor sums() const { return {sums_address, FLOAT32}; }
@@ -48,8 +48,10 @@ struct Table {
         Index low = 0, high = tensors;
         while (high - low > 1) {
             Index middle = (low + high) / 2;
-            if (starts()[middle] <= team_index()) low = middle;
-            else high = middle;
+            if (starts()[middle] <= team_index())
+                low = middle;
+            else
+                high = middle;
         }
         Index first = (team_index() - starts()[low]) * chunk_size;
         return {low, first, least(chunk_size, rows()[low].size - first), rows()[low]};

@@ -18,7 +18,7 @@ using Index = std::int64_t;  // also the type of every whole-number argument
 
 #if FOR_GPU
 #define KERNEL KERNEL_1D void
-#define SHARED INLINE  // inlined, so that the compiler knows which memory each pointer is in
+#define SHARED INLINE     // inlined, so that the compiler knows which memory each pointer is in
 constexpr int WIDTH = 4;  // values in a work-item's vector
 
 INLINE auto team() { return oneapi::this_work_item::get_work_group<1>(); }

@@ -8,7 +8,19 @@
 
 // In the order of TYPES in sycl/arrays.py.
 enum Type : Index {
-    FLOAT32, FLOAT16, BFLOAT16, FLOAT64, BOOL, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64
+    FLOAT32,
+    FLOAT16,
+    BFLOAT16,
+    FLOAT64,
+    BOOL,
+    INT8,
+    UINT8,
+    INT16,
+    UINT16,
+    INT32,
+    UINT32,
+    INT64,
+    UINT64
 };
 
 INLINE int item_size(Type type) {
@@ -17,19 +29,19 @@ INLINE int item_size(Type type) {
     return type >= BOOL && type <= UINT8 ? 1 : 2;
 }
 
-template <class T> INLINE T *pointer_to(std::uint64_t address) {
-    return (__attribute__((opencl_global)) T *)address;
+template <class T> INLINE T* pointer_to(std::uint64_t address) {
+    return (__attribute__((opencl_global)) T*)address;
 }
 
 // Whole vectors at addresses that are aligned only as their elements are.
 template <class T> struct __attribute__((packed, aligned(sizeof(T)), may_alias)) Unaligned {
     Vector<T> value;
 };
-template <class T> INLINE Vector<T> read(const T *from) { return ((const Unaligned<T> *)from)->value; }
-template <class T> INLINE void write(T *to, Vector<T> x) { ((Unaligned<T> *)to)->value = x; }
+template <class T> INLINE Vector<T> read(const T* from) { return ((const Unaligned<T>*)from)->value; }
+template <class T> INLINE void write(T* to, Vector<T> x) { ((Unaligned<T>*)to)->value = x; }
 
 // The first `count` lanes, for a count below WIDTH.
-template <class T> SHARED Vector<T> read_part(const T *from, Index count) {
+template <class T> SHARED Vector<T> read_part(const T* from, Index count) {
     Vector<T> x = 0;
 #pragma unroll
     for (int i = 0; i < WIDTH - 1; ++i)
@@ -37,7 +49,7 @@ template <class T> SHARED Vector<T> read_part(const T *from, Index count) {
     return x;
 }
 
-template <class T> SHARED void write_part(T *to, Index count, Vector<T> x) {
+template <class T> SHARED void write_part(T* to, Index count, Vector<T> x) {
 #pragma unroll
     for (int i = 0; i < WIDTH - 1; ++i)
         if (i < count) to[i] = x[i];
@@ -57,7 +69,7 @@ struct Tensor {
     Type type;
 
     INLINE explicit operator bool() const { return address != 0; }
-    template <class T> INLINE T *as() const { return pointer_to<T>(address); }
+    template <class T> INLINE T* as() const { return pointer_to<T>(address); }
 
     // The rest is for the three types that kernels compute in. `count` is how many values are left
     // from `at` on: a load gives zeros past them, and a store leaves that memory alone.
@@ -70,9 +82,10 @@ struct Tensor {
 
     INLINE void store(Index at, Index count, Floats x) const {
         if (type == FLOAT32) return store_raw<float>(at, count, x);
-        store_raw<std::uint16_t>(
-            at, count,
-            type == BFLOAT16 ? to_bfloat16(x) : same_bits<Vector<std::uint16_t>>(convert<Vector<_Float16>>(x)));
+        store_raw<std::uint16_t>(at, count,
+                                 type == BFLOAT16
+                                     ? to_bfloat16(x)
+                                     : same_bits<Vector<std::uint16_t>>(convert<Vector<_Float16>>(x)));
     }
 
     INLINE void add(Index at, Index count, Floats x) const { store(at, count, load(at, count) + x); }
@@ -80,17 +93,20 @@ struct Tensor {
     // What `load` would give after `store`.
     INLINE Floats rounded(Floats x) const {
         if (type == FLOAT32) return x;
-        return type == BFLOAT16 ? from_bfloat16(to_bfloat16(x)) : convert<Floats>(convert<Vector<_Float16>>(x));
+        return type == BFLOAT16 ? from_bfloat16(to_bfloat16(x))
+                                : convert<Floats>(convert<Vector<_Float16>>(x));
     }
 
-  private:
+private:
     template <class T> INLINE Vector<T> load_raw(Index at, Index count) const {
         return __builtin_expect(count >= WIDTH, true) ? read(as<T>() + at) : read_part(as<T>() + at, count);
     }
 
     template <class T> INLINE void store_raw(Index at, Index count, Vector<T> x) const {
-        if (__builtin_expect(count >= WIDTH, true)) write(as<T>() + at, x);
-        else write_part(as<T>() + at, count, x);
+        if (__builtin_expect(count >= WIDTH, true))
+            write(as<T>() + at, x);
+        else
+            write_part(as<T>() + at, count, x);
     }
 };
 

@@ -12,10 +12,10 @@ constexpr int PADDING = 16;
 static_assert(PADDING % BLOCK_COLUMNS == 0);
 
 struct Tile {
-    float *values;
+    float* values;
     int pitch;
 
-    INLINE float *at(int row, int column) const { return values + Index(row) * pitch + column; }
+    INLINE float* at(int row, int column) const { return values + Index(row) * pitch + column; }
 };
 
 #ifndef TILES_IN_SCRATCH
@@ -24,9 +24,9 @@ struct Tile {
 
 // Hands out consecutive parts of a team's memory: local memory, or else the team's share of `spill`.
 struct TileMemory {
-    float *next;
+    float* next;
 
-    INLINE TileMemory(float *local, Tensor spill, Index floats)
+    INLINE TileMemory(float* local, Tensor spill, Index floats)
         : next(TILES_IN_SCRATCH ? spill.as<float>() + team_index() * floats : local) {}
 
     INLINE Tile take(int rows, int columns) {
@@ -63,7 +63,8 @@ struct HeadRows {
 
 // The tile's padding columns become zeros.
 SHARED void load_tile(Tile tile, HeadRows from, float scale = 1.0f) {
-    for_vectors(from.rows, tile.pitch, [&](int row, int c) { write(tile.at(row, c), from.load(row, c) * scale); });
+    for_vectors(from.rows, tile.pitch,
+                [&](int row, int c) { write(tile.at(row, c), from.load(row, c) * scale); });
 }
 
 // out = tileᵀ, with zeros up to the next multiple of PADDING columns.
@@ -97,7 +98,8 @@ SHARED void multiply(Tile out, Tile a, Tile b, int rows, int columns, int depth,
             int r = least(row + i, rows - 1);  // rows past the end repeat the last, and are not stored
             left[i] = LEFT == PLAIN ? a.at(r, 0) : a.at(0, r);
 #pragma unroll
-            for (int j = 0; j < BLOCK_VECTORS; ++j) sums[i][j] = add ? read(out.at(r, column + j * WIDTH)) : 0.0f;
+            for (int j = 0; j < BLOCK_VECTORS; ++j)
+                sums[i][j] = add ? read(out.at(r, column + j * WIDTH)) : 0.0f;
         }
 #pragma unroll 4
         for (Index k = 0; k < depth; ++k) {

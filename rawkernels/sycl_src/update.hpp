@@ -18,17 +18,19 @@ struct Update {
 
     INLINE bool skipped() const { return skip && load_bits(skip); }
     INLINE float rate() const { return lr_scale ? lr * *lr_scale.as<float>() : lr; }
-    INLINE float gradient_factor() const { return grad_scale ? grad_factor / *grad_scale.as<float>() : grad_factor; }
+    INLINE float gradient_factor() const {
+        return grad_scale ? grad_factor / *grad_scale.as<float>() : grad_factor;
+    }
 
     // 1 - βᵗ
-    INLINE float correction(Beta beta, const TensorRow &row) const {
+    INLINE float correction(Beta beta, const TensorRow& row) const {
         if (!bias_correction) return 1.0f;
         return -sycl::expm1(beta.log * (row.step ? *pointer_to<float>(row.step) : float(step)));
     }
 };
 
 // Stores the new second moment, and returns the one that the update divides by.
-INLINE Floats store_second_moment(const Chunk &chunk, Index at, Index n, Floats v) {
+INLINE Floats store_second_moment(const Chunk& chunk, Index at, Index n, Floats v) {
     chunk.v().store(at, n, v);
     if (!chunk.v_max()) return v;
     v = larger(v, chunk.v_max().load(at, n));

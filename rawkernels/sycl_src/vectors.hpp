@@ -55,7 +55,7 @@ INLINE Floats exponential(Floats x) {
     constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
     Floats shifted = x * 1.44269504f + ROUNDER;
     Floats n = shifted - ROUNDER;
-    Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts
+    Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;                   // ln 2 in two parts
     Floats series = (0.00829030612f * r + 0.0418979763f) * r + 0.166676366f;  // a minimax fit of eʳ
     series = ((series * r + 0.499991492f) * r + 0.999999707f) * r + 1.0f;
     return where(~(x < -87.0f), series * same_bits<Floats>(same_bits<Words>(shifted) << 23));

@@ -3,7 +3,7 @@ import pytest
 from support.closeness import assert_same_bits
 from support.conformance import conform
 
-ACTIVATIONS = ["gelu_tanh", "gelu_erf", "tanh"]
+ACTIVATIONS = ["gelu_tanh", "gelu_erf", "tanh", "relu"]
 LIGHT = [(1, 4, 4), (7, 5, 3), (17, 20, 60), (33, 77, 36), (64, 64, 256), (131, 136, 264)]
 HEAVY = [
     (300, 768, 3072),
@@ -117,7 +117,12 @@ def test_weight_and_bias_gradients(backend, dtype, size):
 @sizes
 @pytest.mark.parametrize(
     ("activation", "accumulate", "narrow", "rebuild"),
-    [("gelu_tanh", False, False, True), ("gelu_erf", True, True, True), ("gelu_erf", False, False, False)],
+    [
+        ("gelu_tanh", False, False, True),
+        ("gelu_erf", True, True, True),
+        ("gelu_erf", False, False, False),
+        ("relu", True, False, True),
+    ],
 )
 def test_linear_grad_activation(backend, dtype, size, activation, accumulate, narrow, rebuild):
     rows, hidden, inner = size
@@ -163,3 +168,14 @@ def test_activations_stay_finite_far_from_zero(backend, dtype, activation):
             ops.linear_grad_activation(dy, identity, pre, activation, dpre, dbias, False)
 
     conform(backend, dtype, case)
+
+
+def test_relu_at_zero_and_at_nan(backend, dtype):
+    """A NaN must reach the loss, where an overflow is noticed."""
+    preactivation = backend.asarray(np.array([[-2, -0.0, 0, 3, np.nan]]), dtype)
+    dy = backend.asarray(np.full((1, 5), 5.0), dtype)
+    out, rebuilt = backend.empty((1, 5), dtype), backend.empty((1, 5), dtype)
+    with backend.operations(backend.empty(4096, np.uint8)) as ops:
+        ops.activation_backward(dy, preactivation, "relu", out, backend.empty(5), False, rebuilt)
+    np.testing.assert_array_equal(backend.to_numpy(rebuilt).astype(float), [[0, 0, 0, 3, np.nan]])
+    np.testing.assert_array_equal(backend.to_numpy(out).astype(float), [[0, 0, 0, 5, 5]])

@@ -10,7 +10,13 @@ from ..compiler import variant
 from ..kernel import ELEMENTS, Entry, vector_width
 
 #: What activation.cuh calls them.
-ACTIVATIONS = {None: "identity", "gelu_tanh": "gelu_tanh", "gelu_erf": "gelu_erf", "tanh": "plain_tanh"}
+ACTIVATIONS = {
+    None: "identity",
+    "gelu_tanh": "gelu_tanh",
+    "gelu_erf": "gelu_erf",
+    "tanh": "plain_tanh",
+    "relu": "relu",
+}
 
 _MOST_PARTIAL_ROWS = 128
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/common.cuh"
 
-enum { identity, gelu_tanh, gelu_erf, plain_tanh };
+enum { identity, gelu_tanh, gelu_erf, plain_tanh, relu };
 
 struct Activated {
     float value, slope;
@@ -43,5 +43,6 @@ DEVICE Activated activate(float x) {
         float value = tanhf(x);
         return {value, 1 - value * value};
     }
+    if (ACTIVATION == relu) return x <= 0 ? Activated{0, 0} : Activated{x, 1};  // NaN stays NaN
     return {x, 1};
 }
