@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rawkernels._adam import multi_tensor_adam
 from rawkernels._checks import as_flag
 from rawkernels._records import Update
 
@@ -19,6 +20,8 @@ class FusedAdam(FusedOptimizer):
     16-bit parameters get float32 moments unless `fp32_moments` is off, and with `master_weights` a
     float32 copy that takes the updates. Every step can be captured, whatever `capturable` says.
     """
+
+    multi_tensor_adam = staticmethod(multi_tensor_adam)  # where DeepSpeed keeps its kernel
 
     def __init__(
         self,
@@ -47,6 +50,16 @@ class FusedAdam(FusedOptimizer):
         defaults |= {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         defaults["weight_decay"] = weight_decay
         super().__init__(params, defaults, set_grad_none, fp32_moments, master_weights)
+
+    @property
+    def adam_w_mode(self) -> int:
+        """DeepSpeed's attribute, 1 or 0. Here each group has the setting, and assigning sets them all."""
+        return int(self.param_groups[0]["adam_w_mode"])
+
+    @adam_w_mode.setter
+    def adam_w_mode(self, value: int) -> None:
+        for settings in (self.defaults, *self.param_groups):
+            settings["adam_w_mode"] = as_flag("adam_w_mode", value)
 
     def _launch(self, parts: Sequence[Part], updates: Sequence[Update]) -> None:
         for part, update in zip(parts, updates, strict=True):

@@ -88,6 +88,16 @@ class FusedLamb(FusedOptimizer):
                         out,
                     )
 
+    @property
+    def eps_mode(self) -> int:
+        """DeepSpeed's attribute: 0 with `eps_inside_sqrt`, otherwise 1."""
+        return int(not self.param_groups[0]["eps_inside_sqrt"])
+
+    @property
+    def lamb_coeffs(self) -> list[Tensor]:
+        """DeepSpeed's attribute: `get_lamb_coeffs()` as tensors."""
+        return [torch.tensor(ratio) for ratio in self.get_lamb_coeffs()]
+
     def get_lamb_coeffs(self) -> list[float]:
         """The last step's trust ratios, in the order of the parameters that had gradients."""
         ratios = {

@@ -13,7 +13,7 @@ from rawkernels._checks import as_flag, as_number, check_shape
 from rawkernels._records import Array, Update
 
 from .._optim.settings import checked_update
-from ._tensors import as_array, check_memory, check_strided, explain_lack_of_memory
+from ._tensors import as_array, capturing, check_memory, check_strided, explain_lack_of_memory
 from ._update_memory import NARROW, check_parameter
 from ._update_plan import FIELDS, Member, Part, UpdatePlan
 
@@ -45,8 +45,6 @@ def _stored_steps(group: Mapping[str, Any], states: Sequence[Mapping[str, Any]])
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    _step_supports_amp_scaling = True  # so GradScaler leaves `grad_scale` and `found_inf`, and never waits
-
     def __init__(
         self,
         params: Any,
@@ -77,6 +75,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler's question whether the step unscales and skips by itself, as PyTorch's fused ones do.
+
+        A yes stops Lightning from clipping and hides overflows from Accelerate. So it is given only where
+        GradScaler cannot do the work: it refuses float16 gradients, and cannot wait inside a CUDA graph.
+        """
+        grads = [param.grad for group in self.param_groups for param in group["params"]]
+        grads = [grad for grad in grads if grad is not None]
+        return any(grad.dtype == torch.float16 for grad in grads) or (
+            bool(grads) and capturing(grads[0].device)
+        )
+
     def _update(self, group: Mapping[str, Any]) -> Update:
         """A group's settings, checked. A learning rate on a device is left for the kernel to read."""
         lr, betas = group["lr"], group["betas"]
@@ -98,8 +109,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state(self) -> defaultdict[Tensor, Any]:
         if "state" not in vars(self):  # in a wrapper that inherits from us, and forwards what it lacks
             raise AttributeError("state")
-        if (plan := vars(self).get("_plan")) is not None:
-            plan.state_watch.within_reach = True
         state: defaultdict[Tensor, Any] = vars(self)["state"]
         return state
 
@@ -125,7 +134,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for key, dtype in types.items():
             value, label = state.get(key), f"{key} of {name}"
             if key == "step" and not isinstance(value, Tensor):
-                count = 0.0 if value is None else as_number(label, value, 0)
+                # As in DeepSpeed, a group's "step" is where its new parameters start counting.
+                count = as_number(label, group.get("step", 0) if value is None else value, 0)
                 value = torch.full((), count, dtype=dtype, device=param.device)
             elif value is None:
                 value = param.detach() if key == "master_param" else torch.zeros_like(param, dtype=dtype)
@@ -205,8 +215,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if (
             plan is not None
             and options == self._planned_for
-            and plan.state_watch.is_unchanged(lambda: vars(self)["state"])
-            and (grads := plan.follow(params)) is not None
+            and (grads := plan.follow(params, self.state)) is not None
         ):
             return plan, grads
         self._plan, members = None, self._members()

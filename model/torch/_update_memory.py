@@ -1,8 +1,6 @@
 """Checks on the memory of an optimizer's tensors, which its kernels know only by address."""
 
-import bisect
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,6 @@ from rawkernels._tables import check_disjoint, footprint
 from ._tensors import check_memory, check_strided, reach
 
 NARROW = torch.float16, torch.bfloat16
-_MAPS = Path("/proc/self/maps")
 
 
 def check_parameter(name: str, param: Tensor, grad: Tensor) -> None:
@@ -59,23 +56,10 @@ def _ranges(tensors: Mapping[str, Tensor]) -> tuple[NDArray[np.uint64], NDArray[
     return starts.copy(), starts + sizes
 
 
-def _check_not_mapped_read_only(written: Mapping[str, Tensor]) -> None:
-    """PyTorch has no flag for such memory, and writing it would end the process. Linux lists it."""
-    on_host = {name: tensor for name, tensor in written.items() if tensor.is_cpu and tensor.numel()}
-    if not (on_host and _MAPS.exists()):
-        return
-    mappings = (line.split(maxsplit=2) for line in _MAPS.read_bytes().splitlines())
-    bounds = [int(end, 16) for span, rights, _ in mappings if b"w" not in rights for end in span.split(b"-")]
-    for name, tensor in on_host.items():
-        if bisect.bisect_right(bounds, tensor.data_ptr()) % 2:
-            raise ValueError(f"{name}: got memory that is mapped read-only, expected a writable tensor")
-
-
 class WrittenMemory:
     """What a step writes. It raises unless each element is written once and read by nothing else."""
 
     def __init__(self, written: Mapping[str, Tensor], read: Mapping[str, Tensor]) -> None:
-        _check_not_mapped_read_only(written)
         host = get_backend("numpy")
         for name, tensor in written.items():
             if not tensor.is_contiguous():

@@ -1,14 +1,14 @@
 """An optimizer's tensors as tables on their devices, and a cheap test that those are still right.
 
 A step over thousands of small tensors is bound by the host. So each step only rereads addresses and
-layouts, in ways that run no Python for each tensor. All else waits until one has changed.
+layouts, by mapping PyTorch's own accessors over the tensors. All else waits until one has changed.
 An address could also be freed and given to another tensor, so the death of a storage ends a plan too.
 """
 
 import itertools
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,17 +16,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from rawkernels._dtypes import FLOATS
 from rawkernels._records import TENSOR_ROW
-from rawkernels._tables import object_ids
 
-from ._state_watch import State, StateWatch
 from ._tensors import addresses, backend_for, capturing, is_lazy, numpy_dtype
 from ._update_memory import WrittenMemory
 
-_grad, _version = operator.attrgetter("grad"), operator.attrgetter("_version")
+State = Mapping[Tensor, dict[str, Any]]
+
+_grad, _dtype, _device = map(operator.attrgetter, ("grad", "dtype", "device"))
+_version = operator.attrgetter("_version")  # autograd's count of writes, which `increment_version` advances
 
 #: The field of a row that each key of a parameter's state fills.
 FIELDS = {
@@ -129,6 +129,11 @@ def make_table(parts: Sequence[Part]) -> Any:
         return parts[0].backend.tensor_table(np.concatenate([part.rows for part in parts]))
 
 
+def _entries(state: State) -> list[Any]:
+    """The values of every parameter's dictionary."""
+    return list(itertools.chain.from_iterable(map(dict.values, state.values())))
+
+
 class UpdatePlan:
     """The parts for those of `params` that have gradients, which are the `members`."""
 
@@ -146,11 +151,12 @@ class UpdatePlan:
 
         self._spoiled: list[object] = [part for part in self.parts if part.staged or part.written]
         self._watchers = [weakref.ref(t.untyped_storage(), self._spoiled.append) for t in written.values()]
-        self.state_watch = StateWatch(state, written.values())
+        planned = set(map(id, written.values()))
+        self._is_planned = [id(entry) in planned for entry in _entries(state)]
         self._idle = [param for param in params if param.grad is None]
-        self._reading = self._read(params)
-        # The compiler's test of class, type, device, shape and strides, for many tensors in one call.
-        self._layouts = TensorGuards(*self.params, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._is_strided = [not tensor.is_contiguous() for tensor in (*self.params, *grads)]
+        self._reading = self._read(params, grads, state)
+        self._devices = list(map(_device, grads))
         self._grad_addresses = addresses(grads)
         self._grad_sizes = np.array([grad.nbytes for grad in grads], np.uint64)
         self._grad_item_sizes = np.array([grad.itemsize for grad in grads], np.uint64)
@@ -161,27 +167,50 @@ class UpdatePlan:
         """From here on, a write to a parameter that has a master copy is somebody else's."""
         self._versions = list(map(_version, self._mastered))
 
-    def _read(self, params: Sequence[Tensor]) -> bytes:
-        return object_ids(params, len(params)) + addresses(self.params).tobytes()
+    def _read(self, params: Sequence[Tensor], grads: Sequence[Tensor], state: State) -> list[list[Any]]:
+        """All that the tables rest on, except where the gradients are. It keeps no tensor alive."""
+        entries, operands = _entries(state), [*self.params, *grads]
+        written = itertools.chain(self.params, itertools.compress(entries, self._is_planned))
+        strided = itertools.compress(operands, self._is_strided)
+        return [
+            list(map(id, itertools.chain(params, state, entries))),
+            list(map(Tensor.data_ptr, written)),  # `tensor.data = ...` shows in nothing else
+            list(map(Tensor.is_neg, grads)),
+            list(map(_dtype, operands)),
+            # A contiguous tensor is updated as a flat one. These two take a third of the time of its layout.
+            list(map(Tensor.is_contiguous, operands)),
+            list(map(Tensor.numel, operands)),
+            [(tensor.shape, tensor.stride()) for tensor in strided],
+        ]
 
-    def follow(self, params: Sequence[Tensor]) -> list[Tensor] | None:
+    def follow(self, params: Sequence[Tensor], state: State) -> list[Tensor] | None:
         """The gradients, if the plan still holds. It follows those that have only moved, as most do."""
-        if self._spoiled or self._read(params) != self._reading:
-            return None
-        grads = list(map(_grad, self.params))
         if (
-            not self._layouts.check(*self.params, *grads)
-            or any(map(operator.is_not, map(_grad, self._idle), itertools.repeat(None)))
+            self._spoiled
+            or any(param.grad is not None for param in self._idle)
             or list(map(_version, self._mastered)) != self._versions
         ):
             return None
-        starts = addresses(grads)
+        grads = list(map(_grad, self.params))
+        try:
+            reading, starts = self._read(params, grads, state), addresses(grads)
+        except (AttributeError, TypeError, RuntimeError):  # None, or no dense tensor: a new plan will say
+            return None
+        if reading != self._reading:
+            return None
         if not np.array_equal(starts, self._grad_addresses):
-            offsets = np.fromiter(map(Tensor.storage_offset, grads), np.uint64) * self._grad_item_sizes
-            without_memory = self._grad_sizes[starts == offsets].any()
-            if without_memory or self._written.meets(starts, starts + self._grad_sizes):
+            if not self._can_move(grads, starts):
                 return None
             self._grad_addresses = starts
             for part, places in zip(self.parts, self._places, strict=True):
                 part.move_gradients(starts[places])
         return grads
+
+    def _can_move(self, grads: Sequence[Tensor], starts: NDArray[np.uint64]) -> bool:
+        """Whether the gradients have memory of their own, on the same devices as before."""
+        offsets = np.fromiter(map(Tensor.storage_offset, grads), np.uint64) * self._grad_item_sizes
+        return (
+            list(map(_device, grads)) == self._devices
+            and not self._grad_sizes[starts == offsets].any()
+            and not self._written.meets(starts, starts + self._grad_sizes)
+        )

@@ -8,6 +8,7 @@ import torch
 from support.closeness import assert_close
 from support.unit_parameters import assert_all, joined, ones
 
+import rawkernels
 from rawkernels.model.torch import FusedAdam, FusedLamb
 
 GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "optimizers.npz")
@@ -194,17 +195,30 @@ def test_a_wrong_checkpoint_changes_nothing(device):
 def test_grad_scaler(device, kind, options, unscale):
     (param,) = params = ones(device)
     optimizer = kind(params, lr=0.1, **options)
-    for second, expected in (torch.inf, [1, 0, 0, 0]), (1, [0.9, 0.1, 0.001, 1]):
+    for second in torch.inf, 1:
         scaler = torch.amp.GradScaler(param.device.type, init_scale=1024)
         optimizer.zero_grad()
         scaler.scale(param @ torch.tensor([1.0, second], device=device)).backward()
         if unscale:
             scaler.unscale_(optimizer)
         scaler.step(optimizer)
-        state = optimizer.state[param]
-        assert_all([state["exp_avg"][0], state["exp_avg_sq"][0], state["step"]], expected[1:])
         if kind is FusedAdam or second != 1:
-            assert_all(params, expected[0])
+            assert_all(params, 0.9 if second == 1 else 1)
+    state = optimizer.state[param]
+    assert_all([state["exp_avg"][0], state["exp_avg_sq"][0], state["step"]], [0.1, 0.001, 1])
+
+
+def test_deepspeeds_attributes(device):
+    (param,) = params = ones(device)
+    assert [FusedAdam(params, adam_w_mode=mode).adam_w_mode for mode in (True, False)] == [1, 0]
+    optimizer = FusedAdam([{"params": params, "step": 3}], weight_decay=2.0)
+    optimizer.adam_w_mode = 0
+    optimizer.step()
+    assert_all([optimizer.state[param]["exp_avg"][0], optimizer.state[param]["step"]], [0.3, 4])
+    assert optimizer.set_grad_none and optimizer.multi_tensor_adam is rawkernels.multi_tensor_adam
+    lamb = FusedLamb(params, eps_inside_sqrt=True, max_coeff=0.25)
+    lamb.step()
+    assert lamb.eps_mode == 0 and [ratio.item() for ratio in lamb.lamb_coeffs] == [0.25]
 
 
 def test_lamb_clips_by_the_norm_of_all_groups_and_reports_its_ratios(device):

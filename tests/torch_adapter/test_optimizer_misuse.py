@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from support.unit_parameters import assert_all, ones
@@ -59,19 +58,17 @@ WAYS_IN = {
 
 
 @pytest.mark.parametrize("way", WAYS_IN)
-def test_addresses_are_read_for_as_long_as_the_state_is_within_reach(device, way):
+def test_state_that_is_moved_through_something_held_since_earlier_steps(device, way):
     (param, _), (hold, moment) = (params := ones(device, 2)), WAYS_IN[way]
     optimizer = after_a_step(params)
     held = hold(optimizer, param)
     for _ in range(2):
         optimizer.step()
-    assert optimizer._plan.state_watch.within_reach == (way != "optimizer")
     old = moment(held, param).data
     moment(held, param).data = old.clone()
     del held
     for _ in range(2):
         optimizer.step()
-    assert not optimizer._plan.state_watch.within_reach
     assert_all([old[0], optimizer.state[param]["exp_avg"][0]], [1 - 0.9**3, 1 - 0.9**5])
 
 
@@ -79,6 +76,21 @@ def test_a_wrapper_that_inherits_and_forwards_sees_the_state():
     optimizer = after_a_step(ones("cpu"))
     wrapper = type("Wrapper", (FusedAdam,), {"__getattr__": lambda _, name: getattr(optimizer, name)})
     assert object.__new__(wrapper).state is optimizer.state
+
+
+def test_a_gradient_that_changes_its_meaning_at_the_same_address(device):
+    (param,) = params = ones(device, shape=(2, 2))
+    param.grad[0, 1] = 0
+    optimizer = after_a_step(params, betas=(0, 0))
+    optimizer.step()
+    param.grad = torch._neg_view(param.grad)
+    optimizer.step()
+    assert_all(params, [0.9, 1, 0.9, 0.9])
+    param.grad = torch._neg_view(param.grad)
+    optimizer.step()
+    param.grad = param.grad.T
+    optimizer.step()
+    assert_all(params, [0.7, 0.9, 0.8, 0.7])
 
 
 def test_entries_of_the_users_own_and_idle_parameters_need_no_new_plan(device):
@@ -229,19 +241,3 @@ def test_parameters_on_two_devices_and_a_gradient_on_the_wrong_one(device):
     with pytest.raises(ValueError, match="on cpu, expected"):
         optimizer.step()
     assert_all(params, 0.9)
-
-
-@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
-def test_a_file_mapped_read_only_is_refused_and_a_writable_one_stepped(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAWKERNELS_BACKEND", "numpy")
-    np.save(tmp_path / "ones.npy", np.ones(4, np.float32))
-
-    def step(mode):
-        param = torch.from_numpy(np.load(tmp_path / "ones.npy", mmap_mode=mode))
-        param.grad = torch.ones(4)
-        after_a_step([param])
-        return param
-
-    with pytest.raises(ValueError, match="mapped read-only"):
-        step("r")
-    assert_all([step("c")], 0.9)

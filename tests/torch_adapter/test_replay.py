@@ -1,5 +1,7 @@
 """Passes that are replayed or staged give what plain launches give."""
 
+import functools
+
 import pytest
 import torch
 from support.deepspeed_layers import make_layer, step
@@ -23,6 +25,16 @@ class Recorder:
         return work
 
 
+def repeat_addresses(monkeypatch):
+    """Give scratch of one size the same memory each time, as PyTorch's CUDA allocator does."""
+    empty, cached = torch.empty, functools.cache(torch.empty)
+
+    def allocate(*size, **options):
+        return (cached if options.get("dtype") == torch.uint8 else empty)(*size, **options)
+
+    monkeypatch.setattr(torch, "empty", allocate)
+
+
 @pytest.mark.parametrize("staged", [0, 2**26], ids=["in place", "staged"])
 @pytest.mark.parametrize(("hidden", "kind"), [(18, torch.float32), (128, torch.float16)], ids=["odd", "even"])
 def test_replays_see_new_inputs_weights_masks_and_dropout(backend, device, monkeypatch, staged, hidden, kind):
@@ -42,8 +54,12 @@ def test_replays_see_new_inputs_weights_masks_and_dropout(backend, device, monke
     expected, replays = train(), Replays()
     monkeypatch.setattr(_launch, "_REPLAYS", replays)
     monkeypatch.setitem(_launch.STAGED_BYTES, device.type, staged)
+    if device.type == "cpu":
+        repeat_addresses(monkeypatch)
     assert_tensors_close(train(), expected, 0)
-    assert replays._recorded or device.type == "cpu"  # the host's allocator need not repeat itself
+    if device.type == "cpu" and not staged:
+        pytest.skip("The results match, but the host's allocator need not repeat a tensor's address")
+    assert replays._recorded
 
 
 def test_work_is_recorded_once_when_it_comes_again():
