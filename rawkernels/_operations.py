@@ -12,16 +12,32 @@ Unless a method says otherwise:
 - outputs overlap neither each other nor the inputs.
 """
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ._records import Activation, Array, Attention, Dropout, LossScaling, Norm, Update
+from ._records import (
+    Activation,
+    Array,
+    Attention,
+    CellLoss,
+    Dropout,
+    LossScaling,
+    Norm,
+    PoolingMode,
+    Spans,
+    Update,
+)
 
 
 class Operations(Protocol):
     # Moving data
 
-    def copy(self, x: Array, out: Array) -> None:
-        """out = x, for equal shapes with any strides and alignment, converting between any types."""
+    def copy(self, x: Array, out: Array, factor: Array | None = None) -> None:
+        """out = x · factor, for equal shapes with any strides and alignment, converting between any types.
+
+        `factor` is one float32, aligned only to its size. With it, `x` has a floating-point type and `out`
+        one that the back end computes in, and the product is rounded once.
+        """
 
     def zero(self, out: Array) -> None:
         """out = 0, at any alignment."""
@@ -176,7 +192,7 @@ class Operations(Protocol):
         With `dropout_last` the dropout followed the norm, as in `embed`, and so acts on `dout` instead.
         """
 
-    # Embeddings and loss
+    # Embeddings
 
     def embed(
         self,
@@ -199,6 +215,38 @@ class Operations(Protocol):
         other rows are left alone.
         """
 
+    # One vector for each sequence. Arrays of such vectors are aligned only to their item size.
+
+    def pool(
+        self, x: Array, spans: Spans, modes: Sequence[PoolingMode], out: Array, argmax: Array | None = None
+    ) -> None:
+        """out[s] = each mode's vector of span s of the packed tokens `x`, side by side.
+
+        `out` is [sequences, len(modes) · columns], in the wide type or that of `x`. "cls" is the span's
+        first token, and "weightedmean" weighs a token by its place in the whole sequence, from 1.
+        An empty span gives zeros. For "max", `argmax` (int32 [sequences, columns]) gets the row of `x`
+        that first has each maximum, or -1 for an empty span. NaN is larger than any number.
+        """
+
+    def pool_backward(
+        self, dout: Array, spans: Spans, modes: Sequence[PoolingMode], dx: Array, argmax: Array | None = None
+    ) -> None:
+        """dx from dout, with zeros for the skipped tokens. "max" needs the `argmax` of `pool`."""
+
+    def l2_normalize(self, x: Array, out: Array, scale: float = 1.0) -> None:
+        """out[i] = scale · v / max(‖v‖, LEAST_LENGTH), for v the first out.shape[1] values of x[i].
+
+        `out` may be `x`.
+        """
+
+    def l2_normalize_backward(
+        self, dout: Array, x: Array, dx: Array, scale: float = 1.0, accumulate: bool = False
+    ) -> None:
+        """dx from dout and the `x` of `l2_normalize`. Columns past dout.shape[1] have a gradient of zero."""
+
+    # Losses. `weight` and `loss` are one value of the wide type and `loss_scale` one float32, each aligned
+    # only to its size. `loss` is complete when the block ends, and the scratch has room for one loss.
+
     def cross_entropy(
         self,
         logits: Array,
@@ -208,12 +256,52 @@ class Operations(Protocol):
         loss: Array,
         dlogits: Array | None = None,
         loss_scale: Array | None = None,
+        class_weights: Array | None = None,
     ) -> None:
         """loss = weight · Σ -log softmax(logits[i, :classes])[labels[i]];  dlogits = loss_scale · ∂loss
 
-        Rows with a negative label and columns from `classes` on count for nothing, and get zero
-        gradients. `weight` and `loss` are one value of the wide type and `loss_scale` one float32, each
-        aligned only to its size. `dlogits` may be `logits`.
+        Rows with a negative label, columns from `classes` on, and logits of -inf beside the label count
+        for nothing, and get zero gradients. `class_weights` ([classes], wide) multiplies each row's
+        term by its label's. `dlogits` may be `logits`.
+        """
+
+    def cell_loss(
+        self,
+        logits: Array,
+        targets: Array,
+        kind: CellLoss,
+        weight: Array,
+        loss: Array,
+        dlogits: Array | None = None,
+        loss_scale: Array | None = None,
+        positive_weights: Array | None = None,
+    ) -> None:
+        """loss = weight · Σ over cells of `kind`'s term;  dlogits = loss_scale · ∂loss
+
+            squared_error           (x - y)²
+            binary_cross_entropy    -p y log σ(x) - (1 - y) log σ(-x)
+
+        for logit x, target y, and p the column's value in `positive_weights` ([classes], wide) or 1.
+        `targets` is [rows, classes] in the wide type. Cells whose target is NaN and columns from `classes`
+        on count for nothing, and get zero gradients. `dlogits` may be `logits`.
+        """
+
+    def cosent(
+        self,
+        first: Array,
+        second: Array,
+        targets: Array,
+        weight: Array,
+        loss: Array,
+        dfirst: Array | None = None,
+        dsecond: Array | None = None,
+        loss_scale: Array | None = None,
+    ) -> None:
+        """loss = weight · log(1 + Σ exp(sᵢ - sⱼ) over targets[i] < targets[j]), for sᵢ = first[i] · second[i]
+
+        `dfirst` and `dsecond` come together, and get loss_scale · ∂loss. All arrays have the wide type and
+        are aligned only to its size. Rows whose target is NaN count for nothing, and get zero gradients.
+        The sum is taken as written, so it can overflow unless every sᵢ is within ±32.
         """
 
     # Updates. A `table` comes from `Backend.tensor_table`; it may have no rows, or empty tensors.

@@ -1,7 +1,7 @@
 """The small records that operations take beside their arrays."""
 
 import hashlib
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,6 +75,23 @@ class Norm(NamedTuple):
     shift: Array
     eps: float
 
+
+#: Named as in Sentence Transformers. A mode's position is its code in kernels.
+PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+POOLING_MODES: tuple[PoolingMode, ...] = get_args(PoolingMode)
+
+
+class Spans(NamedTuple):
+    """The tokens that pooling sees: those of each sequence, less the first few."""
+
+    offsets: Array  # as in `Attention`
+    skipped: Array | None = None  # int32[sequences], such as a prompt's length; it may pass a sequence's end
+
+
+CellLoss: TypeAlias = Literal["binary_cross_entropy", "squared_error"]
+
+#: `Operations.l2_normalize` divides by no less, as in PyTorch.
+LEAST_LENGTH = 1e-12
 
 #: One tensor of a multi-tensor update, as addresses of `size` contiguous values; 0 means absent.
 #: Addresses are aligned only to their item size. A `*_type` is a position in `_dtypes.FLOATS`.

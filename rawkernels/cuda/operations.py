@@ -11,8 +11,9 @@ from .linear import activation, linear, linear_hopper
 from .optim.adam import adam
 from .optim.check_gradients import check_gradients
 from .optim.lamb import lamb
-from .rows import add_norm_backward, embed_grad_tables
+from .rows import add_norm_backward, cosent, embed_grad_tables, l2_normalize, pool
 from .rows.add_norm import add_norm
+from .rows.cell_loss import cell_loss
 from .rows.cross_entropy import cross_entropy
 from .rows.embed import embed
 from .rows.take_rows import take_rows
@@ -40,6 +41,12 @@ class CudaOperations(Block):
     add_norm_backward = add_norm_backward.add_norm_backward
     embed = embed
     embed_grad_tables = embed_grad_tables.embed_grad_tables
+    pool_backward = pool.pool_backward
+    pool = pool.pool
+    l2_normalize_backward = l2_normalize.l2_normalize_backward
+    l2_normalize = l2_normalize.l2_normalize
+    cell_loss = cell_loss
+    cosent = cosent.cosent
     cross_entropy = cross_entropy
     check_gradients = check_gradients
     adam = adam
@@ -51,5 +58,5 @@ def scratch_size(properties: Properties, extent: Extent) -> int:
     if properties.family == HOPPER:
         layer += linear_hopper.scratch_size(extent)
     sums = add_norm_backward.scratch_size(properties, extent) + activation.scratch_size(extent)
-    losses, gaps = 4 * extent.tokens, 32 * SCRATCH_ALIGNMENT
+    losses, gaps = cosent.scratch_size(extent), 32 * SCRATCH_ALIGNMENT  # no other loss needs as much
     return 2 * WORKSPACE_SIZE + max(layer, embed_grad_tables.scratch_size(extent)) + sums + losses + gaps

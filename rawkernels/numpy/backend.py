@@ -13,7 +13,23 @@ from .._dtypes import FLOATS, DType, as_dtype
 from .._host import borrow_host
 from .._operations import Operations
 from .._records import Extent
-from . import activation, adam, add_norm, attention, copy, cross_entropy, embed, grad_norm, lamb, linear, mask
+from . import (
+    activation,
+    adam,
+    add_norm,
+    attention,
+    cell_loss,
+    copy,
+    cosent,
+    cross_entropy,
+    embed,
+    grad_norm,
+    l2_normalize,
+    lamb,
+    linear,
+    mask,
+    pool,
+)
 from .arrays import Values, at_address
 
 _ALIGNMENT = 256
@@ -39,6 +55,12 @@ class NumpyOperations:
     add_norm = staticmethod(add_norm.add_norm)
     embed_grad_tables = staticmethod(embed.embed_grad_tables)
     embed = staticmethod(embed.embed)
+    pool_backward = staticmethod(pool.pool_backward)
+    pool = staticmethod(pool.pool)
+    l2_normalize_backward = staticmethod(l2_normalize.l2_normalize_backward)
+    l2_normalize = staticmethod(l2_normalize.l2_normalize)
+    cell_loss = staticmethod(cell_loss.cell_loss)
+    cosent = staticmethod(cosent.cosent)
     cross_entropy = staticmethod(cross_entropy.cross_entropy)
     check_gradients = staticmethod(grad_norm.check_gradients)
     adam = staticmethod(adam.adam)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .arrays import Values
+from .arrays import Values, load
 
 
-def copy(x: Values, out: Values) -> None:
-    np.copyto(out, x, casting="unsafe")
+def copy(x: Values, out: Values, factor: Values | None = None) -> None:
+    np.copyto(out, x if factor is None else load(x) * factor.item(), casting="unsafe")
 
 
 def zero(out: Values) -> None:

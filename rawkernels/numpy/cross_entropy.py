@@ -13,6 +13,7 @@ def cross_entropy(
     loss: Values,
     dlogits: Values | None = None,
     loss_scale: Values | None = None,
+    class_weights: Values | None = None,
 ) -> None:
     scored = labels >= 0
     scores = load(logits[scored, :classes])
@@ -20,10 +21,12 @@ def cross_entropy(
     scores -= scores.max(axis=1, keepdims=True)
     exponentials = np.exp(scores)
     totals = exponentials.sum(axis=1)
-    loss[...] = weight.item() * (np.log(totals) - scores[targets]).sum()
+    row_weights = np.ones_like(totals) if class_weights is None else class_weights[labels[scored]]
+    loss[...] = weight.item() * (row_weights * (np.log(totals) - scores[targets])).sum()
     if dlogits is not None:
         gradient = exponentials / totals[:, None]
         gradient[targets] -= 1
+        gradient *= row_weights[:, None]
         dlogits[...] = 0
         dlogits[scored, :classes] = gradient * (
             weight.item() * (1 if loss_scale is None else loss_scale.item())

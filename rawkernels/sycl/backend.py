@@ -25,13 +25,17 @@ from . import (
     arrays,
     attention,
     attention_backward,
+    cell_loss,
     check_gradients,
     column_sum,
     copy,
+    cosent,
     cross_entropy,
     embed,
+    l2_normalize,
     lamb,
     linear,
+    pool,
     prepare_mask,
 )
 from .block import Block
@@ -62,6 +66,12 @@ class SyclOperations(Block):
     add_norm_backward = add_norm_backward.add_norm_backward
     embed_grad_tables = embed.embed_grad_tables
     embed = embed.embed
+    pool_backward = pool.pool_backward
+    pool = pool.pool
+    l2_normalize_backward = l2_normalize.l2_normalize_backward
+    l2_normalize = l2_normalize.l2_normalize
+    cell_loss = cell_loss.cell_loss
+    cosent = cosent.cosent
     cross_entropy = cross_entropy.cross_entropy
     check_gradients = check_gradients.check_gradients
     adam = adam.adam
@@ -200,7 +210,7 @@ class SyclBackend:
         return make_table(self, rows, self.stream.shapes.span)
 
     def scratch_size(self, extent: Extent) -> int:
-        users = linear, attention_backward, add_norm_backward, cross_entropy
+        users = linear, attention_backward, add_norm_backward, cross_entropy, cosent
         return max(int(user.scratch_size(self.stream.shapes, extent)) for user in users)
 
     def attention_bits_size(self, extent: Extent) -> int:

@@ -25,19 +25,19 @@ def _merged_axes(x: Array, out: Array) -> list[tuple[int, int, int]]:
     return axes or [(1, 0, 0)]
 
 
-def copy(block: Block, x: Array, out: Array) -> None:
+def copy(block: Block, x: Array, out: Array, factor: Array | None = None) -> None:
     if not out.size:
         return
     axes, span = _merged_axes(x, out), block.shapes.span
     if len(axes) > _AXES:
         for i in range(out.shape[0]):
-            copy(block, x[i], out[i])
+            copy(block, x[i], out[i], factor)
         return
     tasks = ceil_div(axes[0][0], span) * math.prod(axis[0] for axis in axes[1:])
     padded = axes + [(0, 0, 0)] * (_AXES - len(axes))
     layout = struct.pack(f"{1 + 3 * _AXES}q", len(axes), *(axis[i] for i in range(3) for axis in padded))
     teams = min(tasks, ceil_div(out.size, span), _MOST_TEAMS)
-    block.launch("copy.copy", teams, x, out, layout, span, tasks)
+    block.launch("copy.copy", teams, x, out, factor, layout, span, tasks)
 
 
 def zero(block: Block, out: Array) -> None:

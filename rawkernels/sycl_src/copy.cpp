@@ -8,7 +8,8 @@ struct Layout {
     Index axes, shape[AXES], from[AXES], to[AXES];
 };
 
-INLINE void copy_value(Tensor x, Tensor out) {
+INLINE void copy_value(Tensor x, Tensor out, Tensor factor) {
+    if (factor) return out.store(0, 1, load_float(x) * *factor.as<float>());
     if (x.type == out.type) return store_bits(out, load_bits(x));
     if (out.type < FLOAT64) return out.store(0, 1, load_float(x));
     if (is_float(x.type)) {
@@ -23,7 +24,7 @@ INLINE void copy_value(Tensor x, Tensor out) {
 }
 
 // A task is up to `span` values along the last axis.
-KERNEL copy(Tensor x, Tensor out, Layout layout, Index span, Index tasks) {
+KERNEL copy(Tensor x, Tensor out, Tensor factor, Layout layout, Index span, Index tasks) {
     Index spans = divide_up(layout.shape[0], span), step_in = layout.from[0], step_out = layout.to[0];
     bool vectors = x.type < FLOAT64 && step_in == item_size(x.type) && out.type < FLOAT64 &&
                    step_out == item_size(out.type);
@@ -35,11 +36,16 @@ KERNEL copy(Tensor x, Tensor out, Layout layout, Index span, Index tasks) {
             to.address += rest % layout.shape[axis] * layout.to[axis];
             rest /= layout.shape[axis];
         }
-        if (vectors)
-            for (Index i : my_vectors(count)) to.store(i, count - i, from.load(i, count - i));
-        else
+        if (vectors) {
+            for (Index i : my_vectors(count)) {
+                Floats values = from.load(i, count - i);
+                to.store(i, count - i, factor ? values * *factor.as<float>() : values);
+            }
+        } else {
             for (Index i : my_items(count))
-                copy_value({from.address + i * step_in, x.type}, {to.address + i * step_out, out.type});
+                copy_value({from.address + i * step_in, x.type}, {to.address + i * step_out, out.type},
+                           factor);
+        }
     }
 }
 

@@ -1,12 +1,13 @@
 // Softmax, loss and gradient while a row of logits is in cache.
 #include "tensor.hpp"
 
-KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Tensor weight, Tensor loss_scale,
-                     Tensor row_losses, Tensor dlogits) {
+KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Tensor class_weights,
+                     Tensor weight, Tensor loss_scale, Tensor row_losses, Tensor dlogits) {
     float factor = *weight.as<float>() * (loss_scale ? *loss_scale.as<float>() : 1.0f);
     for (Index row : rows.of_team()) {
         Index start = row * rows.columns, label = labels.as<int>()[row];
         Index scored = label < 0 ? 0 : classes;
+        float row_weight = class_weights && scored ? class_weights.as<float>()[label] : 1.0f;
         auto load = [&](Index c) {
             return first_lanes(logits.load(start + c, scored - c), scored - c, -INFINITE);
         };
@@ -18,7 +19,7 @@ KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Ten
         float sum = team_sum(sum_lanes(sums));
         if (lane() == 0)
             row_losses.as<float>()[row] =
-                scored ? sycl::log(sum) + (top - logits.load(start + label, 1)[0]) : 0.0f;
+                scored ? row_weight * (sycl::log(sum) + (top - logits.load(start + label, 1)[0])) : 0.0f;
         if (!dlogits) continue;
 
         team_barrier();  // `dlogits` may be `logits`
@@ -26,7 +27,8 @@ KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Ten
             Floats d = 0.0f;
             if (c < scored) {
                 Floats target = where(lane_numbers() == int(label - c), 1.0f);
-                d = first_lanes((exponential(load(c) - top) * (1.0f / sum) - target) * factor, scored - c);
+                d = first_lanes((exponential(load(c) - top) * (1.0f / sum) - target) * (factor * row_weight),
+                                scored - c);
             }
             dlogits.store(start + c, rows.columns - c, d);
         }
@@ -34,7 +36,7 @@ KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Ten
 }
 
 // One team.
-KERNEL finish_cross_entropy(Tensor row_losses, Index count, Tensor weight, Tensor loss) {
+KERNEL finish_loss(Tensor row_losses, Index count, Tensor weight, Tensor loss) {
     float sum = sum_floats(row_losses, 0, count);
     if (lane() == 0) *loss.as<float>() = sum * *weight.as<float>();
 }

@@ -4,6 +4,8 @@ import cupy
 import numpy as np
 
 import rawkernels as rk
+from rawkernels._dtypes import as_dtype
+from rawkernels._records import Extent, Spans
 from rawkernels.cuda import compiler
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TransformerLayer
 from rawkernels.model._core.planner import Plan
@@ -27,6 +29,27 @@ def train_bert(backend):
         optimizer.step()
 
 
+def launch_pooling_and_losses(backend, dtype):
+    def ones(*shape, dtype="float32"):
+        return backend.asarray(np.ones(shape), dtype)
+
+    spans = Spans(*(backend.asarray(np.array(each, np.int32)) for each in ([0, 11, 11, 14], [2, 0, 0])))
+    modes, argmax = ("max", "weightedmean"), ones(3, 40, dtype="int32")
+    tokens, pooled, dpooled = ones(14, 40, dtype=dtype), ones(3, 80), ones(3, 80)
+    vectors, dfirst, dsecond = ones(3, 33), ones(3, 33), ones(3, 33)
+    logits, weight = ones(3, 8, dtype=dtype), ones(1)
+    scratch = backend.empty(backend.scratch_size(Extent(14, 3, 11, 40, 1, 80, as_dtype(dtype))), np.uint8)
+    with backend.operations(scratch) as ops:
+        ops.pool(tokens, spans, modes, pooled, argmax)
+        ops.l2_normalize(pooled, vectors)
+        ops.cosent(vectors, vectors, ones(3), weight, ones(1), dfirst, dsecond)
+        ops.l2_normalize_backward(dfirst, pooled, dpooled)
+        ops.pool_backward(dpooled, spans, modes, tokens, argmax)
+        ops.cell_loss(logits, ones(3, 5), "binary_cross_entropy", weight, ones(1), logits, None, ones(5))
+        ops.cross_entropy(logits, ones(3, dtype="int32"), 5, weight, ones(1), logits, None, ones(5))
+        ops.copy(ones(3, 8), logits, weight)
+
+
 def main():
     # The sanitizer knows only allocations, so each buffer gets one of exactly its size.
     cupy.cuda.set_allocator(None)
@@ -38,6 +61,7 @@ def main():
     # With two multiprocessors, resident blocks go round their rings of buffers even at these sizes.
     backend._gpu.properties = backend._gpu.properties._replace(multiprocessors=2)
     train_bert(backend)
+    launch_pooling_and_losses(backend, "float16")
     train_layer(backend, "float16", LayerConfig(128, 2, 392, pre_layer_norm=False), (1, 500))
     train_layer(backend, "float16", LayerConfig(64, 1, 8), (1, 530))  # too long for the joint backward
     train_layer(backend, "float16", LayerConfig(64, 2, 8, causal=True), (429,), lengths=[300, 0, 129])

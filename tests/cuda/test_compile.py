@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from every_kernel import launch_pooling_and_losses
 from support.dry_device import DryBackend
 
 from rawkernels.cuda import compiler
@@ -59,6 +60,7 @@ def assert_clean(variants, target, tuned=True):
 def test_every_source(capability, dtype, monkeypatch):
     backend = DryBackend(capability, monkeypatch)
     train_bert(backend, dtype)
+    launch_pooling_and_losses(backend, dtype)
     train_layer(backend, dtype)
     if capability == 90:
         train_layer(backend, dtype, length=1024)  # too long for the joint backward

@@ -71,3 +71,23 @@ def test_take_rows(backend, dtype, rows, columns):
 
     expected = np.stack([values[i] if i >= 0 else np.zeros(columns, dtype) for i in index])
     assert_same_bits("out", run(backend, dtype, case)["out"], expected)
+
+
+@pytest.mark.parametrize("source", ["float32", "float16"])
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_copy_scales_before_it_rounds(backend, dtype, source, layout):
+    values = (1e-6 * np.random.default_rng(0).standard_normal((3, 19, 19))).astype(
+        source
+    )  # below fp16's normals
+
+    def case(rig):
+        x, factor, out = (
+            rig.given(values, source),
+            rig.given([2**16], FLOAT32, 4),
+            rig.output("out", 3, 19, 19),
+        )
+        with rig.operations() as ops:
+            ops.copy(x, LAYOUTS[layout](out), factor)
+
+    expected = LAYOUTS[layout](values.astype(FLOAT32) * 2**16).astype(dtype, order="C")
+    assert_same_bits("out", run(backend, dtype, case)["out"], expected)

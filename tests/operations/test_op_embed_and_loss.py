@@ -97,3 +97,105 @@ def test_cross_entropy_with_no_scored_row(backend, dtype):
             ops.cross_entropy(logits, labels, 5, weight, loss, dlogits)
 
     assert not any(result.any() for result in conform(backend, dtype, case).values())
+
+
+@pytest.mark.parametrize(("rows", "classes", "columns"), [(33, 3, 8), (9, 77, 77)])
+def test_cross_entropy_with_class_weights(backend, dtype, rows, classes, columns):
+    def case(rig):
+        labels = rig.random.integers(classes, size=rows)
+        labels[2::4] = -100
+        logits, labels = rig.normal(rows, columns, scale=3), rig.indices(labels)
+        class_weights = rig.given(3 * rig.random.random(classes), rig.wide)
+        weight, scale = rig.given([1 / rows], rig.wide), rig.given([64], FLOAT32)
+        loss = rig.output("loss", 1, dtype=rig.wide, tolerance=TOLERANCES[FLOAT32])
+        dlogits = rig.output("dlogits", rows, columns)
+        with rig.row_operations(rows, 8, columns) as ops:
+            ops.cross_entropy(logits, labels, classes, weight, loss, dlogits, scale, class_weights)
+
+    assert not conform(backend, dtype, case)["dlogits"][2::4].any()
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "columns"), [(1, 1, 1), (131, 1, 8), (33, 28, 32), (6, 301, 301)]
+)
+@pytest.mark.parametrize("kind", ["binary_cross_entropy", "squared_error"])
+def test_cell_loss(backend, dtype, rows, classes, columns, kind):
+    def case(rig):
+        values = 3 * rig.random.standard_normal((rows, columns))
+        values[1::8], values[3::8] = 200, -200
+        targets = rig.random.choice([0, 0, 1, 0.3], (rows, classes))
+        values[:, classes:] = values[2::4] = targets[2::4] = targets[1:, 5::7] = np.nan
+        logits, targets = rig.given(values), rig.given(targets, rig.wide)
+        weight, scale = rig.given([1 / rows], rig.wide, 4), rig.given([64], FLOAT32, 4)
+        positive_weights = rig.given(0.5 + 3 * rig.random.random(classes), rig.wide)
+        losses = [
+            rig.output(name, 1, dtype=rig.wide, alignment=4, tolerance=TOLERANCES[FLOAT32])
+            for name in ("loss", "loss alone", "weighted loss")
+        ]
+        dlogits, both = (
+            rig.output("dlogits", rows, columns),
+            rig.output("in place", rows, columns, start=values),
+        )
+        with rig.row_operations(rows, 8, columns) as ops:
+            ops.cell_loss(logits, targets, kind, weight, losses[0], dlogits)
+            ops.cell_loss(logits, targets, kind, weight, losses[1])
+            ops.cell_loss(both, targets, kind, weight, losses[2], both, scale, positive_weights)
+
+    results = conform(backend, dtype, case)
+    for name in ("dlogits", "in place"):
+        assert not results[name][:, classes:].any() and not results[name][2::4].any()
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(1, 4), (7, 21), (300, 64), pytest.param(8192, 768, marks=gpu)]
+)
+def test_cosent(backend, rows, columns):
+    def case(rig):
+        vectors = rig.random.standard_normal((2, rows, columns))
+        vectors /= np.linalg.norm(vectors, axis=-1, keepdims=True)
+        targets = rig.random.integers(6, size=rows) / 5
+        vectors[:, 2::4] = targets[2::4] = np.nan
+        first, second, targets = (
+            rig.given(each, alignment=4) for each in (20 * vectors[0], vectors[1], targets)
+        )
+        weight, scale = rig.given([0.5], alignment=4), rig.given([64], FLOAT32, 4)
+        loss, alone = (rig.output(name, 1, alignment=4) for name in ("loss", "loss alone"))
+        gradients = [rig.output(name, rows, columns, alignment=4) for name in ("dfirst", "dsecond")]
+        with rig.row_operations(rows, columns) as ops:
+            ops.cosent(first, second, targets, weight, loss, *gradients, scale)
+        with rig.row_operations(rows, columns) as ops:
+            ops.cosent(first, second, targets, weight, alone)
+
+    results = conform(backend, FLOAT32, case)
+    assert not results["dfirst"][2::4].any() and not results["dsecond"][2::4].any()
+
+
+@pytest.mark.parametrize(("pairs", "columns"), [(13, 20), pytest.param(2048, 768, marks=gpu)])
+def test_in_batch_negatives_leave_out_filler(backend, pairs, columns):
+    """A filler anchor has a negative label, and a filler candidate a bias of -inf."""
+    is_real = np.arange(pairs) % 4 != 2
+
+    def case(rig):
+        anchors, candidates = rig.normal(pairs, columns), rig.normal(pairs, columns)
+        labels, bias = (
+            rig.indices(np.where(is_real, np.arange(pairs), -1)),
+            rig.given(np.where(is_real, 0, -np.inf)),
+        )
+        weight, loss, logits = (
+            rig.given([1 / is_real.sum()]),
+            rig.output("loss", 1),
+            rig.output("dlogits", pairs, pairs),
+        )
+        queries, keys, dqueries, dkeys = (
+            rig.output(name, pairs, columns) for name in ("queries", "keys", "dqueries", "dkeys")
+        )
+        with rig.row_operations(pairs, columns, pairs) as ops:
+            ops.l2_normalize(anchors, queries, 20)
+            ops.l2_normalize(candidates, keys)
+            ops.linear(queries, keys, bias, logits)
+            ops.cross_entropy(logits, labels, pairs, weight, loss, logits)
+            ops.linear_grad_input(logits, keys, dqueries)
+            ops.linear_grad_weight(logits, queries, dkeys, False)
+
+    results = conform(backend, FLOAT32, case)
+    assert not results["dqueries"][~is_real].any() and not results["dkeys"][~is_real].any()

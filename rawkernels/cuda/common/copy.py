@@ -37,21 +37,27 @@ def _merged_axes(x: Array, out: Array) -> list[tuple[int, int, int]]:
     return axes or [(1, x.itemsize, out.itemsize)]
 
 
-def copy(block: Block, x: Array, out: Array) -> None:
+def copy(block: Block, x: Array, out: Array, factor: Array | None = None) -> None:
     if not x.size:
         return
     axes = _merged_axes(x, out)
-    if x.dtype == out.dtype and axes == [(x.size, x.itemsize, x.itemsize)]:
+    if factor is None and x.dtype == out.dtype and axes == [(x.size, x.itemsize, x.itemsize)]:
         arguments = out.data.ptr, x.data.ptr, x.nbytes, runtime.memcpyDeviceToDevice
         block.call("memcpy", lambda stream: runtime.memcpyAsync(*arguments, stream), x, out)
     elif len(axes) > _MOST_AXES:
         for i in range(x.shape[0]):
-            copy(block, x[i], out[i])
+            copy(block, x[i], out[i], factor)
     else:
-        source = variant("copy", FROM=type_name(x.dtype), TO=type_name(out.dtype), AXES=len(axes))
+        source = variant(
+            "copy",
+            FROM=type_name(x.dtype),
+            TO=type_name(out.dtype),
+            AXES=len(axes),
+            SCALED=factor is not None,
+        )
         columns = zip(*axes, *[(1, 0, 0)] * (_MOST_AXES - len(axes)), strict=True)
         fields = (value for column in columns for value in column)
-        block.launch(Entry(source, 256), ceil_div(x.size, 1024), x, out, x.size, *fields)
+        block.launch(Entry(source, 256), ceil_div(x.size, 1024), x, out, x.size, *fields, factor)
 
 
 def zero(block: Block, out: Array) -> None:

@@ -16,10 +16,13 @@ def cross_entropy(
     loss: Array,
     dlogits: Array | None = None,
     loss_scale: Array | None = None,
+    class_weights: Array | None = None,
 ) -> None:
     rows, columns = logits.shape
-    vector = vector_width(columns)
-    source = variant("cross_entropy", ELEMENT=ELEMENTS[logits.dtype], VECTOR=vector)
+    vector, weighted = vector_width(columns), class_weights is not None
+    source = variant("cross_entropy", ELEMENT=ELEMENTS[logits.dtype], VECTOR=vector, CLASS_WEIGHTS=weighted)
     entry = Entry(source, min(32 * ceil_div(columns, 32 * vector), 512))
     losses = block.partial_sums(rows, loss, False)
-    block.launch(entry, rows, logits, labels, weight, loss_scale, losses, dlogits, columns, classes)
+    block.launch(
+        entry, rows, logits, labels, weight, loss_scale, losses, dlogits, columns, classes, class_weights
+    )

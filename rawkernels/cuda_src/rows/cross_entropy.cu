@@ -2,13 +2,18 @@
 //
 // The first sweep finds the softmax's normalizer; the second writes the gradient, maybe over the logits.
 // A thread keeps its first KEPT vectors in registers between the two: in 16 bits, all of BERT's vocabulary.
+//
+// Constants
+//     ELEMENT          the type of the logits
+//     VECTOR           neighbouring values that a thread moves at once
+//     CLASS_WEIGHTS    whether a row's loss is multiplied by its label's weight
 #include "common/common.cuh"
 
 using Logits = Vector<T, VECTOR>;
 
 KERNEL __launch_bounds__(512, 2)
     cross_entropy(const T* logits, const int* labels, const float* weight, const float* loss_scale,
-                  float* losses, T* dlogits, int columns, int classes) {
+                  float* losses, T* dlogits, int columns, int classes, const float* class_weights) {
     await_previous_kernel();
     constexpr int KEPT = 16 / sizeof(T);
     int number = gridDim.x - 1 - blockIdx.x;  // the last rows are still in L2
@@ -52,11 +57,12 @@ KERNEL __launch_bounds__(512, 2)
     float right = label < 0 ? 0.f : float(row[label]);  // read before the barriers, as it may be overwritten
     float row_top = block_max(top);
     sum = block_sum(sum * fast_exp2((top - row_top) * LOG2_E));
-    if (threadIdx.x == 0) losses[number] = label < 0 ? 0 : *weight * (logf(sum) + (row_top - right));
+    auto row_weight = [&] { return CLASS_WEIGHTS && label >= 0 ? *weight * class_weights[label] : *weight; };
+    if (threadIdx.x == 0) losses[number] = label < 0 ? 0 : row_weight() * (logf(sum) + (row_top - right));
     if (!dlogits) return;
 
     first = opaque(first);  // or the first sweep's offsets would be kept, and spill
-    float scale = *weight * (loss_scale ? *loss_scale : 1), share = label < 0 ? 0 : scale / sum;
+    float scale = row_weight() * (loss_scale ? *loss_scale : 1), share = label < 0 ? 0 : scale / sum;
     sweep(columns, [&](int at, float (&x)[VECTOR]) {
         UNROLL
         for (int i = 0; i < VECTOR; i++)
