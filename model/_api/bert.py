@@ -14,6 +14,7 @@ from .._core.guards import Awaiting, exclusive, fixed
 from .._core.limits import FOR_A_RESULT, MAX_TOKENS, allocate, check_batch
 from .._core.model import Model
 from .._hub import folder as hub
+from .._hub.contents import travelling_files
 from .._hub.download import HUB_OPTIONS
 from .._network.batch import Batch, Goal, Rows, all_rows, first_rows, pack, scored_rows
 from .._network.config import (
@@ -140,7 +141,7 @@ class Bert(Model):
         # A download's folder is named after its commit, and the branch may have moved meanwhile.
         options["revision"] = folder.name
         folder = hub.model_folder(name_or_folder, **options)
-        files = hub.read_files(folder, hub.TOKENIZER_FILES + (() if chosen else hub.SENTENCE_FILES))
+        files = travelling_files(folder, chosen)
         self._set_up(config, chosen, labels, folder, skipped)
         outdated = _OUTDATED_KEYS if keeps_classifier else (*_OUTDATED_KEYS, "problem_type")
         self._stored_config = {key: value for key, value in stored.items() if key not in outdated}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._core.messages import InputError, counted, log
-from .._training.run_folder import RECORD
+from .._hub.run_record import RECORD
 from .columns import Columns
 from .files import PathLike, TextFile, digest_files, text_suffix
 from .tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, is_table, read_examples

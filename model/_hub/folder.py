@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -20,20 +21,25 @@ from .download import download
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
+#: Nothing reads these where there is a tokenizer.json.
+VOCABULARY_FILES = "vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "sentencepiece.bpe.model",
+    "chat_template.jinja",
+    *VOCABULARY_FILES,
+)
+#: Sentence Transformers reads the first of these that has any setting.
+TRANSFORMER_FILES = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
 SENTENCE_FILES = (  # what Sentence Transformers adds
     "modules.json",
-    "sentence_bert_config.json",
     "config_sentence_transformers.json",
+    *TRANSFORMER_FILES,
     "[0-9]_*/config.json",
     "[0-9]_*/model.safetensors",
 )
@@ -151,6 +157,11 @@ def write_model(
     """The configuration and the weights are both written before either replaces an older file."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"folder: got the file {folder}, expected a folder")
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise ValueError(
+                f"{name}: got values that are not finite in {tensor.dtype}, so nothing was saved"
+            )
     with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
         config_path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         try:

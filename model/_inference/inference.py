@@ -20,11 +20,12 @@ from .._data.columns import Columns, Example
 from .._data.files import PathLike, TextFile
 from .._data.tables import read_examples
 from .._hub.folder import CONFIG, read_json
-from .._hub.pooling import Floats, Pooling
+from .._hub.run_record import trained_on
+from .._hub.sentence import Floats, SentenceModel
 from .._hub.tokenizer import SHORTEST, Tokenizer
 from .._tasks.settings import flag
-from .._training.evaluation import log_softmax
-from .._training.run_folder import trained_columns
+from .pooling import sentence_vectors
+from .scores import log_softmax
 
 #: A file's path, or the texts themselves, each a string or a pair of strings.
 Texts: TypeAlias = PathLike | Iterable[str | tuple[str, str]]
@@ -57,7 +58,8 @@ def predict(
     `reading` takes `text_column`, `pair_column`, `header` and `encoding`, as `train` does. Columns that
     were named for training are used again if the file has them.
     """
-    examples = _examples(texts, reading, trained_columns(model))
+    trained = trained_on(model)
+    examples = _examples(texts, reading, trained.columns)
     with explaining_memory("the model", _SMALLER_MODEL):
         bert = Bert.from_pretrained(model, backend=backend, dtype=dtype)
     if bert.head != "classify" or not bert.label_names or len(bert.label_names) < 2:
@@ -65,10 +67,11 @@ def predict(
     if bert.initialized:
         raise InputError(f"{model} lacks its classifier's weights, so its labels would be random")
     independent = read_json(_folder(bert) / CONFIG).get("problem_type") == "multi_label_classification"
-    names, batches = bert.label_names, _Batcher(bert, batch_size, max_length)
+    names, batches = bert.label_names, _Batcher(bert, Tokenizer.load(_folder(bert)), batch_size, max_length)
 
     def predictions() -> Iterator[Prediction]:
-        for batch, logits, _ in batches.run(bert.logits, examples):
+        for batch, logits, _ in batches.run(bert.logits, _noting_pairs(examples, trained.pairs)):
+            _require_finite(logits, batch, bert)
             log_chances = -np.logaddexp(0, -logits) if independent else log_softmax(logits)
             for example, row, chances in zip(batch, logits, np.exp(log_chances), strict=True):
                 best = int(row.argmax())
@@ -100,16 +103,26 @@ def embed(
         out = output_file(out, (".npy",), overwrite, texts)
     with explaining_memory("the model", _SMALLER_MODEL):
         bert = Bert.from_pretrained(model, head=None, backend=backend, dtype=dtype)
-    pooling = Pooling.load(_folder(bert))
-    if max_length is None and pooling.max_length:
-        max_length = min(pooling.max_length, bert.config.max_length)
-    batches = _Batcher(bert, batch_size, max_length)
-    width = pooling.width(bert.config.hidden_size)
+    sentence = SentenceModel.load(_folder(bert), bert.config.hidden_size)
+    tokenizer = Tokenizer.load(_folder(bert), sentence.tokenizer_settings)
+    if sentence.lower_case:
+        tokenizer.lower_case()
+    if max_length is None and sentence.max_length:
+        max_length = min(sentence.max_length, bert.config.max_length)
+    batches = _Batcher(bert, tokenizer, batch_size, max_length)
+    width, prompt = sentence.width(bert.config.hidden_size), sentence.default_prompt
+    skipped = 0 if sentence.include_prompt else tokenizer.prompt_length(prompt, batches.max_length)
 
     def blocks() -> Iterator[Floats]:
-        prepared = (each._replace(text=pooling.prepare(each.text)) for each in examples)
-        for _, hidden, lengths in batches.run(bert.encode, prepared):
-            yield pooling(hidden.astype(np.float32, copy=False), lengths)
+        prompted = (each._replace(text=prompt + each.text) for each in examples)
+        for batch, hidden, lengths in batches.run(bert.encode, prompted):
+            if lengths.min() <= skipped:
+                line = batch[lengths.argmin()].line
+                raise InputError(f"the text on line {line} has no token to pool, as include_prompt is false")
+            with np.errstate(all="ignore"):
+                vectors = sentence_vectors(sentence, hidden.astype(np.float32, copy=False), lengths, skipped)
+            _require_finite(vectors, batch, bert)
+            yield vectors
 
     if out is None:
         return np.concatenate([np.empty((0, width), np.float32), *blocks()])
@@ -141,16 +154,41 @@ def _folder(bert: Bert) -> Path:
     return bert.source
 
 
+def _require_finite(rows: NDArray[Any], batch: list[Example], bert: Bert) -> None:
+    finite = np.isfinite(rows).all(axis=1)
+    if not finite.all():
+        advice = "the model's weights may be damaged"
+        if bert.dtype.name == "float16":
+            advice = "its values may pass that type's range, so try --dtype bf16 or fp32"
+        raise InputError(
+            f"the result for the text on line {batch[finite.argmin()].line} is not finite "
+            f"with --dtype {bert.dtype.name}; {advice}"
+        )
+
+
+def _noting_pairs(examples: Iterator[Example], pairs: bool | None) -> Iterator[Example]:
+    """Warns once of an example of the kind that the model was not trained on."""
+    for example in examples:
+        if pairs is not None and pairs != (example.pair is not None):
+            trained, given = ("pairs", "a single text") if pairs else ("single texts", "a pair")
+            log.warning(
+                f"The model was trained on {trained}, but line {example.line} has {given}; "
+                "see --text-column and --pair-column"
+            )
+            pairs = None
+        yield example
+
+
 class _Batcher:
     """Tokenizes examples and runs a model on them, a batch at a time."""
 
-    def __init__(self, bert: Bert, batch_size: int, max_length: int | None) -> None:
-        self._tokenizer, self._bert = Tokenizer.load(_folder(bert)), bert
+    def __init__(self, bert: Bert, tokenizer: Tokenizer, batch_size: int, max_length: int | None) -> None:
+        self._tokenizer, self._bert = tokenizer, bert
         self._batch_size, limit = as_integer("--batch-size", batch_size, 1, 2**31), bert.config.max_length
         if max_length is None:
-            self._max_length = self._tokenizer.max_length(limit)
+            self.max_length = self._tokenizer.max_length(limit)
         else:
-            self._max_length = as_integer("--max-length", max_length, SHORTEST, limit)
+            self.max_length = as_integer("--max-length", max_length, SHORTEST, limit)
 
     def run(
         self, call: Callable[..., Array], examples: Iterator[Example]
@@ -158,15 +196,16 @@ class _Batcher:
         """Each batch, what `call` makes of it, and the lengths of its sequences."""
         cut = 0
         while batch := list(itertools.islice(examples, self._batch_size)):
-            encoded = self._tokenizer.encode(batch, self._max_length)
+            encoded = self._tokenizer.encode(batch, self.max_length)
             cut += encoded.cut
             types = encoded.types if self._bert.config.type_vocab_size > 1 else None
             with explaining_memory(counted(len(batch), "text"), "lower --batch-size or --max-length"):
-                result = call(encoded.ids, lengths=encoded.lengths, token_type_ids=types)
+                with np.errstate(all="ignore"):  # an overflow is reported with its line
+                    result = call(encoded.ids, lengths=encoded.lengths, token_type_ids=types)
                 result = self._bert.backend.to_numpy(result)
             yield batch, result, encoded.lengths
         if cut:
-            log.warning(f"Cut {counted(cut, 'text')} to {self._max_length} tokens")
+            log.warning(f"Cut {counted(cut, 'text')} to {self.max_length} tokens")
 
 
 def _examples(

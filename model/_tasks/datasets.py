@@ -60,6 +60,7 @@ def labelled_data(settings: Settings, config: BertConfig, tokenizer: Tokenizer |
     )
     if facts["truncated_examples"]:
         log.warning(f"Cut {counted(facts['truncated_examples'], noun)} to {length} tokens")
+    facts["pairs"] = train[0].pair is not None
     baseline = {}
     if held_out_set:
         commonest = np.bincount(train_set.labels).argmax()

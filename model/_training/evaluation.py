@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._data.batches import Batch, in_order
+from .._inference.scores import log_softmax
 from .job import Job
 from .team import Team
 
@@ -21,12 +22,6 @@ def evaluate(job: Job, team: Team) -> dict[str, float]:
 def own_parts(batch: Batch, team: Team, accumulate: int) -> list[Batch]:
     """What this rank runs of a global batch, one part after another."""
     return [batch.part(team.rank * accumulate + i, team.size * accumulate) for i in range(accumulate)]
-
-
-def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
-    wide: NDArray[np.float64] = logits.astype(np.float64)
-    wide -= np.logaddexp.reduce(wide, axis=1, keepdims=True)
-    return wide
 
 
 def macro_f1(right: NDArray[Any], predicted: NDArray[Any], actual: NDArray[Any]) -> float:

@@ -54,6 +54,15 @@ class Job:
         with self.explaining_memory(ranks):
             self.bert.train().reserve(**self.batches.data.room(self._sequences(ranks))._asdict())
 
+    def save(self, folder: Path) -> None:
+        """Write the model and its tokenizer, which cuts texts as they were cut in training."""
+        limit = self.bert.config.max_length
+        length = self.settings.max_length or limit
+        if self.settings.task == "mlm" and self.settings.model:  # it can still read what it could before
+            length = max(length, self.tokenizer.max_length(limit))
+        self.bert.save_pretrained(folder)
+        self.tokenizer.save(folder, length)
+
     def _sequences(self, ranks: int) -> int:
         return ceil_div(self.settings.batch_size, ranks * self.settings.accumulate)
 
@@ -99,7 +108,7 @@ def prepare(settings: Settings, backend: Backend) -> Job:
         "--dtype": dtype.name,
         "DATA": {"sha256": data.digests[0]},
         "--eval": data.digests[1] and {"sha256": data.digests[1]},
-        "--tokenizer": {"sha256": data.tokenizer.digest},
+        "--tokenizer": data.tokenizer.identity(),
         "--model": bert.source and {"sha256": digest_files(sorted(bert.source.glob("*.safetensors")))},
         "--config": dataclasses.asdict(config),
     }

@@ -22,10 +22,11 @@ from rawkernels._rounding import ceil_div
 
 from .._api.train_step import TrainStep
 from .._core.messages import TrainingError, log
+from .checkpoint import Arrays
 from .evaluation import evaluate, own_parts
 from .history import History
 from .job import Job
-from .run_folder import HISTORY, PLOT, Arrays, RunFolder
+from .run_folder import HISTORY, PLOT, RunFolder
 from .team import Team
 
 _STRETCH_SECONDS = 0.5
@@ -69,7 +70,7 @@ class Loop:
         )
         self._step = TrainStep(bert, job.optimizer, **hooks)
         with folder.writing():
-            self._history = History(folder.path / HISTORY, self.position.step) if team.rank == 0 else None
+            self._history = History(folder.work / HISTORY, self.position.step) if team.rank == 0 else None
 
     def _restore(self) -> None:
         if not (checkpoint := self.folder.load_checkpoint()):
@@ -236,12 +237,9 @@ class Loop:
             "dtype": job.bert.dtype.name,
             "ranks": self.team.size,
         }
-        with self.folder.staging() as staged:
-            job.bert.save_pretrained(staged)
-            job.tokenizer.save(staged, job.settings.max_length or job.bert.config.max_length)
+        with self.folder.finishing(metrics) as staged:
+            job.save(staged)
             history.plot(staged / PLOT)
-            self.folder.drop_other_tokenizer_files(staged)
-        self.folder.finish(metrics)
         return metrics
 
     @contextmanager

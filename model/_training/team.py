@@ -67,7 +67,8 @@ class MpiTeam(Team):
         if self.size != size:
             raise InputError(
                 f"the launcher started {size} ranks, but MPI sees {self.size}; "
-                f"use the mpiexec that belongs to mpi4py's library, {MPI.get_vendor()[0]}"
+                f"use the mpiexec that belongs to mpi4py's library, {MPI.get_vendor()[0]}, "
+                "or the srun --mpi=... that it was built for"
             )
 
     def share(self, value: T) -> T:
@@ -94,15 +95,14 @@ class MpiTeam(Team):
         if backend.name == "cuda":
             _gpu(backend).use()  # or each rank would also take memory on GPU 0
         self.require_same("kind of device", {"--backend": backend.name})
+        if backend.name == "cuda":
+            # By its address: under Slurm, every rank may know its own GPU as number 0.
+            require_own_gpus(self.gather((self._mpi.Get_processor_name(), _gpu(backend).pci_bus_id)))
         return backend
 
     def gradient_sum(self, backend: Backend) -> GradientSum:
         if backend.name != "cuda":
             return _HostSum(backend, self._world, self._mpi.IN_PLACE)
-        # By its address: under Slurm, every rank may know its own GPU as number 0.
-        place = self._mpi.Get_processor_name(), _gpu(backend).pci_bus_id
-        if len(set(self.gather(place))) < self.size:
-            raise BackendUnavailableError("two ranks share a GPU; start one rank for each GPU")
         return nccl_sum(self, backend)
 
     def abandon(self, error: BaseException) -> None:
@@ -114,6 +114,16 @@ class MpiTeam(Team):
                 time.sleep(0.5)  # a launcher that is ending the job drops what it has not yet passed on
         finally:
             self._world.Abort(130 if interrupted else 1)
+
+
+def require_own_gpus(places: list[tuple[str, str]]) -> None:
+    """`places` has each rank's machine and the address of its GPU."""
+    for rank, place in enumerate(places):
+        if (first := places.index(place)) < rank:
+            raise BackendUnavailableError(
+                f"ranks {first} and {rank} share a GPU on {place[0]}; start one rank for each GPU "
+                "(with srun, --gpus-per-node as large as --ntasks-per-node), and give --backend no number"
+            )
 
 
 def nccl_sum(team: Team, backend: Backend) -> GradientSum:
@@ -151,7 +161,22 @@ class _HostSum:
 
 def join_team() -> Team:
     """MPI is started only under a launcher that made several ranks."""
-    size = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1)
-    if size == 1 and "PMIX_RANK" in os.environ:
-        size = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    size = _first_number("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+    if not size:
+        size = _first_number("SLURM_STEP_NUM_TASKS")  # a batch script has SLURM_NTASKS, yet is one process
+        if size > 1 and not os.environ.keys() & {"PMIX_RANK", "PMI_RANK"}:
+            raise _unconnected("srun", size, "srun --mpi=pmi2 (for Open MPI, --mpi=pmix) or mpiexec")
+        if "TORCHELASTIC_RUN_ID" in os.environ and (copies := _first_number("WORLD_SIZE")) > 1:
+            raise _unconnected("torchrun", copies, f"mpiexec -n {copies}")
     return MpiTeam(size) if size > 1 else Team()
+
+
+def _first_number(*variables: str) -> int:
+    return next((int(value) for name in variables if (value := os.environ.get(name))), 0)
+
+
+def _unconnected(launcher: str, size: int, remedy: str) -> InputError:
+    return InputError(
+        f"{launcher} started {size} processes without MPI, so each would train alone; start one job with "
+        f"{remedy}, or set PMI_SIZE=1 if they are meant to be separate runs"
+    )

@@ -45,6 +45,7 @@ def _train(settings: Settings, team: Team, stack: ExitStack) -> dict[str, Any]:
         stack.enter_context(folder.locked())
         check_free(folder.path, settings)  # another run may have come and gone while this one prepared
         folder.begin(job.identity, settings.resume)
+    folder.work = team.share(folder.work)
     metrics = team.share(folder.finished() if team.rank == 0 else None)
     if metrics:
         log.info(f"The run in {folder.path} has already finished")

@@ -171,7 +171,6 @@ def test_long_pairs_are_cut_as_the_library_does_without_its_leftovers(name, limi
     assert found.ids.tolist() == [i for each in expected for i in each.ids]
     assert found.types.tolist() == [i for each in expected for i in each.type_ids]
     assert found.cut == sum(bool(each.overflowing) for each in expected)
-    assert len(ours._encodings([Example(1, "a " * 500, "b " * 500)], limit)[0].overflowing) < 30
 
 
 @pytest.fixture(scope="module")

@@ -186,6 +186,6 @@ def test_a_plain_folder_gets_the_mean(classifier, sentence_transformers):
 
 
 def test_other_modules_are_refused_by_name(classifier, tmp_path):
-    folder = sentence_folder(classifier, tmp_path / "dense", {}, ("Transformer", "Pooling", "Dense"))
-    with pytest.raises(ValueError, match="Dense"):
+    folder = sentence_folder(classifier, tmp_path / "other", {}, ("Transformer", "Pooling", "LSTM"))
+    with pytest.raises(ValueError, match="LSTM"):
         embed(folder, TEXTS, backend="numpy")

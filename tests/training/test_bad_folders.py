@@ -22,7 +22,10 @@ RUN = {"data": STORED / "data.csv", "model": "model", "dtype": "fp32", "backend"
 RUN |= {"batch_size": 8, "max_steps": 6, "lr": 0.02, "out": "run", "cache_dir": "cache"}
 RESUME = words(RUN | {"resume": True})
 EMBED = ["embed", "model", "texts.txt", "--out", "vectors.npy", "--backend", "numpy"]
-MODULES = [{"type": "a.Transformer", "path": ""}, {"type": "a.Pooling", "path": "1_Pooling"}]
+MODULES = [
+    {"type": "sentence_transformers.models.Transformer", "path": ""},
+    {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
+]
 
 
 @pytest.fixture(autouse=True)
@@ -66,9 +69,11 @@ def change(path, content):
 NO_UNKNOWN = {"type": "WordLevel", "vocab": {"a": 5}, "unk_token": "?"}
 MODEL_FAULTS = [
     ("tokenizer.json", "{", "cannot load the tokenizer"),
-    ("tokenizer.json", {"normalizer": {"type": "Precompiled"}}, "cannot load the tokenizer"),
-    ("tokenizer.json", {"model": NO_UNKNOWN}, "the tokenizer cannot read the texts"),
-    ("tokenizer.json", {"post_processor": None}, "no token for the text on line 2"),
+    (
+        "tokenizer.json",
+        {"model": NO_UNKNOWN},
+        "a WordLevel vocabulary, which the tokenizer_class BertTokenizer",
+    ),
     ("tokenizer_config.json", [], "tokenizer_config.json: got a list"),
     ("tokenizer_config.json", {"model_max_length": "many"}, "model_max_length: got 'many'"),
     ("tokenizer_config.json", {"model_max_length": -1}, "model_max_length: got -1"),
@@ -87,7 +92,7 @@ MODEL_FAULTS = [
     (
         "config_sentence_transformers.json",
         {"prompts": {"a": 1}, "default_prompt_name": "a"},
-        "prompts: got 1",
+        "prompts: a: got 1",
     ),
 ]
 
@@ -95,6 +100,20 @@ MODEL_FAULTS = [
 @pytest.mark.parametrize(("name", "content", "message"), MODEL_FAULTS, ids=range(len(MODEL_FAULTS)))
 def test_a_bad_model_folder_is_refused(refusal, name, content, message):
     change(Path("model", name), content)
+    assert message in refusal(EMBED)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"normalizer": {"type": "Precompiled"}}, "cannot load the tokenizer"),
+        ({"model": NO_UNKNOWN}, "the tokenizer cannot read the texts"),
+        ({"post_processor": None}, "no token for the text on line 2"),
+    ],
+)
+def test_a_bad_pipeline_is_refused_where_the_class_follows_it(refusal, content, message):
+    change("model/tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    change("model/tokenizer.json", content)
     assert message in refusal(EMBED)
 
 

@@ -18,16 +18,16 @@ from rawkernels.model._training.run_folder import CHECKPOINT, RunFolder
 DIE_IN_SECOND_SAVE = """
 import os, signal, sys
 from rawkernels.model import _cli
-from rawkernels.model._training import run_folder
+from rawkernels.model._training import checkpoint
 
-def half_save(arrays, path, about, save=run_folder.save_file, calls=[]):
+def half_save(arrays, path, about, save=checkpoint.save_file, calls=[]):
     save(arrays, path, about)
     if calls:
         os.truncate(path, os.path.getsize(path) // 2)
         os.kill(os.getpid(), signal.SIGKILL)
     calls.append(path)
 
-run_folder.save_file = half_save
+checkpoint.save_file = half_save
 sys.exit(_cli.main())
 """
 
@@ -137,9 +137,9 @@ def test_an_existing_folder_is_kept_unless_asked(tmp_path):
         train(**settings | {"resume": True, "max_steps": 3})
 
     (out / "notes.txt").write_text("mine")
-    (out / "vocab.txt").write_text("another model's")
+    (out / "vocab.txt").write_text("mine too")
     assert train(**settings | {"overwrite": True, "max_steps": 3})["steps"] == len(losses(out)) == 3
-    assert (out / "notes.txt").exists() and not (out / "vocab.txt").exists()
+    assert (out / "notes.txt").exists() and (out / "vocab.txt").read_text() == "mine too"
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, stop):

@@ -1,0 +1,30 @@
+"""What the run that made a model left beside it, as far as those who use the model need it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .folder import read_json
+
+RECORD, METRICS = "run.json", "metrics.json"
+
+
+class TrainedOn(NamedTuple):
+    columns: tuple[str, ...]  # of the texts, if they were named
+    pairs: bool | None  # None if that is not known
+
+
+def trained_on(model: object) -> TrainedOn:
+    folder = Path(str(model)).expanduser()
+    settings = _contents(folder / RECORD).get("settings")
+    if not isinstance(settings, dict):
+        return TrainedOn((), None)
+    text, pair = settings.get("--text-column"), settings.get("--pair-column")
+    columns = tuple(name for name in (text, pair) if name and isinstance(name, str)) if text else ()
+    pairs = _contents(folder / METRICS).get("pairs")
+    if not isinstance(pairs, bool):  # older runs tell only by the columns that they named
+        pairs = bool(pair) if text or pair else None
+    return TrainedOn(columns, pairs)
+
+
+def _contents(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
