@@ -2,12 +2,12 @@
 
 from . import _moved as _moved
 from ._api.bert import Bert
+from ._api.config import BertConfig
 from ._api.encoder import Encoder, TransformerLayer
 from ._api.profile import profile, tune
 from ._api.train_step import TrainStep
 from ._inference.inference import embed, predict
 from ._layers.config import LayerConfig
-from ._network.config import BertConfig
 from ._optim.optimizers import Adam, Lamb
 from ._optim.schedule import Schedule
 from ._training.train import train

@@ -5,7 +5,7 @@ import sys
 
 _MOVED = {
     "_bert": "_api.bert",
-    "_bert_config": "_network.config",
+    "_bert_config": "_api.config",
     "_layer": "_api.encoder",
     "_layer_config": "_layers.config",
     "_optimizer_settings": "_optim.settings",

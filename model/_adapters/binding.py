@@ -1,68 +1,54 @@
-"""A stack of layers on memory that a framework allocates anew for each call.
+"""A stack of equal blocks on memory that a framework allocates anew for each call.
 
 Its allocator hands out the same few addresses step after step, so views are cached by address. They
 own nothing, and are used only while the tensor at that address is alive.
 """
 
 import functools
-import itertools
 import json
-import math
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import ParamSpec, TypeVar, cast
 
 from rawkernels._backend import Backend
 from rawkernels._dtypes import DType, wide
-from rawkernels._records import Array, Extent
+from rawkernels._records import Array
 
+from .._core.layout import Slot, lay_out
 from .._core.planner import BYTE, Buffer, Plan
-from .._layers.config import LayerConfig, parameter_shapes
-from .._layers.stack import LAYERS_BACKWARD, LAYERS_FORWARD, PerLayer, Stack, StackPlan
+from .._layers.block import Block, FeedForward, Recompute, SelfAttention
+from .._layers.config import LayerConfig, block_of
+from .._layers.memory import Sizes
+from .._layers.stack import LAYERS_BACKWARD, LAYERS_FORWARD, Stack, StackPlan
+from .._layers.weights import BlockWeights, Tensors
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_STEP = 8  # values in 16 bytes of the narrowest type
 
 
 def _recent(function: Callable[P, T]) -> Callable[P, T]:
     return cast("Callable[P, T]", functools.lru_cache(256)(function))
 
 
-def config_text(config: LayerConfig) -> str:
-    """An operator takes no objects, so the configuration travels as JSON."""
-    return json.dumps(asdict(config))
+def block_text(block: Block) -> str:
+    """An operator takes no objects, so a block travels as JSON."""
+    return json.dumps(block)
 
 
 @functools.cache
-def parse_config(text: str) -> LayerConfig:
-    return LayerConfig(**json.loads(text))
-
-
-def gap_after(size: int) -> int:
-    """How many zeros follow a parameter in the flat weights, to align the next."""
-    return -size % _STEP
+def parse_block(text: str) -> Block:
+    fields = json.loads(text)
+    if isinstance(fields, dict):  # in a module that the first release pickled
+        return block_of(LayerConfig(**fields))
+    hidden, attention, feed_forward, pre_norm, eps, recompute = fields
+    return Block(
+        hidden, SelfAttention(*attention), FeedForward(*feed_forward), pre_norm, eps, Recompute(*recompute)
+    )
 
 
 @functools.cache
-def weight_offsets(config: LayerConfig) -> tuple[int, ...]:
-    """Where each parameter starts in a layer's part of the flat weights, and last that part's size."""
-    sizes = map(math.prod, parameter_shapes(config).values())
-    return (0, *itertools.accumulate(size + gap_after(size) for size in sizes))
-
-
-@_recent
-def weight_views(backend: Backend, config: LayerConfig, layers: int, dtype: DType, address: int) -> PerLayer:
-    """Flat weights, or their gradients, by layer and name."""
-    *offsets, size = weight_offsets(config)
-    return [
-        {
-            name: backend.wrap(address + (depth * size + offset) * dtype.itemsize, shape, dtype, None)
-            for (name, shape), offset in zip(parameter_shapes(config).items(), offsets, strict=True)
-        }
-        for depth in range(layers)
-    ]
+def block_slots(block: Block) -> tuple[dict[str, Slot], int]:
+    """Where each tensor lies in a layer's part of the flat weights, and that part's size."""
+    return lay_out(block.shapes)
 
 
 class Layout:
@@ -71,16 +57,16 @@ class Layout:
     def __init__(
         self,
         backend: Backend,
-        config: LayerConfig,
+        block: Block,
         layers: int,
-        extent: Extent,
+        sizes: Sizes,
         mask_shape: tuple[int, ...],
         for_backward: bool,
     ) -> None:
-        self.backend, self.config, self.layers, self.dtype = backend, config, layers, extent.dtype
-        self.stack = StackPlan(backend, config, layers, extent, for_backward)
+        self.backend, self.block, self.layers, self.dtype = backend, block, layers, sizes.dtype
+        self.stack = StackPlan(backend, [block] * layers, sizes, layers if for_backward else 0)
         kept = [buffer for buffer in self.stack.buffers if buffer.first < buffer.last]
-        mask = Buffer("mask", mask_shape, wide(extent.dtype), LAYERS_FORWARD, LAYERS_BACKWARD)
+        mask = Buffer("mask", mask_shape, wide(sizes.dtype), LAYERS_FORWARD, LAYERS_BACKWARD)
         self.saved = Plan(kept)
         self.scratch = Plan([mask, *(buffer for buffer in self.stack.buffers if buffer not in kept)])
 
@@ -89,12 +75,33 @@ cached_layout = _recent(Layout)
 
 
 @_recent
-def bind(layout: Layout, weights: int, saved: int, scratch: int) -> tuple[Stack, Array]:
+def bind(layout: Layout, saved: int, scratch: int) -> tuple[Stack, Array]:
     """The stack at these addresses, and room for its prepared mask."""
     backend = layout.backend
     views: dict[str, Array] = {}
     for plan, address in ((layout.saved, saved), (layout.scratch, scratch)):
         if plan.size:
             views |= plan.bind(backend, backend.wrap(address, (plan.size,), BYTE, None))
-    per_layer = weight_views(backend, layout.config, layout.layers, layout.dtype, weights)
-    return Stack(layout.stack, views, per_layer), views["mask"]
+    return Stack(layout.stack, views), views["mask"]
+
+
+@_recent
+def _views(backend: Backend, block: Block, layers: int, dtype: DType, address: int) -> list[dict[str, Array]]:
+    slots, size = block_slots(block)
+    return [
+        {
+            name: backend.wrap(
+                address + (depth * size + slot.offset) * dtype.itemsize, slot.shape, dtype, None
+            )
+            for name, slot in slots.items()
+        }
+        for depth in range(layers)
+    ]
+
+
+def bind_weights(layout: Layout, weights: int, grads: int | None = None) -> list[BlockWeights]:
+    """Each layer's records, on the flat weights and gradients at these addresses."""
+    stack = layout.backend, layout.block, layout.layers, layout.dtype
+    dlayers = [{}] * layout.layers if grads is None else _views(*stack, grads)
+    pairs = zip(_views(*stack, weights), dlayers, strict=True)
+    return [Tensors(*pair).block(layout.block) for pair in pairs]

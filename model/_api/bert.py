@@ -1,46 +1,41 @@
-"""BERT, RoBERTa and XLM-R, with no head or one for classification or masked language modelling."""
+"""An encoder of any family, with no head or with one of those in heads.py."""
 
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from rawkernels._backend import Backend
-from rawkernels._checks import as_choice, as_flag, as_integer, check_hook
+from rawkernels._checks import as_choice, as_flag, as_integer, check_hook, check_shape, locate
 from rawkernels._dtypes import FLOATS, as_dtype, wide
 from rawkernels._records import Array, dropout_key
+from rawkernels._tables import hand_back
 
 from .._core.guards import Awaiting, exclusive, fixed
 from .._core.limits import FOR_A_RESULT, MAX_TOKENS, allocate, check_batch
 from .._core.model import Model
-from .._hub import folder as hub
-from .._hub.contents import travelling_files
-from .._hub.download import HUB_OPTIONS
-from .._network.batch import Batch, Goal, Rows, all_rows, first_rows, pack, scored_rows
-from .._network.config import (
-    BertConfig,
-    Head,
-    checked_labels,
-    config_from_json,
-    config_to_json,
-    default_labels,
-    stored_head,
-    stored_labels,
-)
-from .._network.passes import BertPass, Network
+from .._core.spares import Spares
+from .._families import family_of
+from .._hub.folder import write_model
+from .._network.architecture import Architecture
+from .._network.batch import Batch, Goal, Rows
+from .._network.network import Network
+from .._network.packing import pack
+from .._network.passes import Pass
 from .._network.runner import Bound, Runner
 from .._optim.state import ScaledParameters
-from .weights import (
-    CLASSIFIER,
-    empty_parameters,
-    starting_weights,
-    stored_weights,
-    to_transformers,
-    weight_shapes,
-)
+from .config import BertConfig
+from .heads import HEADS, HeadName, checked_labels
+from .pretrained import config_to_json, open_pretrained
+from .stored_weights import stored_weights, to_transformers
 
-_HEADS: tuple[Head, ...] = (None, "classify", "mlm")
-_OUTDATED_KEYS = "id2label", "label2id", "num_labels", "torch_dtype", "transformers_version", "_name_or_path"
+
+class _Pending(NamedTuple):
+    """What backward needs of the last forward pass."""
+
+    work: Pass
+    dropping: bool
+    output_shape: tuple[int, ...] | None = None  # if backward starts from the user's gradient
 
 
 @fixed("config", "head", "label_names")
@@ -53,12 +48,12 @@ class Bert(Model):
     """
 
     params: ScaledParameters
-    _CONNECTED = "_turns", "_runner", "_awaiting"
+    _CONNECTED = "_turns", "_runner", "_spares", "_awaiting"
 
     def __init__(
         self,
         config: BertConfig,
-        head: Head = None,
+        head: HeadName = None,
         *,
         num_labels: int | None = None,
         label_names: Sequence[str] | None = None,
@@ -69,12 +64,13 @@ class Bert(Model):
         if not isinstance(config, BertConfig):
             raise TypeError(f"config: got a {type(config).__name__}, expected a BertConfig")
         super().__init__(backend, dtype, seed)
-        self._set_up(config, as_choice("head", head, _HEADS), checked_labels(head, num_labels, label_names))
+        head = as_choice("head", head, tuple(HEADS))
+        self._set_up(config, head, checked_labels(head, num_labels, label_names))
 
     def _set_up(
         self,
         config: BertConfig,
-        head: Head,
+        head: HeadName,
         label_names: tuple[str, ...],
         source: Path | None = None,
         skipped: tuple[str, ...] = (),
@@ -83,26 +79,34 @@ class Bert(Model):
         self.config, self.head, self.label_names, self.source = config, head, label_names, source
         self._stored_config: dict[str, Any] = {}
         self._stored_files: dict[Path, bytes] = {}
-        shapes = weight_shapes(config, head, len(label_names))
-        stored = stored_weights(source, shapes, config, head, skipped) if source else None
-        self.params = empty_parameters(self.backend, self.dtype, shapes)
+        architecture, family = self._architecture(), family_of(config.model_type)
+        shapes = architecture.shapes
+        stored = stored_weights(source, shapes, family, HEADS[head].kind, skipped) if source else None
+        self.params = ScaledParameters(self.backend, self.dtype, shapes, architecture.padded_rows)
         loaded = set(self.params.fill(stored) if stored else ())
         self.initialized = tuple(name for name in shapes if name not in loaded)
-        self.params.fill(starting_weights(shapes, config, self.initialized, self.seed))
+        self.params.fill(architecture.starting_weights(self.initialized, self.seed))
         self._connect()
 
+    def _architecture(self) -> Architecture:
+        config, family = self.config, family_of(self.config.model_type)
+        return family.architecture(config, family.head(config, HEADS[self.head].kind, self.num_labels))
+
     def _connect(self) -> None:
+        architecture, loss = self._architecture(), HEADS[self.head].loss
         self._turns = self.params.turns
-        self._runner = Runner(Network(self.config, self.head, self.params))
-        self._awaiting: Awaiting[tuple[BertPass, bool]] = Awaiting(
-            self._turns, "forward with labels as the call just before it"
+        self.params.set_frozen(self.params.frozen.union(architecture.head.idle_shapes))
+        self._runner = Runner(Network(architecture, loss and loss(architecture.head.columns), self.params))
+        self._spares = Spares(self.backend)
+        self._awaiting: Awaiting[_Pending] = Awaiting(
+            self._turns, "forward with labels, or with for_backward=True, as the call just before it"
         )
 
     @classmethod
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str],
-        head: Head | Literal["auto"] = "auto",
+        head: HeadName | Literal["auto"] = "auto",
         *,
         num_labels: int | None = None,
         label_names: Sequence[str] | None = None,
@@ -119,33 +123,9 @@ class Bert(Model):
         """
         self = cls.__new__(cls)
         Model.__init__(self, backend, dtype, seed)
-        options = {name: overrides.pop(name) for name in HUB_OPTIONS if name in overrides}
-        folder = hub.model_folder(name_or_folder, weights=False, **options)
-        stored = hub.read_json(folder / hub.CONFIG)
-        config = config_from_json(stored, overrides)
-        labelled = num_labels is not None or label_names is not None
-        if head == "auto":
-            head = "classify" if labelled else stored_head(stored)
-        chosen = as_choice("head", head, _HEADS)
-        if chosen == "mlm" and not stored.get("tie_word_embeddings", True):
-            raise ValueError(f"tie_word_embeddings: got false in {hub.CONFIG}, expected true for head='mlm'")
-
-        labels, keeps_classifier = checked_labels(chosen, num_labels, label_names), False
-        if chosen == "classify" and stored_head(stored) == "classify":
-            known = stored_labels(stored)
-            if label_names is None and num_labels in (None, len(known)):
-                labels = known
-            keeps_classifier = known in (labels, default_labels(len(labels)))
-        skipped = CLASSIFIER if chosen == "classify" and not keeps_classifier else ()
-
-        # A download's folder is named after its commit, and the branch may have moved meanwhile.
-        options["revision"] = folder.name
-        folder = hub.model_folder(name_or_folder, **options)
-        files = travelling_files(folder, chosen)
-        self._set_up(config, chosen, labels, folder, skipped)
-        outdated = _OUTDATED_KEYS if keeps_classifier else (*_OUTDATED_KEYS, "problem_type")
-        self._stored_config = {key: value for key, value in stored.items() if key not in outdated}
-        self._stored_files = files
+        found = open_pretrained(name_or_folder, head, num_labels, label_names, overrides)
+        self._set_up(found.config, found.head, found.label_names, found.folder, found.skipped)
+        self._stored_config, self._stored_files = found.settings, found.files
         return self.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str], dtype: object = None) -> None:
@@ -157,11 +137,9 @@ class Bert(Model):
             raise TypeError(f"folder: got {folder!r}, expected a path")
         saved = wide(self.dtype) if dtype is None else as_choice("dtype", as_dtype(dtype), FLOATS)
         weights = {name: array.astype(saved, copy=False) for name, array in self.state_dict().items()}
-        config = self._stored_config | config_to_json(self.config, self.head, self.label_names)
-        tensors = to_transformers(weights, self.config, self.head)
-        hub.write_model(
-            Path(folder).expanduser(), config | {"dtype": saved.name}, tensors, self._stored_files
-        )
+        config = config_to_json(self.config, self.head, self.label_names, self._stored_config)
+        tensors = to_transformers(weights, family_of(self.config.model_type), HEADS[self.head].kind)
+        write_model(Path(folder).expanduser(), config | {"dtype": saved.name}, tensors, self._stored_files)
 
     def __repr__(self) -> str:
         config = self.config
@@ -175,6 +153,37 @@ class Bert(Model):
     @property
     def num_labels(self) -> int:
         return len(self.label_names)
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The names of the weights that do not train."""
+        return tuple(name for name in self.params if name in self.params.frozen)
+
+    @exclusive
+    def freeze(self, *parts: str) -> Self:
+        """Stop training the weights in these parts, such as "embeddings" or "layers.0", or else all.
+
+        They get no gradient, no decay and no share in the clipping norm. Backward stops at the lowest
+        layer that still trains, and the layers below it keep nothing.
+        """
+        return self._set_frozen(self.params.frozen | self.params.names_in(parts))
+
+    @exclusive
+    def unfreeze(self, *parts: str) -> Self:
+        """Train these parts again, or else all."""
+        return self._set_frozen(self.params.frozen - self.params.names_in(parts))
+
+    def _set_frozen(self, names: frozenset[str]) -> Self:
+        architecture, loss = self._network.architecture, self._network.loss
+        if (names := names.union(architecture.head.idle_shapes)) != self.params.frozen:
+            self.params.set_frozen(names)
+            self._awaiting.drop()
+            self._runner.change(Network(architecture, loss, self.params))
+        return self
+
+    @property
+    def _network(self) -> Network:
+        return self._runner.network
 
     def workspace_size(
         self, batch_size: int, seq_length: int, scored: int | None = None, tokens: int | None = None
@@ -190,7 +199,7 @@ class Bert(Model):
         if self.head is None:
             return self._runner.size_for("hidden", count, sequences, longest, sequences * longest)
         rows = count // 5 if scored is None else as_integer("scored", scored, 0, MAX_TOKENS)
-        rows = rows if self.head == "mlm" else sequences
+        rows = rows if self._network.architecture.head.readout.per_token else sequences
         return self._runner.size_for("gradients", count, sequences, longest, rows)
 
     @exclusive
@@ -201,26 +210,37 @@ class Bert(Model):
         size = self.workspace_size(batch_size, seq_length, scored, tokens)
         if size > self._runner.workspace.size:
             self._awaiting.drop()
-            self._runner.reserve("gradients" if self.head else "hidden", size)
+            self._runner.reserve(size, for_backward=self.head is not None)
 
     def _pack(self, input_ids: object, mask: object, token_type_ids: object, lengths: object) -> Batch:
-        return pack(self.backend, self.config, input_ids, mask, token_type_ids, lengths)
-
-    def _score(self, batch: Batch, labels: object, loss_weight: object) -> Rows:
-        return scored_rows(self.backend, batch, self.head, self._runner.network.classes, labels, loss_weight)
+        return pack(self.backend, self._network.architecture, input_ids, mask, token_type_ids, lengths)
 
     def _load(self, goal: Goal, batch: Batch, rows: Rows, dropping: bool) -> Bound:
         self._awaiting.drop()
         bound = self._runner.load(goal, batch, rows, dropout_key(self.seed, self.passes))
         self.passes += dropping
-        if goal == "gradients":
+        if bound.work.shape.for_backward:
             self.params.scale_in_use, self.params.rescaled_by = self.params.initial_scale, None
         return bound
 
-    def _run(self, goal: Goal, batch: Batch, rows: Rows, dropping: bool) -> BertPass:
+    def _run(self, goal: Goal, batch: Batch, rows: Rows, dropping: bool) -> Pass:
         work = self._load(goal, batch, rows, dropping).work
         work.forward(dropping)
         return work
+
+    def _outputs(self, batch: Batch, for_backward: bool) -> Array:
+        """The head's, or without one the hidden states."""
+        head, dropping = self._network.architecture.head, self.training
+        rows, shape = Rows(head.readout.tokens(batch)), (*head.leading_shape(batch), head.columns)
+        out = allocate(self.backend, shape, wide(self.dtype) if self.head else self.dtype, FOR_A_RESULT)
+        if out.size or for_backward:
+            work = self._run("own_loss" if for_backward else "outputs", batch, rows, dropping)
+            if count := len(rows.tokens):
+                with self.backend.operations() as ops:
+                    ops.copy(work.outputs(dropping)[:count, : head.columns], out.reshape(count, -1))
+            if for_backward:
+                self._awaiting.keep(_Pending(work, dropping, shape))
+        return out
 
     @exclusive
     def encode(
@@ -235,10 +255,8 @@ class Bert(Model):
         batch = self._pack(input_ids, attention_mask, token_type_ids, lengths)
         out = allocate(self.backend, (*batch.given_shape, self.config.hidden_size), self.dtype, FOR_A_RESULT)
         if out.size:
-            rows = all_rows(batch)
-            work, count = self._run("hidden", batch, rows, self.training), len(rows.tokens)
-            with self.backend.operations() as ops:
-                ops.take_rows(work.buffers["y"], work.inputs["rows"][:count], out.reshape(count, -1))
+            work = self._run("hidden", batch, Rows(batch.each_token()), self.training)
+            work.read_hidden(out.reshape(-1, self.config.hidden_size))
         return out
 
     @exclusive
@@ -253,16 +271,7 @@ class Bert(Model):
         """The head's scores in float32: [B, labels], or one row over the vocabulary for each token."""
         if self.head is None:
             raise ValueError("head: got None, expected 'classify' or 'mlm' for logits; encode needs none")
-        batch = self._pack(input_ids, attention_mask, token_type_ids, lengths)
-        rows = all_rows(batch) if self.head == "mlm" else first_rows(batch)
-        count, classes = len(rows.tokens), self._runner.network.classes
-        leading = batch.given_shape if self.head == "mlm" else (count,)
-        out = allocate(self.backend, (*leading, classes), wide(self.dtype), FOR_A_RESULT)
-        if count:
-            work = self._run("logits", batch, rows, self.training)
-            with self.backend.operations() as ops:
-                ops.copy(work.buffers["logits"][:count, :classes], out.reshape(count, classes))
-        return out
+        return self._outputs(self._pack(input_ids, attention_mask, token_type_ids, lengths), False)
 
     @exclusive
     def evaluate(
@@ -277,9 +286,8 @@ class Bert(Model):
     ) -> Array:
         """The loss of `forward`, without dropout and without keeping anything for `backward`."""
         batch = self._pack(input_ids, attention_mask, token_type_ids, lengths)
-        return self._runner.keep_loss(
-            self._run("loss", batch, self._score(batch, labels, loss_weight), False)
-        )
+        rows = self._network.scored_rows(batch, labels, loss_weight)
+        return self._runner.keep_loss(self._run("loss", batch, rows, False))
 
     def forward(
         self,
@@ -290,40 +298,75 @@ class Bert(Model):
         token_type_ids: object = None,
         lengths: object = None,
         loss_weight: float | None = None,
+        for_backward: bool = False,
     ) -> Array:
-        """The cross-entropy as a 0-d array; without labels, the logits or the hidden states.
+        """The loss as a 0-d array; without labels, the logits or the hidden states.
 
         Labels of -100 are not scored. The loss is `loss_weight` times the sum over the others, and by
         default their mean. Micro-batches and ranks give the whole batch's mean with 1 / its count.
+        For a loss of your own, give no labels but `for_backward=True`, and then `backward(d_output=...)`.
         """
-        if labels is None:
+        if labels is None and not as_flag("for_backward", for_backward):
             predict = self.logits if self.head else self.encode
             return predict(input_ids, attention_mask, token_type_ids=token_type_ids, lengths=lengths)
         batch = self._pack(input_ids, attention_mask, token_type_ids, lengths)
-        return self._loss_for_backward(batch, self._score(batch, labels, loss_weight))
+        return self._forward_for_backward(batch, labels, loss_weight)
 
     __call__ = forward
 
     @exclusive
-    def _loss_for_backward(self, batch: Batch, rows: Rows) -> Array:
-        dropping = self.training
+    def _forward_for_backward(self, batch: Batch, labels: object, loss_weight: object) -> Array:
+        if labels is None:
+            if loss_weight is not None:
+                raise ValueError("loss_weight: got one without labels, expected it to be part of d_output")
+            return self._outputs(batch, for_backward=True)
+        rows, dropping = self._network.scored_rows(batch, labels, loss_weight), self.training
         work = self._run("gradients", batch, rows, dropping)
-        self._awaiting.keep((work, dropping))
+        self._awaiting.keep(_Pending(work, dropping))
         return self._runner.keep_loss(work)
 
     @exclusive
     def backward(
-        self, accumulate: bool = False, on_gradients: Callable[[Array], object] | None = None
+        self,
+        accumulate: bool = False,
+        on_gradients: Callable[[Array], object] | None = None,
+        *,
+        d_output: object = None,
     ) -> None:
         """Write the last loss's gradients to `grads`, or add them. They carry the loss scale, if any.
 
+        After `forward(..., for_backward=True)`, `d_output` is your loss's gradient for what that returned.
         `on_gradients` gets each slice of the flat gradient once the work that finishes it is queued.
         """
         accumulate = as_flag("accumulate", accumulate)
         check_hook("on_gradients", on_gradients)
-        work, dropping = self._awaiting.get()
+        work, dropping, output_shape = self._awaiting.get()
+        self._network.check_trains("backward")
+        if output_shape is not None:
+            self._place_gradient(d_output, output_shape, work.outputs(dropping))
+        elif d_output is not None:
+            raise ValueError(
+                "d_output: got one after a forward pass with labels, whose loss is the model's own"
+            )
         self._awaiting.finish()
         for stage in work.backward_stages(dropping, accumulate):
             stage.run()
             if on_gradients is not None:
                 on_gradients(stage.gradients)
+
+    def _place_gradient(self, d_output: object, shape: tuple[int, ...], outputs: Array) -> None:
+        """Put the user's gradient, times the loss scale, where a loss would have left its own."""
+        if d_output is None:
+            raise ValueError(f"d_output: got None after for_backward=True, expected an array {list(shape)}")
+        array, on_device = locate(self.backend, "d_output", d_output)
+        check_shape("d_output", array, shape)
+        if isinstance(d_output, list | tuple) or (not on_device and array.dtype in FLOATS):
+            array = array.astype(wide(self.dtype), copy=False)
+        if array.dtype not in FLOATS:
+            raise TypeError(f"d_output: got dtype {array.dtype}, expected a floating-point type")
+        rows = self._spares.plain("d_output", array, on_device).reshape(-1, shape[-1]) if array.size else None
+        with self.backend.operations() as ops:
+            ops.zero(outputs)
+            if rows is not None:
+                ops.copy(rows, outputs[: rows.shape[0], : shape[-1]], self.params.loss_scale)
+        hand_back(self.backend, d_output)

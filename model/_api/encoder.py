@@ -20,11 +20,12 @@ from .._core.parameters import Parameters
 from .._core.planner import Buffer, Plan
 from .._core.spares import Spares
 from .._core.workspace import Workspace
-from .._layers.config import LayerConfig, initial_weights
+from .._layers.config import LayerConfig, block_of, initial_weights
 from .._layers.layer import Tokens
 from .._layers.masks import MaskForm, mask_form
-from .._layers.memory import layer_extent
-from .._layers.stack import EMBED, EMBED_BACKWARD, Stack, StackPlan, layer_prefixes, per_layer, stack_shapes
+from .._layers.memory import Sizes
+from .._layers.stack import EMBED, EMBED_BACKWARD, Stack, StackPlan, layer_prefixes, stack_shapes
+from .._layers.weights import Tensors
 
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
 _OFFSETS_AT = 4  # one upload carries the dropout key and, from this aligned position, the offsets
@@ -65,7 +66,7 @@ class Encoder(Model):
     a larger batch moves the workspace.
     """
 
-    _CONNECTED = "_turns", "_weights", "_grads", "_workspace", "_spares", "_awaiting"
+    _CONNECTED = "_turns", "_blocks", "_weights", "_workspace", "_spares", "_awaiting"
 
     def __init__(
         self,
@@ -87,7 +88,9 @@ class Encoder(Model):
         depth = self.num_layers * checks.as_flag("adjust_init_range", adjust_init_range)
 
         prefixes, random = self._prefixes(), np.random.default_rng(self.seed)
-        self.params = Parameters(self.backend, self.dtype, stack_shapes(config, prefixes))
+        self.params = Parameters(
+            self.backend, self.dtype, stack_shapes([block_of(config)] * self.num_layers, prefixes)
+        )
         self.params.fill(
             (prefix + name, values)
             for prefix in prefixes
@@ -97,8 +100,9 @@ class Encoder(Model):
 
     def _connect(self) -> None:
         self._turns = self.params.turns
-        self._weights = per_layer(self.params.kernel_weights, self.config, self._prefixes())
-        self._grads = per_layer(self.params.kernel_grads, self.config, self._prefixes())
+        block, tensors = block_of(self.config), Tensors(self.params.kernel_weights, self.params.kernel_grads)
+        self._blocks = [block] * self.num_layers
+        self._weights = [tensors.block(block, prefix) for prefix in self._prefixes()]
         self._workspace: Workspace[_Bound] = Workspace(self.backend)
         self._spares = Spares(self.backend)
         self._awaiting: Awaiting[_Pending] = Awaiting(
@@ -143,7 +147,9 @@ class Encoder(Model):
         form = None
         if mask is not None:
             given, mask_on_device = checks.locate(backend, "mask", mask)
-            form = mask_form("mask", given.shape, given.dtype in FLOATS, self.config, len(sizes), longest)
+            form = mask_form(
+                "mask", given.shape, given.dtype in FLOATS, self._blocks[0].attention, len(sizes), longest
+            )
         result = self._result(out, source.shape)
         self._awaiting.drop()
         if not tokens:
@@ -168,7 +174,9 @@ class Encoder(Model):
         )
         kept = spares.plain("x", source, on_device, overwritten)
         target = result if out is None or checks.is_plain(backend, result) else spares.like("out", result)
-        bound.stack.forward(shared, kept.reshape(tokens, hidden), target.reshape(tokens, hidden))
+        bound.stack.forward(
+            self._weights, shared, kept.reshape(tokens, hidden), target.reshape(tokens, hidden)
+        )
         spares.copy(target, result)
         hand_back(backend, x, mask, out)
         if training:
@@ -206,7 +214,7 @@ class Encoder(Model):
         self._awaiting.finish()
         (stack, shared), rows = run, (-1, self.config.hidden_size)
         stack.backward(
-            shared, x.reshape(rows), source.reshape(rows), target.reshape(rows), self._grads, accumulate
+            self._weights, shared, x.reshape(rows), source.reshape(rows), target.reshape(rows), accumulate
         )
         spares.copy(target, result)
         hand_back(backend, lender, dy, out)
@@ -264,12 +272,14 @@ class Encoder(Model):
     ) -> _Shape:
         """A dense batch always has room for a mask of keys, so that giving one moves nothing."""
         if form is None and tokens == sequences * longest:
-            form = mask_form("mask", (sequences, longest), False, self.config, sequences, longest)
+            form = mask_form(
+                "mask", (sequences, longest), False, self._blocks[0].attention, sequences, longest
+            )
         return _Shape(tokens, sequences, longest, form.prepared if form else (0,), training)
 
     def _plan(self, shape: _Shape) -> tuple[Plan, StackPlan]:
-        extent = layer_extent(self.config, self.dtype, shape.tokens, shape.sequences, shape.max_length)
-        stack = StackPlan(self.backend, self.config, self.num_layers, extent, shape.training)
+        sizes = Sizes(shape.tokens, shape.sequences, shape.max_length, self.dtype)
+        stack = StackPlan(self.backend, self._blocks, sizes, self.num_layers if shape.training else 0)
         header = Buffer("header", (_OFFSETS_AT + shape.sequences + 1,), _INT32, EMBED, EMBED_BACKWARD)
         mask = Buffer("mask", shape.mask, wide(self.dtype), EMBED, EMBED_BACKWARD)
         return Plan([*stack.buffers, header, mask]), stack
@@ -283,9 +293,7 @@ class Encoder(Model):
         def build(views: dict[str, Array]) -> _Bound:
             header = views["header"]
             key = self.backend.view(header, 0, (2,), _UINT32)
-            return _Bound(
-                Stack(stack, views, self._weights), header, key, header[_OFFSETS_AT:], views["mask"]
-            )
+            return _Bound(Stack(stack, views), header, key, header[_OFFSETS_AT:], views["mask"])
 
         return self._workspace.bind(shape, plan, build)
 

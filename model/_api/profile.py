@@ -152,6 +152,8 @@ def _bert_step(model: Bert, backend: Any, batch: int, length: int) -> Callable[[
         model.config, model.head, num_labels=model.num_labels or None, backend=backend, dtype=model.dtype
     )
     twin.train(model.training)
+    if model.frozen:
+        twin.freeze(*model.frozen)
     random = np.random.default_rng(0)
     ids = random.integers(0, model.config.vocab_size, (batch, length))
     if not (model.head and model.training):

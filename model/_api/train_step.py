@@ -8,7 +8,7 @@ from rawkernels._checks import as_flag, check_hook
 from rawkernels._records import Array
 
 from .._core.guards import Turns, exclusive
-from .._network.passes import BertPass
+from .._network.passes import Pass
 from .._optim.optimizers import Optimizer
 from .._optim.settings import Settings
 from .bert import Bert
@@ -80,7 +80,8 @@ class TrainStep:
         """The loss, as in `Bert.forward`. Without `update`, the next call adds to these gradients."""
         bert, optimizer, dropping = self._bert, self._optimizer, self._bert.training
         batch = bert._pack(input_ids, attention_mask, token_type_ids, lengths)
-        rows = bert._score(batch, labels, loss_weight)
+        rows = bert._network.scored_rows(batch, labels, loss_weight)
+        bert._network.check_trains("TrainStep")
         update, accumulate = as_flag("update", update), self._accumulating_for == optimizer.steps
         settings = optimizer.prepare() if update else None
         bound = bert._load("gradients", batch, rows, dropping)
@@ -96,9 +97,7 @@ class TrainStep:
         self._accumulating_for = None if update else optimizer.steps
         return bert._runner.keep_loss(bound.work)
 
-    def _record(
-        self, work: BertPass, dropping: bool, accumulate: bool, settings: Settings | None
-    ) -> _Recording:
+    def _record(self, work: Pass, dropping: bool, accumulate: bool, settings: Settings | None) -> _Recording:
         calls: list[Callable[[], object]] = []
         waiting: list[Work] = [functools.partial(work.forward, dropping)]
 

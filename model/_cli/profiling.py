@@ -8,8 +8,8 @@ from rawkernels._dtypes import BFLOAT16, FLOAT32
 from rawkernels._select import get_backend
 
 from .._api.bert import Bert
+from .._api.config import BertConfig
 from .._api.profile import profile, tune
-from .._network.config import BertConfig
 
 
 def add_model_arguments(command: argparse.ArgumentParser) -> None:

@@ -1,9 +1,8 @@
 """A model's parameters and gradients, as named views of flat arrays."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,27 +11,13 @@ from rawkernels._backend import Backend
 from rawkernels._checks import as_flag, byte_range, check_shape, locate
 from rawkernels._dtypes import FLOAT32, FLOATS, DType, wide
 from rawkernels._records import GRAD_SCALE, GRADIENT_STATE_SIZE, LOSS_SCALE, Array
-from rawkernels._rounding import round_up
 from rawkernels._tables import hand_back
 
 from .guards import Turns, exclusive
+from .layout import Shapes, lay_out
 from .limits import allocate
-from .planner import ALIGNMENT
 
-_STEP = ALIGNMENT // 2  # in elements, so that views are aligned in the 16-bit copy too
 _CONTENTS = "flat_master", "flat_grad", "gradient_state"
-
-
-class Slot(NamedTuple):
-    """Where a tensor lies in each flat array, in elements."""
-
-    offset: int
-    shape: tuple[int, ...]
-    padded_shape: tuple[int, ...]  # with rows of zeros that only kernels see
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 def fresh_gradient_state(scale: float) -> NDArray[Any]:
@@ -53,22 +38,18 @@ class Parameters(Mapping[str, Array]):
     the models and optimizers of this package, and may change.
     """
 
-    _SETTINGS: tuple[str, ...] = "backend", "dtype", "slots"  # what a copy takes over as it is
+    _SETTINGS: tuple[str, ...] = "backend", "dtype", "slots", "frozen"  # what a copy takes over as it is
+    frozen: frozenset[str] = frozenset()  # no optimizer touches these, and their gradients stay zero
 
     def __init__(
         self,
         backend: Backend,
         dtype: DType,
-        shapes: Mapping[str, tuple[int, ...]],
+        shapes: Shapes,
         padded_rows: Mapping[str, int] | None = None,
     ) -> None:
         self.backend, self.dtype = backend, dtype
-        self.slots: dict[str, Slot] = {}
-        size = 0
-        for name, shape in shapes.items():
-            padded = (padded_rows[name], *shape[1:]) if padded_rows and name in padded_rows else shape
-            self.slots[name] = Slot(size, shape, padded)
-            size += round_up(math.prod(padded), _STEP)
+        self.slots, size = lay_out(shapes, padded_rows)
         self._allocate(size)
 
     def _allocate(self, size: int) -> None:
@@ -80,7 +61,7 @@ class Parameters(Mapping[str, Array]):
         self.flat_working = allocate(backend, size, dtype, advice, zeros=True) if narrow else None
         computed = self.flat_master if self.flat_working is None else self.flat_working
         self.kernel_weights = self.views(computed, padded=True)
-        self.kernel_grads = self.views(self.flat_grad, padded=True)
+        self.kernel_grads = self._gradient_targets(self.frozen)
         self.grads: Mapping[str, Array] = MappingProxyType(self.views(self.flat_grad))
         self._masters = self.views(self.flat_master)
         self.exposed = False  # whether the user may be holding a master view
@@ -91,13 +72,33 @@ class Parameters(Mapping[str, Array]):
         self.loss_scale = self.gradient_state[LOSS_SCALE : LOSS_SCALE + 1]
         self.turns = self._turns = Turns(backend)
 
+    def _gradient_targets(self, frozen: frozenset[str]) -> dict[str, Array]:
+        """A frozen matrix has none. A frozen vector's is a by-product of a kernel, and is thrown away."""
+        grads = self.views(self.flat_grad, padded=True)
+        targets = {name: grad for name, grad in grads.items() if name not in frozen}
+        for name in frozen:
+            if grads[name].ndim == 1:
+                targets[name] = self.backend.zeros(grads[name].shape, grads[name].dtype)
+        return targets
+
+    def set_frozen(self, names: Iterable[str]) -> None:
+        """Whatever was made from `kernel_grads` must then be made again."""
+        if (frozen := frozenset(names)) == self.frozen:
+            return
+        self.backend.synchronize()  # queued work may still use the arrays that are dropped
+        self.kernel_grads = self._gradient_targets(frozen)
+        with self.backend.operations() as ops:
+            for name in frozen - self.frozen:
+                ops.zero(self.grads[name])
+        self.frozen = frozen
+
     def __getstate__(self) -> dict[str, Any]:
         with self.turns:
             contents = {name: self.backend.to_numpy(getattr(self, name)) for name in _CONTENTS}
         return {name: getattr(self, name) for name in self._SETTINGS} | contents
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self._SETTINGS})
+        vars(self).update({name: state[name] for name in self._SETTINGS if name in state})
         self._allocate(state["flat_master"].size)
         for name in _CONTENTS:
             self.backend.upload(state[name], getattr(self, name))
@@ -134,6 +135,21 @@ class Parameters(Mapping[str, Array]):
             name: view(flat, slot.offset * dtype.itemsize, slot.padded_shape if padded else slot.shape, dtype)
             for name, slot in self.slots.items()
         }
+
+    def names_in(self, parts: Sequence[object]) -> frozenset[str]:
+        """Those that start with one of `parts` and a dot, or are one; without parts, all."""
+        found: set[str] = set()
+        for part in parts:
+            if not isinstance(part, str):
+                raise TypeError(f"parts: got {part!r:.80}, expected each name as an argument of its own")
+            inside = {name for name in self.slots if f"{name}.".startswith(f"{part}.")}
+            if not inside:
+                known = list(dict.fromkeys(name.rpartition(".")[0] for name in self.slots))
+                raise ValueError(
+                    f"parts: got {part!r:.80}, expected a weight's name or one of {_some(known)}"
+                )
+            found |= inside
+        return frozenset(found or self.slots)
 
     def among_weights(self, array: Array) -> bool:
         """Whether an array on the device is a view of the master weights."""

@@ -37,9 +37,13 @@ class Workspace(Generic[T]):
         stream = self.backend.follow(None)
         if self.memory is not None and stream != self._stream:
             self.backend.synchronize()  # the other stream could reuse the bytes at once
-        self._bound.clear()
+        self.forget()
         self.memory = None  # first, so that the old and the new array need not both fit
         self.memory, self._stream = allocate(self.backend, size, BYTE, advice), stream
+
+    def forget(self) -> None:
+        """Drop what `bind` stored."""
+        self._bound.clear()
 
     def get(self, key: Hashable) -> T | None:
         """What `bind` stored under `key`, if it is still valid."""

@@ -7,9 +7,14 @@ from pathlib import Path
 from typing import Any
 
 #: The arguments of `from_pretrained` that are the client's.
-HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only"
+_HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only"
 
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+def take_hub_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Remove the client's options from the keywords of a `from_pretrained`, and return them."""
+    return {name: keywords.pop(name) for name in _HUB_OPTIONS if name in keywords}
 
 
 def _explained(name: str, error: Exception, options: dict[str, Any]) -> OSError:

@@ -1,4 +1,4 @@
-"""What defines a transformer layer."""
+"""The public description of a layer, as DeepSpeed has it, and that layer's starting weights."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from rawkernels._checks import as_choice, as_flag, as_integer, as_number
 from rawkernels._records import Activation
 
+from .._core.layout import Shapes
 from .._core.limits import MAX_HIDDEN, MAX_INNER
+from .block import Block, FeedForward, Recompute, SelfAttention
 
 _FLAGS = (
     "pre_layer_norm",
@@ -60,27 +62,20 @@ class LayerConfig:
             object.__setattr__(self, name, value)
 
 
-def activation_of(config: LayerConfig) -> Activation:
-    return "gelu_tanh" if config.gelu == "tanh" else "gelu_erf"
+def block_of(config: LayerConfig) -> Block:
+    activation: Activation = "gelu_tanh" if config.gelu == "tanh" else "gelu_erf"
+    return Block(
+        config.hidden_size,
+        SelfAttention(config.num_heads, config.attn_dropout, config.hidden_dropout, config.causal),
+        FeedForward(config.intermediate_size, activation, config.hidden_dropout),
+        config.pre_layer_norm,
+        config.layer_norm_eps,
+        Recompute(config.normalize_invertible, config.gelu_checkpoint, config.attn_dropout_checkpoint),
+    )
 
 
-def parameter_shapes(config: LayerConfig) -> dict[str, tuple[int, ...]]:
-    """DeepSpeed's twelve names, in its order."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    return {
-        "attn_qkvw": (3 * hidden, hidden),
-        "attn_qkvb": (3 * hidden,),
-        "attn_ow": (hidden, hidden),
-        "attn_ob": (hidden,),
-        "attn_nw": (hidden,),
-        "attn_nb": (hidden,),
-        "inter_w": (inner, hidden),
-        "inter_b": (inner,),
-        "output_w": (hidden, inner),
-        "output_b": (hidden,),
-        "norm_w": (hidden,),
-        "norm_b": (hidden,),
-    }
+def parameter_shapes(config: LayerConfig) -> Shapes:
+    return block_of(config).shapes
 
 
 def initial_distribution(name: str, deviation: float, adjust_for_layers: int = 0) -> tuple[float, float]:

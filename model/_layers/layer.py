@@ -1,10 +1,10 @@
-"""One transformer layer, forward and backward, on memory that the caller owns.
+"""One block, forward and backward, on memory that the caller owns.
 
-    pre-LN                                          post-LN
-    attn_in  = LN(x; norm)                          attn_sum = x + D(ATT(x))
-    attn_sum = x + D(ATT(attn_in))                  ff_in    = LN(attn_sum; attn_n)
-    ff_in    = LN(attn_sum; attn_n)                 ff_sum   = ff_in + D(FFN(ff_in))
-    y        = attn_sum + D(FFN(ff_in))             y        = LN(ff_sum; norm)
+    pre-norm                                        post-norm
+    attn_in  = LN(x; outer)                         attn_sum = x + D(ATT(x))
+    attn_sum = x + D(ATT(attn_in))                  ff_in    = LN(attn_sum; middle)
+    ff_in    = LN(attn_sum; middle)                 ff_sum   = ff_in + D(FFN(ff_in))
+    y        = attn_sum + D(FFN(ff_in))             y        = LN(ff_sum; outer)
 
 ATT goes through `qkv` and `context`, and FFN through `inner` and `activated`.
 A buffer that forward did not keep is rebuilt by backward as `<name>_again`.
@@ -17,10 +17,11 @@ from rawkernels._backend import Backend
 from rawkernels._operations import Operations
 from rawkernels._records import Array, Attention, Dropout, Norm
 
-from .config import LayerConfig, activation_of
+from .block import Block
+from .weights import BlockWeights
 
-#: Layer i draws from sites 3i (attention weights), 3i + 1 (attention output) and 3i + 2 (feed-forward).
-SITES_PER_LAYER = 3
+#: Each layer draws its dropout from sites of its own.
+_ATTENTION_WEIGHTS, _ATTENTION_OUTPUT, _FEED_FORWARD_OUTPUT, SITES_PER_LAYER = range(4)
 
 
 class Tokens(NamedTuple):
@@ -31,74 +32,138 @@ class Tokens(NamedTuple):
     mask: Array | None  # prepared
     key: Array | None  # the dropout key; None turns dropout off
 
+    def dropout(self, probability: float, site: int) -> Dropout | None:
+        return Dropout(probability, self.key, site) if probability and self.key is not None else None
+
 
 class Layer(NamedTuple):
-    """One layer, bound to its memory."""
+    """A block with its buffers."""
 
     backend: Backend
-    config: LayerConfig
-    weights: Mapping[str, Array]  # in the activations' type
+    block: Block
     buffers: Mapping[str, Array]  # both plans of `plan_layer`, bound
-    depth: int = 0  # its place in the stack
+    depth: int  # its place in the stack
 
 
-def _dropout(layer: Layer, tokens: Tokens, site: int) -> Dropout | None:
-    probability = layer.config.hidden_dropout if site else layer.config.attn_dropout
-    if tokens.key is None or not probability:
-        return None
-    return Dropout(probability, tokens.key, SITES_PER_LAYER * layer.depth + site)
+def _sites(layer: Layer, tokens: Tokens) -> tuple[Attention, Dropout | None, Dropout | None]:
+    """Attention with its own dropout, and the dropouts of the two branches."""
+    attention, first = layer.block.attention, SITES_PER_LAYER * layer.depth
+    dropout = tokens.dropout(attention.dropout, first + _ATTENTION_WEIGHTS)
+    return (
+        Attention(tokens.offsets, tokens.max_length, attention.heads, attention.causal, tokens.mask, dropout),
+        tokens.dropout(attention.output_dropout, first + _ATTENTION_OUTPUT),
+        tokens.dropout(layer.block.feed_forward.output_dropout, first + _FEED_FORWARD_OUTPUT),
+    )
 
 
-def _attention(layer: Layer, tokens: Tokens) -> Attention:
-    config = layer.config
-    dropout = _dropout(layer, tokens, 0)
-    return Attention(tokens.offsets, tokens.max_length, config.num_heads, config.causal, tokens.mask, dropout)
-
-
-def _norms(layer: Layer) -> tuple[Norm, Norm]:
-    w, eps = layer.weights, layer.config.layer_norm_eps
-    return Norm(w["attn_nw"], w["attn_nb"], eps), Norm(w["norm_w"], w["norm_b"], eps)
-
-
-def forward(layer: Layer, tokens: Tokens, x: Array, y: Array) -> None:
+def forward(layer: Layer, w: BlockWeights, tokens: Tokens, x: Array, y: Array) -> None:
     """y = layer(x), both [tokens, hidden]."""
-    config, w, b = layer.config, layer.weights, layer.buffers
-    attn_norm, norm = _norms(layer)
+    block, b = layer.block, layer.buffers
+    attention, attention_dropout, ff_dropout = _sites(layer, tokens)
     with layer.backend.operations(b["operations"]) as ops:
         attn_in = x
-        if config.pre_layer_norm:
+        if block.pre_norm:
             attn_in = b["attn_in"]
-            ops.add_norm(x, norm=norm, out=attn_in, stats=b.get("norm_stats"))
-        ops.linear(attn_in, w["attn_qkvw"], w["attn_qkvb"], b["qkv"])
-        ops.attention(b["qkv"], _attention(layer, tokens), b["context"], b["lse"], b.get("bits"))
-        ops.linear_add_norm(
-            b["context"],
-            w["attn_ow"],
-            w["attn_ob"],
-            _dropout(layer, tokens, 1),
-            residual=x,
-            total=b["attn_sum"],
-            norm=attn_norm,
-            out=b["ff_in"],
-            stats=b.get("attn_stats"),
-        )
+            ops.add_norm(x, norm=w.outer_norm.norm, out=attn_in, stats=b.get("outer_stats"))
+        w.qkv.forward(ops, attn_in, b["qkv"])
+        ops.attention(b["qkv"], attention, b["context"], b["lse"], b.get("bits"))
+        middle = w.middle_norm.norm, b["ff_in"], b.get("middle_stats")
+        w.attention_output.forward_add_norm(ops, b["context"], attention_dropout, x, b["attn_sum"], *middle)
 
-        ops.linear_activation(
-            b["ff_in"], w["inter_w"], w["inter_b"], activation_of(config), b.get("inner"), b["activated"]
-        )
-        branch = b["activated"], w["output_w"], w["output_b"], _dropout(layer, tokens, 2)
-        if config.pre_layer_norm:
-            ops.linear_add_norm(*branch, residual=b["attn_sum"], total=y)
+        activation = block.feed_forward.activation
+        w.inner.forward_activation(ops, b["ff_in"], activation, b.get("inner"), b["activated"])
+        if block.pre_norm:
+            w.output.forward_add_norm(ops, b["activated"], ff_dropout, b["attn_sum"], y)
         else:
-            ops.linear_add_norm(
-                *branch, residual=b["ff_in"], total=b["ff_sum"], norm=norm, out=y, stats=b.get("norm_stats")
-            )
+            outer = w.outer_norm.norm, y, b.get("outer_stats")
+            w.output.forward_add_norm(ops, b["activated"], ff_dropout, b["ff_in"], b["ff_sum"], *outer)
 
 
-def rebuild_output(layer: Layer, y: Array) -> None:
-    """A post-LN layer's output again, so that a stack need not keep it beside its norm's input."""
+def rebuild_output(layer: Layer, w: BlockWeights, y: Array) -> None:
+    """A post-norm layer's output again, so that a stack need not keep it beside its norm's input."""
     with layer.backend.operations(layer.buffers["operations"]) as ops:
-        ops.add_norm(layer.buffers["ff_sum"], norm=_norms(layer)[1], out=y)
+        ops.add_norm(layer.buffers["ff_sum"], norm=w.outer_norm.norm, out=y)
+
+
+def backward(
+    layer: Layer, w: BlockWeights, tokens: Tokens, x: Array, dy: Array, dx: Array | None, accumulate: bool
+) -> None:
+    """The weights' gradients, and `dx` if it is wanted. The buffers that `forward` kept stay as they are."""
+    pre_norm, b = layer.block.pre_norm, layer.buffers
+    attention, attention_dropout, ff_dropout = _sites(layer, tokens)
+    with layer.backend.operations(b["operations"]) as ops:
+        into_branch = {"dropout": ff_dropout, "dx": b["d_ff_out"], "dbias": w.output.dbias}
+        if pre_norm:
+            ops.add_norm_backward(dy, accumulate=accumulate, **into_branch)
+        else:
+            w.outer_norm.backward(
+                ops,
+                dy,
+                b["ff_sum"],
+                b["outer_stats"],
+                dtotal=b["d_sum"],
+                accumulate=accumulate,
+                **into_branch,
+            )
+        _feed_forward_backward(ops, layer, w, accumulate)
+
+        w.inner.grad_input(ops, b["d_inner"], b["d_branch"], add=None if pre_norm else b["d_sum"])
+        w.middle_norm.backward(
+            ops,
+            b["d_branch"],
+            b["attn_sum"],
+            b["middle_stats"],
+            dskip=dy if pre_norm else None,
+            dtotal=b["d_sum"],
+            dropout=attention_dropout,
+            dx=b["d_attn_out"],
+            dbias=w.attention_output.dbias,
+            accumulate=accumulate,
+        )
+        _attention_backward(ops, layer, w, attention, x, accumulate)
+
+        if pre_norm:
+            w.qkv.grad_input(ops, b["d_qkv"], b["d_branch"])
+            w.outer_norm.backward(
+                ops, b["d_branch"], x, b["outer_stats"], dskip=b["d_sum"], dtotal=dx, accumulate=accumulate
+            )
+        elif dx is not None:
+            w.qkv.grad_input(ops, b["d_qkv"], dx, add=b["d_sum"])
+
+
+def _feed_forward_backward(ops: Operations, layer: Layer, w: BlockWeights, accumulate: bool) -> None:
+    """From `d_ff_out` to `d_inner`, with both weights' gradients."""
+    b, activation = layer.buffers, layer.block.feed_forward.activation
+    ff_in = _normed(ops, layer, "ff_in", b["attn_sum"], w.middle_norm.norm)
+    activated = b["activated_again"]
+    if layer.block.recompute.inner:
+        inner, rebuilt = b["inner_again"], None
+        w.inner.forward_activation(ops, ff_in, activation, inner, activated)
+    else:
+        inner, rebuilt = b["inner"], activated
+    w.output.grad_activation(
+        ops, b["d_ff_out"], inner, activation, b["d_inner"], w.inner.dbias, accumulate, rebuilt
+    )
+    w.output.grad_weight(ops, b["d_ff_out"], activated, accumulate)
+    w.inner.grad_weight(ops, b["d_inner"], ff_in, accumulate)
+
+
+def _attention_backward(
+    ops: Operations, layer: Layer, w: BlockWeights, attention: Attention, x: Array, accumulate: bool
+) -> None:
+    """From `d_attn_out` to `d_qkv`, with both weights' gradients."""
+    b = layer.buffers
+    w.attention_output.grad_weight(ops, b["d_attn_out"], b["context"], accumulate)
+    w.attention_output.grad_input(ops, b["d_attn_out"], b["d_branch"])
+    bits = b.get("bits")
+    if "bits_again" in b and attention.dropout:
+        bits = b["bits_again"]
+        ops.attention_bits(attention, x.shape[0], bits)
+    ops.attention_backward(
+        b["d_branch"], b["qkv"], b["context"], b["lse"], bits, attention, b["d_qkv"], w.qkv.dbias, accumulate
+    )
+    attn_in = _normed(ops, layer, "attn_in", x, w.outer_norm.norm) if layer.block.pre_norm else x
+    w.qkv.grad_weight(ops, b["d_qkv"], attn_in, accumulate)
 
 
 def _normed(ops: Operations, layer: Layer, name: str, total: Array, norm: Norm) -> Array:
@@ -108,101 +173,3 @@ def _normed(ops: Operations, layer: Layer, name: str, total: Array, norm: Norm) 
         return layer.buffers[name]
     ops.add_norm(total, norm=norm, out=again)
     return again
-
-
-def backward(
-    layer: Layer,
-    tokens: Tokens,
-    x: Array,
-    dy: Array,
-    dx: Array,
-    grads: Mapping[str, Array],
-    accumulate: bool,
-) -> None:
-    """dx and the twelve `grads`, after `forward` with the same arguments. Saved buffers stay as they are."""
-    config, w, b, g = layer.config, layer.weights, layer.buffers, grads
-    pre_norm, activation = config.pre_layer_norm, activation_of(config)
-    attn_norm, norm = _norms(layer)
-    with layer.backend.operations(b["operations"]) as ops:
-        dropout = _dropout(layer, tokens, 2)
-        if pre_norm:
-            ops.add_norm_backward(
-                dy, dropout=dropout, dx=b["d_ff_out"], dbias=g["output_b"], accumulate=accumulate
-            )
-        else:
-            ops.add_norm_backward(
-                dy,
-                norm=norm,
-                total=b["ff_sum"],
-                stats=b["norm_stats"],
-                dropout=dropout,
-                dtotal=b["d_sum"],
-                dx=b["d_ff_out"],
-                dgain=g["norm_w"],
-                dshift=g["norm_b"],
-                dbias=g["output_b"],
-                accumulate=accumulate,
-            )
-
-        ff_in = _normed(ops, layer, "ff_in", b["attn_sum"], attn_norm)
-        activated = b["activated_again"]
-        if config.gelu_checkpoint:
-            inner, rebuilt = b["inner_again"], None
-            ops.linear_activation(ff_in, w["inter_w"], w["inter_b"], activation, inner, activated)
-        else:
-            inner, rebuilt = b["inner"], activated
-        ops.linear_grad_activation(
-            b["d_ff_out"], w["output_w"], inner, activation, b["d_inner"], g["inter_b"], accumulate, rebuilt
-        )
-        ops.linear_grad_weight(b["d_ff_out"], activated, g["output_w"], accumulate)
-        ops.linear_grad_weight(b["d_inner"], ff_in, g["inter_w"], accumulate)
-        ops.linear_grad_input(b["d_inner"], w["inter_w"], b["d_branch"], None if pre_norm else b["d_sum"])
-        ops.add_norm_backward(
-            b["d_branch"],
-            norm=attn_norm,
-            total=b["attn_sum"],
-            stats=b["attn_stats"],
-            dskip=dy if pre_norm else None,
-            dropout=_dropout(layer, tokens, 1),
-            dtotal=b["d_sum"],
-            dx=b["d_attn_out"],
-            dgain=g["attn_nw"],
-            dshift=g["attn_nb"],
-            dbias=g["attn_ob"],
-            accumulate=accumulate,
-        )
-
-        ops.linear_grad_weight(b["d_attn_out"], b["context"], g["attn_ow"], accumulate)
-        ops.linear_grad_input(b["d_attn_out"], w["attn_ow"], b["d_branch"])
-        spec, bits = _attention(layer, tokens), b.get("bits")
-        if "bits_again" in b and spec.dropout:
-            bits = b["bits_again"]
-            ops.attention_bits(spec, x.shape[0], bits)
-        ops.attention_backward(
-            b["d_branch"],
-            b["qkv"],
-            b["context"],
-            b["lse"],
-            bits,
-            spec,
-            b["d_qkv"],
-            g["attn_qkvb"],
-            accumulate,
-        )
-        attn_in = _normed(ops, layer, "attn_in", x, norm) if pre_norm else x
-        ops.linear_grad_weight(b["d_qkv"], attn_in, g["attn_qkvw"], accumulate)
-        if pre_norm:
-            ops.linear_grad_input(b["d_qkv"], w["attn_qkvw"], b["d_branch"])
-            ops.add_norm_backward(
-                b["d_branch"],
-                norm=norm,
-                total=x,
-                stats=b["norm_stats"],
-                dskip=b["d_sum"],
-                dtotal=dx,
-                dgain=g["norm_w"],
-                dshift=g["norm_b"],
-                accumulate=accumulate,
-            )
-        else:
-            ops.linear_grad_input(b["d_qkv"], w["attn_qkvw"], dx, b["d_sum"])

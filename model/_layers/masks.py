@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rawkernels._records import MASK_PADDING
 from rawkernels._rounding import round_up
 
-from .config import LayerConfig
+from .block import SelfAttention
 
 
 class MaskForm(NamedTuple):
@@ -16,10 +16,10 @@ class MaskForm(NamedTuple):
 
 
 def mask_form(
-    name: str, shape: Sequence[int], is_float: bool, config: LayerConfig, batch: int, length: int
+    name: str, shape: Sequence[int], is_float: bool, attention: SelfAttention, batch: int, length: int
 ) -> MaskForm:
     """Check a mask's shape against a batch."""
-    given, full = tuple(shape), (batch, config.num_heads, length, length)
+    given, full = tuple(shape), (batch, attention.heads, length, length)
     if len(given) == 2 and is_float:
         raise TypeError(
             f"{name}: got a 2-D float mask, which is ambiguous; expected bools or integers [batch, sequence]"
@@ -33,6 +33,6 @@ def mask_form(
             f" or one that broadcasts to {list(full)}"
         )
     # Rows are lowered by their maximum, and under `causal` each query has its own.
-    causal = config.causal and is_float
+    causal = attention.causal and is_float
     padded = round_up(length, MASK_PADDING)
     return MaskForm(given, (*given[:2], length if causal else given[2], padded), causal)

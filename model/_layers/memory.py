@@ -8,10 +8,22 @@ from rawkernels._records import Extent
 
 from .._core.limits import check_batch
 from .._core.planner import BYTE, Buffer, Plan
-from .config import LayerConfig
+from .block import Block
 
 # The moments of a layer. Backward is a single one: weight gradients may run at any time within it.
 ATTENTION, FEED_FORWARD, BACKWARD = range(3)
+
+
+class Sizes(NamedTuple):
+    """What a plan needs to know of a batch."""
+
+    tokens: int
+    sequences: int
+    max_length: int
+    dtype: DType
+
+    def extent(self, hidden: int, heads: int, inner: int) -> Extent:
+        return Extent(self.tokens, self.sequences, self.max_length, hidden, heads, inner, self.dtype)
 
 
 class LayerMemory(NamedTuple):
@@ -19,15 +31,10 @@ class LayerMemory(NamedTuple):
     scratch: Plan  # within a pass, so all layers can share one
 
 
-def layer_extent(config: LayerConfig, dtype: DType, tokens: int, sequences: int, max_length: int) -> Extent:
-    check_batch("batch", config.num_heads, tokens, sequences, max_length)
-    return Extent(
-        tokens, sequences, max_length, config.hidden_size, config.num_heads, config.intermediate_size, dtype
-    )
-
-
-def plan_layer(backend: Backend, config: LayerConfig, extent: Extent, for_backward: bool) -> LayerMemory:
-    """The buffers that `_layer_core` names. Its docstring says what each one holds."""
+def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool) -> LayerMemory:
+    """The buffers that layer.py names. Its docstring says what each one holds."""
+    check_batch("batch", block.attention.heads, sizes.tokens, sizes.sequences, sizes.max_length)
+    extent = sizes.extent(block.hidden, block.attention.heads, block.feed_forward.inner)
     tokens, dtype = extent.tokens, extent.dtype
     narrow, triple, inner = (tokens, extent.hidden), (tokens, 3 * extent.hidden), (tokens, extent.inner)
     saved: list[Buffer] = []
@@ -41,15 +48,15 @@ def plan_layer(backend: Backend, config: LayerConfig, extent: Extent, for_backwa
         if for_backward and rebuild:
             scratch.append(buffer._replace(name=f"{buffer.name}_again", first=BACKWARD, last=BACKWARD))
 
-    keep_normed = not config.normalize_invertible
-    if config.pre_layer_norm:
+    keep_normed = not block.recompute.norms
+    if block.pre_norm:
         add(Buffer("attn_in", narrow, dtype, ATTENTION, ATTENTION), keep_normed, rebuild=True)
     add(Buffer("qkv", triple, dtype, ATTENTION, ATTENTION), keep=True)
     add(Buffer("context", narrow, dtype, ATTENTION, ATTENTION), keep=True)
     add(Buffer("lse", (extent.heads, tokens), wide(dtype), ATTENTION, ATTENTION), keep=True)
     add(Buffer("ff_in", narrow, dtype, ATTENTION, FEED_FORWARD), keep_normed, rebuild=True)
     add(Buffer("activated", inner, dtype, FEED_FORWARD, FEED_FORWARD), keep=False, rebuild=True)
-    if config.pre_layer_norm:
+    if block.pre_norm:
         add(Buffer("attn_sum", narrow, dtype, ATTENTION, FEED_FORWARD), keep=True)
     else:
         add(Buffer("attn_sum", narrow, dtype, ATTENTION, ATTENTION), keep=True)
@@ -57,13 +64,13 @@ def plan_layer(backend: Backend, config: LayerConfig, extent: Extent, for_backwa
     if not for_backward:
         return LayerMemory(Plan(saved), Plan(scratch))
 
-    saved += [Buffer(name, (tokens, 2), wide(dtype)) for name in ("attn_stats", "norm_stats")]
-    if config.gelu_checkpoint:
+    saved += [Buffer(name, (tokens, 2), wide(dtype)) for name in ("middle_stats", "outer_stats")]
+    if block.recompute.inner:
         scratch.append(Buffer("inner_again", inner, dtype, BACKWARD, BACKWARD))
     else:
         saved.append(Buffer("inner", inner, dtype))
-    if config.attn_dropout and (bits := backend.attention_bits_size(extent)):
-        if config.attn_dropout_checkpoint:
+    if block.attention.dropout and (bits := backend.attention_bits_size(extent)):
+        if block.recompute.dropout_bits:
             scratch.append(Buffer("bits_again", (bits,), BYTE, BACKWARD, BACKWARD))
         else:
             saved.append(Buffer("bits", (bits,), BYTE))

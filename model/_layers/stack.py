@@ -1,124 +1,144 @@
-"""Layers one after another, in memory that they share with the model around them."""
+"""Blocks one after another, in memory that they share with the model around them."""
 
 from collections.abc import Mapping, Sequence
 
 from rawkernels._backend import Backend
-from rawkernels._records import Array, Extent
+from rawkernels._records import Array
 
+from .._core.layout import Shapes
 from .._core.planner import BYTE, Buffer
 from . import layer as core
-from .config import LayerConfig, parameter_shapes
-from .memory import plan_layer
+from .block import Block
+from .memory import Sizes, plan_layer
+from .weights import BlockWeights
 
 #: The moments of a step. A model's own buffers take the layers' scratch at the three in between.
 EMBED, LAYERS_FORWARD, HEAD, LAYERS_BACKWARD, EMBED_BACKWARD = range(5)
-
-PerLayer = Sequence[Mapping[str, Array]]
 
 
 def layer_prefixes(layers: int) -> list[str]:
     return [f"layers.{depth}." for depth in range(layers)]
 
 
-def stack_shapes(config: LayerConfig, prefixes: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    return {prefix + name: shape for prefix in prefixes for name, shape in parameter_shapes(config).items()}
-
-
-def per_layer(arrays: Mapping[str, Array], config: LayerConfig, prefixes: Sequence[str]) -> PerLayer:
-    """Each layer's twelve arrays under their plain names."""
-    return [{name: arrays[prefix + name] for name in parameter_shapes(config)} for prefix in prefixes]
+def stack_shapes(blocks: Sequence[Block], prefixes: Sequence[str]) -> Shapes:
+    pairs = zip(blocks, prefixes, strict=True)
+    return {prefix + name: shape for block, prefix in pairs for name, shape in block.shapes.items()}
 
 
 class StackPlan:
-    """The memory of a stack for one shape of batch. `buffers` go into the model's `Plan`."""
+    """The memory of a stack for one shape of batch. `buffers` go into the model's `Plan`.
 
-    def __init__(
-        self, backend: Backend, config: LayerConfig, layers: int, extent: Extent, for_backward: bool
-    ) -> None:
-        self.backend, self.config, self.for_backward = backend, config, for_backward
-        self.layer = plan_layer(backend, config, extent, for_backward)
-        # A post-LN layer keeps its last norm's input, from which its output is cheap to make again.
-        self.rebuilds_outputs = config.normalize_invertible and not config.pre_layer_norm
-        keeps_outputs = for_backward and not self.rebuilds_outputs
+    Backward runs through the last `trained` layers. The others keep nothing.
+    """
 
-        def memory(name: str, size: int, first: int, last: int) -> Buffer:
-            return Buffer(f"stack.{name}", (size,), BYTE, first, last)
+    def __init__(self, backend: Backend, blocks: Sequence[Block], sizes: Sizes, trained: int) -> None:
+        self.backend, self.blocks = backend, blocks
+        self.lowest = len(blocks) - trained
+        kinds = [(block, depth >= self.lowest) for depth, block in enumerate(blocks)]
+        plans = {(block, keep): plan_layer(backend, block, sizes, keep) for block, keep in set(kinds)}
+        self.layers = [plans[kind] for kind in kinds]
+        buffers: dict[str, Buffer] = {}
 
-        def activations(name: str, count: int, first: int, last: int) -> list[Buffer]:
-            shape = extent.tokens, extent.hidden
-            return [Buffer(f"stack.{name}.{i}", shape, extent.dtype, first, last) for i in range(count)]
+        def add(name: str, first: int, last: int, size: int | None = None) -> str:
+            """`size` bytes, or an array of hidden states. A name that comes again is the same buffer."""
+            shape, dtype = (
+                ((sizes.tokens, blocks[0].hidden), sizes.dtype) if size is None else ((size,), BYTE)
+            )
+            return buffers.setdefault(name, Buffer(f"stack.{name}", shape, dtype, first, last)).name
 
-        # Between layers lie `layers - 1` arrays. Those that are not kept take turns in two buffers.
-        turns = min(layers - 1, 2)
-        self.outputs = layers - 1 if keeps_outputs else turns
-        last = LAYERS_BACKWARD if keeps_outputs else LAYERS_FORWARD
-        self.buffers = activations("y", self.outputs, LAYERS_FORWARD, last)
-        self.buffers.append(memory("forward", self.layer.scratch.size, LAYERS_FORWARD, LAYERS_FORWARD))
-        if for_backward:
-            self.buffers += [
-                memory("saved", layers * self.layer.saved.size, LAYERS_FORWARD, LAYERS_BACKWARD),
-                memory("backward", self.layer.scratch.size, LAYERS_BACKWARD, LAYERS_BACKWARD),
-                *activations("dy", turns, LAYERS_BACKWARD, LAYERS_BACKWARD),
-            ]
-            if self.rebuilds_outputs:
-                self.buffers += activations("x", min(layers - 1, 1), LAYERS_BACKWARD, LAYERS_BACKWARD)
+        # For each array between two layers: where forward puts it, where backward finds it, and its gradient.
+        self.outputs: list[str] = []
+        self.inputs: dict[int, str] = {}
+        self.gradients: dict[int, str] = {}
+        for depth in range(1, len(blocks)):
+            if depth >= self.lowest and not self.rebuilds_input(depth):
+                self.outputs.append(add(f"x.{depth}", LAYERS_FORWARD, LAYERS_BACKWARD))
+                self.inputs[depth] = self.outputs[-1]
+            else:
+                self.outputs.append(add(f"passing.{depth % 2}", LAYERS_FORWARD, LAYERS_FORWARD))
+            if self.rebuilds_input(depth):
+                self.inputs[depth] = add("x_again", LAYERS_BACKWARD, LAYERS_BACKWARD)
+            if depth > self.lowest:
+                self.gradients[depth] = add(f"dx.{depth % 2}", LAYERS_BACKWARD, LAYERS_BACKWARD)
+
+        scratch = max(plan.scratch.size for plan in plans.values())
+        add("forward", LAYERS_FORWARD, LAYERS_FORWARD, scratch)
+        if trained:
+            add("saved", LAYERS_FORWARD, LAYERS_BACKWARD, sum(plan.saved.size for plan in self.layers))
+            add("backward", LAYERS_BACKWARD, LAYERS_BACKWARD, scratch)
+        self.buffers = list(buffers.values())
+
+    @property
+    def for_backward(self) -> bool:
+        return self.lowest < len(self.blocks)
+
+    def rebuilds_input(self, depth: int) -> bool:
+        """A post-norm layer keeps its last norm's input, from which the next layer's is cheap to make."""
+        below = self.blocks[depth - 1]
+        return depth > self.lowest and below.recompute.norms and not below.pre_norm
 
 
 class Stack:
-    """A `StackPlan` bound to the views of its buffers and to each layer's weights."""
+    """A `StackPlan` bound to the views of its buffers."""
 
-    def __init__(self, plan: StackPlan, views: Mapping[str, Array], weights: PerLayer) -> None:
-        backend, (saved, scratch) = plan.backend, plan.layer
-        count = len(weights)
-        kept: list[dict[str, Array]] = [{}] * count
-        if plan.for_backward:
-            blocks = (
-                backend.view(views["stack.saved"], i * saved.size, (saved.size,), BYTE) for i in range(count)
-            )
-            kept = [saved.bind(backend, block) for block in blocks]
+    def __init__(self, plan: StackPlan, views: Mapping[str, Array]) -> None:
+        self._plan, self._views, backend = plan, views, plan.backend
+        kept: list[dict[str, Array]] = [{} for _ in range(plan.lowest)]
+        offset = 0
+        for saved, _ in plan.layers[plan.lowest :]:
+            kept.append(saved.bind(backend, backend.view(views["stack.saved"], offset, (saved.size,), BYTE)))
+            offset += saved.size
 
-        def layers(memory: Array) -> list[core.Layer]:
-            shared = scratch.bind(backend, memory)
-            return [core.Layer(backend, plan.config, weights[i], shared | kept[i], i) for i in range(count)]
+        def layers(memory: Array, depths: range) -> dict[int, core.Layer]:
+            plans = {plan.layers[depth].scratch for depth in depths}
+            scratch = {each: each.bind(backend, memory) for each in plans}
+            return {
+                depth: core.Layer(
+                    backend, plan.blocks[depth], scratch[plan.layers[depth].scratch] | kept[depth], depth
+                )
+                for depth in depths
+            }
 
-        self._forward = layers(views["stack.forward"])
-        self._outputs = [views[f"stack.y.{i % plan.outputs}"] for i in range(count - 1)]
-        self._rebuilds_outputs = plan.rebuilds_outputs
-        if plan.for_backward:
-            self._backward = layers(views["stack.backward"])
-            self._gradients = [views[f"stack.dy.{i % 2}"] for i in range(count - 1)]
-            self._inputs = self._outputs
-            if plan.rebuilds_outputs:
-                self._inputs = [views["stack.x.0"] for _ in range(count - 1)]
+        self._forward = layers(views["stack.forward"], range(len(kept)))
+        self._backward = layers(views.get("stack.backward"), range(plan.lowest, len(kept)))
 
-    def forward(self, tokens: core.Tokens, x: Array, y: Array) -> None:
-        """y = the layers applied to x. Backward needs `x` as it is, but not `y`."""
-        for layer, output in zip(self._forward, [*self._outputs, y], strict=True):
-            core.forward(layer, tokens, x, output)
+    def forward(self, weights: Sequence[BlockWeights], tokens: core.Tokens, x: Array, y: Array) -> None:
+        """y = the layers applied to x. Backward through the first needs `x` as it is, but none needs `y`."""
+        outputs = [*(self._views[name] for name in self._plan.outputs), y]
+        for layer, own, output in zip(self._forward.values(), weights, outputs, strict=True):
+            core.forward(layer, own, tokens, x, output)
             x = output
 
     def backward(
-        self, tokens: core.Tokens, x: Array, dy: Array, dx: Array, grads: PerLayer, accumulate: bool
+        self,
+        weights: Sequence[BlockWeights],
+        tokens: core.Tokens,
+        x: Array,
+        dy: Array,
+        dx: Array | None,
+        accumulate: bool,
     ) -> None:
-        """dx and all `grads`."""
-        for depth in reversed(range(len(self._backward))):
-            self.backward_layer(depth, tokens, x, dy, dx, grads, accumulate)
+        """The weights' gradients, and `dx` if it is wanted, which needs backward through all layers."""
+        for depth in reversed(self._backward):
+            self.backward_layer(depth, weights, tokens, x, dy, dx, accumulate)
 
     def backward_layer(
         self,
         depth: int,
+        weights: Sequence[BlockWeights],
         tokens: core.Tokens,
         x: Array,
         dy: Array,
-        dx: Array,
-        grads: PerLayer,
+        dx: Array | None,
         accumulate: bool,
     ) -> None:
         """One layer's part of `backward`, for callers that send its gradients while the next one runs."""
+        plan, views = self._plan, self._views
         if depth:
-            x, dx = self._inputs[depth - 1], self._gradients[depth - 1]
-            if self._rebuilds_outputs:
-                core.rebuild_output(self._backward[depth - 1], x)
-        if depth < len(self._gradients):
-            dy = self._gradients[depth]
-        core.backward(self._backward[depth], tokens, x, dy, dx, grads[depth], accumulate)
+            x = views[plan.inputs[depth]]
+            dx = views[plan.gradients[depth]] if depth > plan.lowest else None
+            if plan.rebuilds_input(depth):
+                core.rebuild_output(self._backward[depth - 1], weights[depth - 1], x)
+        if depth + 1 in plan.gradients:
+            dy = views[plan.gradients[depth + 1]]
+        core.backward(self._backward[depth], weights[depth], tokens, x, dy, dx, accumulate)

@@ -12,8 +12,9 @@ from rawkernels._records import Array
 
 from .._core.limits import FOR_INFERENCE, FOR_TRAINING
 from .._core.workspace import Workspace
-from .batch import Batch, Goal, Rows, Shape, lay_out, shape_of
-from .passes import BertPass, Network, plan_pass
+from .batch import Batch, Goal, Rows, Shape, shape_of
+from .network import Network
+from .passes import Pass, PassPlan
 
 _LOSSES_PER_SLAB = 2**16
 _MOST_HEADROOM = 32 << 20
@@ -22,7 +23,7 @@ _MOST_HEADROOM = 32 << 20
 class Bound(NamedTuple):
     """A pass, and the graphs that each `TrainStep` recorded on it. Both go when the workspace moves."""
 
-    work: BertPass
+    work: Pass
     graphs: WeakKeyDictionary[Any, dict[Hashable, Any]]
 
 
@@ -38,35 +39,39 @@ class Runner:
         self._wide = wide(network.params.dtype)
         self._new_slab()
 
+    def change(self, network: Network) -> None:
+        """To the same network with other weights frozen, which needs new plans and graphs."""
+        self.network = network
+        self.workspace.forget()
+
     def _new_slab(self) -> None:
         self._losses, self._losses_used = self.backend.empty(_LOSSES_PER_SLAB, self._wide), 0
 
     def size_for(self, goal: Goal, tokens: int, sequences: int, longest: int, rows: int) -> int:
         """Bytes for a batch of these sizes, whether or not it needs filling up."""
         shapes = {shape_of(goal, count, sequences, longest, rows) for count in (tokens, max(tokens - 1, 0))}
-        return _with_headroom(max(plan_pass(self.network, shape)[0].size for shape in shapes))
+        return _with_headroom(max(PassPlan(self.network, shape).memory.size for shape in shapes))
 
-    def reserve(self, goal: Goal, size: int) -> None:
-        self.workspace.reserve(size, FOR_TRAINING if goal == "gradients" else FOR_INFERENCE)
+    def reserve(self, size: int, for_backward: bool) -> None:
+        self.workspace.reserve(size, FOR_TRAINING if for_backward else FOR_INFERENCE)
 
     def _bind(self, shape: Shape) -> Bound:
-        plan, stack = plan_pass(self.network, shape)
-        if plan.size > self.workspace.size:
-            self.reserve(shape.goal, _with_headroom(plan.size))
+        plan = PassPlan(self.network, shape)
+        if plan.memory.size > self.workspace.size:
+            self.reserve(_with_headroom(plan.memory.size), shape.for_backward)
         return self.workspace.bind(
-            shape, plan, lambda views: Bound(BertPass(self.network, shape, stack, views), WeakKeyDictionary())
+            shape, plan.memory, lambda views: Bound(Pass(plan, views), WeakKeyDictionary())
         )
 
     def load(self, goal: Goal, batch: Batch, rows: Rows, key: NDArray[np.uint32]) -> Bound:
         """The pass that suits the batch, with its inputs and weights in place."""
         shape = shape_of(goal, len(batch.ids), batch.sequences, batch.longest, len(rows.tokens))
         bound = self.workspace.get(shape) or self._bind(shape)
-        host = lay_out(self.network.config, shape, batch, rows, key, self._wide)
-        self.backend.upload(host, bound.work.buffers["inputs"])
+        bound.work.upload(batch, rows, key)
         self.network.params.refresh()
         return bound
 
-    def keep_loss(self, work: BertPass) -> Array:
+    def keep_loss(self, work: Pass) -> Array:
         """A copy of the pass's loss in a place that is never used again. Its slab lives while it does."""
         if self._losses_used == _LOSSES_PER_SLAB:
             self._new_slab()

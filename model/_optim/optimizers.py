@@ -40,7 +40,7 @@ class Optimizer(ABC):
     """What `Adam` and `Lamb` share. `prepare` and `queue` are for `TrainStep`, and may change."""
 
     _OPTIONS: tuple[str, ...] = ("bias_correction", "max_grad_norm")
-    _CONNECTED: tuple[str, ...] = "_state", "_turns", "_rates", "_uploaded_rates", "_own_tables"
+    _CONNECTED: tuple[str, ...] = "_state", "_turns", "_rates", "_uploaded_rates", "_own_tables", "_frozen"
 
     def __init__(
         self,
@@ -83,9 +83,14 @@ class Optimizer(ABC):
 
     def _connect(self) -> None:
         """Make all that holds addresses, for `_state`."""
-        self._turns, model = self._state.turns, self._state.model
+        self._turns = self._state.turns
         self._rates = self.backend.zeros(len(self.groups), FLOAT32)
         self._uploaded_rates: list[float] = []
+        self._make_own_tables()
+
+    def _make_own_tables(self) -> None:
+        model = self._state.model
+        self._frozen = frozenset() if model is None else model.frozen
         self._own_tables = None if model is None else self._tables(model.grads, Staging(self.backend))
 
     def __getstate__(self) -> tuple[dict[str, Any], Arrays, dict[str, NDArray[Any]]]:
@@ -139,7 +144,8 @@ class Optimizer(ABC):
         return tuple(values) if all(value.__hash__ for value in values) else None
 
     def _tables(self, grads: Mapping[Name, Array], staging: Staging) -> Tables:
-        names = [[name for name in members if name in grads] for members in self._members]
+        trained = grads.keys() - (self._state.model.frozen if self._state.model else ())
+        names = [[name for name in members if name in trained] for members in self._members]
         rows = [self._state.rows(group, grads, staging) for group in names]
         tables = [self.backend.tensor_table(group) for group in rows]
         everything = tables[0] if len(rows) == 1 else self.backend.tensor_table(np.concatenate(rows))
@@ -150,6 +156,8 @@ class Optimizer(ABC):
         model = self._state.model
         if isinstance(model, ScaledParameters) and model.initial_scale != self._first_scale:
             raise RuntimeError("step: a newer optimizer has set this model's loss scale; use that one")
+        if model is not None and model.frozen is not self._frozen:
+            self._make_own_tables()
         given = self._given()
         if given is None or given != self._checked[0]:
             self._checked = given, self._settings(), self._base_rates()

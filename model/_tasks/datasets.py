@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .._api.config import BertConfig
+from .._api.heads import stored_labels
 from .._core.messages import InputError, counted, log
 from .._data.batches import SPLIT, Dataset, LabelledTexts, MaskedText
 from .._data.columns import Example
@@ -16,7 +18,6 @@ from .._data.labelled import read_labelled
 from .._data.token_cache import cached_tokenizer, cached_tokens
 from .._hub.folder import CONFIG, read_json
 from .._hub.tokenizer import Tokenizer
-from .._network.config import BertConfig, stored_labels
 from .settings import Settings
 
 

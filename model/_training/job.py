@@ -16,13 +16,14 @@ from rawkernels._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from rawkernels._rounding import ceil_div
 
 from .._api.bert import Bert
+from .._api.config import DROPOUTS, BertConfig, config_from_json
 from .._core.messages import InputError, counted, explaining_memory, log
 from .._data.batches import Batches, Dataset
 from .._data.docstrings import docstring_file
 from .._data.files import digest_files
+from .._families._config import OPTIONAL
 from .._hub.folder import model_folder, read_json
 from .._hub.tokenizer import Tokenizer
-from .._network.config import BertConfig, config_from_json
 from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
 from .._tasks.datasets import Data, labelled_data, masked_data
@@ -110,10 +111,15 @@ def prepare(settings: Settings, backend: Backend) -> Job:
         "--eval": data.digests[1] and {"sha256": data.digests[1]},
         "--tokenizer": data.tokenizer.identity(),
         "--model": bert.source and {"sha256": digest_files(sorted(bert.source.glob("*.safetensors")))},
-        "--config": dataclasses.asdict(config),
+        "--config": _identity_of(config),
     }
     identity = json.loads(json.dumps(identity))  # as it will be read back
     return Job(settings, bert, optimizer, data.tokenizer, batches, data.held_out, steps, data.facts, identity)
+
+
+def _identity_of(config: BertConfig) -> dict[str, Any]:
+    """Without the fields that only other families have, which the first release did not record."""
+    return {k: v for k, v in dataclasses.asdict(config).items() if k not in OPTIONAL or v is not None}
 
 
 def _with_defaults(settings: Settings, **defaults: Any) -> Settings:
@@ -172,7 +178,7 @@ def _architecture(settings: Settings) -> BertConfig:
         )
     if not Path(name).is_file():
         raise InputError(f"--config: got {name!r}, expected {', '.join(SIZES)} or the path of a config.json")
-    return config_from_json(read_json(Path(name)), {})
+    return config_from_json(read_json(Path(name)), {}, from_scratch=True)
 
 
 def _with_padding(config: BertConfig, tokenizer: Tokenizer | None) -> BertConfig:
@@ -186,8 +192,7 @@ def _with_padding(config: BertConfig, tokenizer: Tokenizer | None) -> BertConfig
 
 
 def _model(settings: Settings, config: BertConfig, data: Data, backend: Backend, dtype: DType) -> Bert:
-    sites = ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout")
-    changes: dict[str, Any] = {} if settings.dropout is None else dict.fromkeys(sites, settings.dropout)
+    changes: dict[str, Any] = {} if settings.dropout is None else dict.fromkeys(DROPOUTS, settings.dropout)
     common: dict[str, Any] = {"head": settings.task, "label_names": data.label_names, "seed": settings.seed}
     if not settings.model:
         config = dataclasses.replace(config, vocab_size=data.tokenizer.size, **changes)

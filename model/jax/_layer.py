@@ -17,16 +17,17 @@ from jax.experimental.buffer_callback import buffer_callback
 from rawkernels._backend import Backend
 from rawkernels._checks import as_integer, as_number, check_shape
 from rawkernels._dtypes import FLOATS, DType, as_dtype, wide
-from rawkernels._records import Extent
 
 from .._adapters.binding import Layout, cached_layout
 from .._adapters.replay import Replays, Work
-from .._core.limits import FOR_INFERENCE, FOR_TRAINING
-from .._layers.config import LayerConfig, initial_distribution, parameter_shapes
+from .._core.limits import FOR_INFERENCE, FOR_TRAINING, check_batch
+from .._layers.block import Block
+from .._layers.config import LayerConfig, block_of, initial_distribution, parameter_shapes
 from .._layers.layer import Tokens
 from .._layers.masks import MaskForm, mask_form
-from .._layers.memory import layer_extent
+from .._layers.memory import Sizes
 from .._layers.stack import Stack
+from .._layers.weights import Tensors
 from ._buffers import (
     address,
     as_array,
@@ -44,15 +45,15 @@ _replays = Replays()
 
 
 class _Static(NamedTuple):
-    config: LayerConfig
-    extent: Extent
+    block: Block
+    sizes: Sizes
     mask: MaskForm | None
     params_dtype: DType  # and that of their gradients: the activations' type or its wide one
     backends: tuple[Any, ...]  # fixed at tracing, since the buffers are sized for them
 
     def layout(self, backend: Backend, for_backward: bool) -> Layout:
         mask_shape = self.mask.prepared if self.mask else (0,)
-        return cached_layout(backend, self.config, 1, self.extent, mask_shape, for_backward)
+        return cached_layout(backend, self.block, 1, self.sizes, mask_shape, for_backward)
 
     def memory(self, for_backward: bool) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
         """The saved bytes and the scratch, large enough for any back end."""
@@ -72,10 +73,10 @@ def _bind(static: _Static, for_backward: bool, backend: Backend, buffers: dict[s
     if a["saved"].size < layout.saved.size or a["scratch"].size < layout.scratch.size:
         raise RuntimeError(f"transformer_layer: was not traced for {backend.spec}, where it now runs")
     views = layout.saved.bind(backend, a["saved"]) | layout.scratch.bind(backend, a["scratch"])
-    names = parameter_shapes(static.config)
-    stack = Stack(layout.stack, views, [{name: a[name] for name in names}])
+    grads = {} if "y" in a else {name: a[f"d{name}"] for name in static.block.shapes}
+    stack, weights = Stack(layout.stack, views), [Tensors(a, grads).block(static.block)]
     tokens = Tokens(
-        a["offsets"], static.extent.max_length, views["mask"] if static.mask else None, a.get("key")
+        a["offsets"], static.sizes.max_length, views["mask"] if static.mask else None, a.get("key")
     )
 
     def work() -> None:
@@ -83,10 +84,9 @@ def _bind(static: _Static, for_backward: bool, backend: Backend, buffers: dict[s
             with backend.operations() as ops:
                 ops.prepare_mask(a["mask"], static.mask.causal, views["mask"])
         if "y" in a:
-            stack.forward(tokens, a["x"], a["y"])
+            stack.forward(weights, tokens, a["x"], a["y"])
         else:
-            grads = [{name: a[f"d{name}"] for name in names}]
-            stack.backward(tokens, a["x"], a["dy"], a["dx"], grads, accumulate=False)
+            stack.backward(weights, tokens, a["x"], a["dy"], a["dx"], accumulate=False)
 
     return work
 
@@ -96,13 +96,13 @@ def _queue(
 ) -> None:
     """The callback. `site` stands for one traced call, and so for all shapes and types."""
     buffers = arguments | results
-    with backend_in_callback(context, buffers["x"], static.extent.dtype, static.backends[0]) as backend:
+    with backend_in_callback(context, buffers["x"], static.sizes.dtype, static.backends[0]) as backend:
         key = site, backend.spec, *(address(backend, buffer) for buffer in buffers.values())
         _replays.get(backend, key, functools.partial(_bind, static, for_backward, backend, buffers))()
 
 
 def _call(static: _Static, for_backward: bool, results: dict[str, Any], arguments: dict[str, Any]) -> Any:
-    offsets = np.arange(static.extent.sequences + 1, dtype=np.int32) * static.extent.max_length
+    offsets = np.arange(static.sizes.sequences + 1, dtype=np.int32) * static.sizes.max_length
     callback = functools.partial(_queue, static, for_backward, object())
     written = buffer_callback(callback, results, vmap_method="sequential")(arguments | {"offsets": offsets})
     return varying_like(written, arguments)
@@ -127,7 +127,7 @@ def _layer_forward(static: _Static, x: jax.Array, params: Arrays, constants: Arr
 
 
 def _layer_backward(static: _Static, kept: Arrays, dy: jax.Array) -> Any:
-    names = parameter_shapes(static.config)
+    names = static.block.shapes
     results = {f"d{name}": spec(shape, static.params_dtype) for name, shape in names.items()}
     results |= {"dx": like(dy), "scratch": static.memory(True)[1]}
     gradients = _call(static, True, results, kept | {"dy": dy})
@@ -184,7 +184,8 @@ def transformer_layer(
     float one is added to the scores. Dropout is drawn from `key`, and is off without one.
     """
     _check_config(config)
-    shapes = parameter_shapes(config)
+    block = block_of(config)
+    shapes = block.shapes
     if not isinstance(params, Mapping) or params.keys() != shapes.keys():
         got = list(params) if isinstance(params, Mapping) else f"a {type(params).__name__}"
         raise ValueError(f"params: got {got}, expected a mapping of {', '.join(shapes)}")
@@ -195,13 +196,14 @@ def transformer_layer(
         mask = jnp.asarray(mask)
         if mask.dtype not in FLOATS and mask.dtype.kind not in "biu":
             raise TypeError(f"mask: got dtype {mask.dtype}, expected bools, integers or floats")
-        form = mask_form("mask", mask.shape, mask.dtype in FLOATS, config, batch, length)
+        form = mask_form("mask", mask.shape, mask.dtype in FLOATS, block.attention, batch, length)
     if not inputs.size:
         return inputs
-    extent = layer_extent(config, inputs.dtype, batch * length, batch, length)
+    check_batch("batch", config.num_heads, batch * length, batch, length)
+    sizes = Sizes(batch * length, batch, length, inputs.dtype)
     narrow = all(weight.dtype == inputs.dtype for weight in weights.values())
     static = _Static(
-        config, extent, form, extent.dtype if narrow else wide(extent.dtype), possible_backends(extent.dtype)
+        block, sizes, form, sizes.dtype if narrow else wide(sizes.dtype), possible_backends(sizes.dtype)
     )
     y: jax.Array = _apply(static, weights, inputs, mask, key)
     return y

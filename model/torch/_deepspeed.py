@@ -1,7 +1,6 @@
 """DeepSpeed's transformer layer, with its arguments, parameter names and state dict."""
 
 import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 
 from rawkernels._checks import as_flag, as_integer, as_number, check_shape
 
-from .._adapters.binding import config_text, weight_offsets
-from .._layers.config import LayerConfig, initial_distribution, parameter_shapes
+from .._adapters.binding import block_slots, block_text
+from .._layers.config import LayerConfig, block_of, initial_distribution, parameter_shapes
 from ._operator import compute_dtype, flatten_weights, run_layers, tune_layers
 from ._tensors import check_strided
 
@@ -123,7 +122,7 @@ class DeepSpeedTransformerLayer(nn.Module):
         super().__init__()
         self.config = config
         self._layer = _layer_config(config)
-        self._layer_text = config_text(self._layer)
+        self._layer_text = block_text(block_of(self._layer))
         self._shapes = parameter_shapes(self._layer)
         self._cast_to = torch.float16 if config.fp16 else torch.bfloat16 if config.bf16 else None
         self._must_tune = as_flag("test_gemm", config.test_gemm)
@@ -218,10 +217,9 @@ class DeepSpeedTransformerLayer(nn.Module):
 
     def _labelled(self, flat: Tensor) -> list[list[Any]]:
         pairs = []
-        for label, shape, start in zip(
-            _LABELS, self._shapes.values(), weight_offsets(self._layer), strict=False
-        ):
-            gradient = flat[start : start + math.prod(shape)].view(shape)
+        slots, _ = block_slots(block_of(self._layer))
+        for label, slot in zip(_LABELS, slots.values(), strict=True):
+            gradient = flat[slot.offset : slot.offset + slot.size].view(slot.shape)
             pairs.append([(gradient.chunk(3)[2] if label.startswith("V_") else gradient).clone(), label])
         return pairs
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from rawkernels._rounding import round_up
 
-from .._adapters.binding import Layout, bind, weight_views
+from .._adapters.binding import Layout, bind, bind_weights
 from .._adapters.replay import Replays, Work
 from .._core.planner import ALIGNMENT
 from .._layers.layer import Tokens
@@ -73,19 +73,20 @@ def _work(problem: Problem, addresses: Sequence[int]) -> Work:
     layout, backend = problem.layout, problem.layout.backend
     if layout.stack.for_backward:
         header = saved + layout.saved.size
-    stack, mask = bind(layout, weights, saved, scratch)
+    stack, mask = bind(layout, saved, scratch)
     tokens = Tokens(
         backend.wrap(header + 4 * _OFFSETS_AT, (problem.sequences + 1,), _INT32, None),
         problem.max_length,
         mask if problem.form else None,
         backend.wrap(header, (2,), _UINT32, None) if problem.dropout else None,
     )
-    shape = problem.tokens, layout.config.hidden_size
+    shape = problem.tokens, layout.block.hidden
     rows = [backend.wrap(address, shape, layout.dtype, None) for address in (x, *results[:2])]
     if len(results) == 1:
-        return lambda: stack.forward(tokens, rows[0], rows[1])
-    grads = weight_views(backend, layout.config, layout.layers, layout.dtype, results[2])
-    return lambda: stack.backward(tokens, rows[0], rows[1], rows[2], grads, accumulate=False)
+        records = bind_weights(layout, weights)
+        return lambda: stack.forward(records, tokens, rows[0], rows[1])
+    records = bind_weights(layout, weights, results[2])
+    return lambda: stack.backward(records, tokens, rows[0], rows[1], rows[2], accumulate=False)
 
 
 def launch(
@@ -131,7 +132,7 @@ def launch(
         work = _REPLAYS.get(backend, (problem, addresses), lambda: _work(problem, addresses))
     with in_order(backend, device):
         if mask is not None and form is not None:
-            _, prepared = bind(layout, addresses[3], addresses[4], base)
+            _, prepared = bind(layout, addresses[4], base)
             with backend.operations() as ops:
                 ops.prepare_mask(as_array(backend, mask), form.causal, prepared)
         work()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._adapters.binding import gap_after
+from .._core.layout import gap_after
 from . import _passes
 from ._tensors import backend_for
 

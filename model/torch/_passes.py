@@ -9,9 +9,10 @@ from torch import Tensor
 from rawkernels._backend import Backend
 from rawkernels._checks import as_compute_dtype, check_shape
 
-from .._adapters.binding import Layout, gap_after, parse_config, weight_offsets
+from .._adapters.binding import Layout, block_slots, parse_block
+from .._core.layout import gap_after
 from .._layers.masks import mask_form
-from .._layers.memory import layer_extent
+from .._layers.memory import Sizes
 from ._launch import Problem, launch
 from ._tensors import backend_for, explain_lack_of_memory, numpy_dtype, plain
 
@@ -60,12 +61,13 @@ def _prepare(
     max_length: int,
     for_backward: bool,
 ) -> Problem | None:
-    config, dtype = parse_config(text), as_compute_dtype(backend, numpy_dtype(x.dtype))
+    block, dtype = parse_block(text), as_compute_dtype(backend, numpy_dtype(x.dtype))
     rows = ("batch", "sequence") if offsets is None else ("tokens",)
-    check_shape("hidden_states", x, (*rows, config.hidden_size))
-    layers = max(1, weights.shape.numel() // weight_offsets(config)[-1])
+    check_shape("hidden_states", x, (*rows, block.hidden))
+    _, layer_size = block_slots(block)
+    layers = max(1, weights.shape.numel() // layer_size)
     for name, given, expected, shape in (
-        ("weights", weights, x.dtype, (layers * weight_offsets(config)[-1],)),
+        ("weights", weights, x.dtype, (layers * layer_size,)),
         ("offsets", offsets, torch.int32, ("sequences + 1",)),
         ("key", key, torch.int32, (2,)),
         ("attention_mask", mask, None, None),
@@ -86,13 +88,13 @@ def _prepare(
         if offsets is not None:
             raise ValueError("attention_mask: got one together with offsets, expected none")
         form = mask_form(
-            "attention_mask", mask.shape, mask.dtype.is_floating_point, config, sequences, length
+            "attention_mask", mask.shape, mask.dtype.is_floating_point, block.attention, sequences, length
         )
     if not x.shape.numel():
         return None
-    extent = layer_extent(config, dtype, x.shape.numel() // config.hidden_size, sequences, length)
-    layout = Layout(backend, config, layers, extent, form.prepared if form else (0,), for_backward)
-    return Problem(layout, form, extent.tokens, sequences, length, key is not None)
+    sizes = Sizes(x.shape.numel() // block.hidden, sequences, length, dtype)
+    layout = Layout(backend, block, layers, sizes, form.prepared if form else (0,), for_backward)
+    return Problem(layout, form, sizes.tokens, sequences, length, key is not None)
 
 
 def _explain(error: Exception, problem: Problem, which: str, size: int) -> None:
@@ -159,8 +161,8 @@ def backward(
             f"saved: got {saved.numel()} values of {saved.dtype} on {saved.device},"
             f" expected the {problem.saved_size} bytes that forward kept on {x.device}"
         )
-    sizes = problem.layout.config
-    has_gaps = gap_after(sizes.hidden_size) or gap_after(sizes.intermediate_size)
+    block = problem.layout.block
+    has_gaps = gap_after(block.hidden) or gap_after(block.feed_forward.inner)
     try:
         dx = x.new_empty(x.shape)
         dweights = (weights.new_zeros if has_gaps else weights.new_empty)(weights.shape)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
-from .._adapters.binding import config_text
-from .._layers.config import LayerConfig, parameter_shapes
+from .._adapters.binding import block_text
+from .._layers.config import LayerConfig, block_of, parameter_shapes
 
 _GELU_FORMS = {
     "GELUActivation": "erf",
@@ -63,7 +63,7 @@ def is_intercepted(module: nn.Module) -> bool:
 @functools.cache
 def _config(*fields: Any) -> str:
     *sizes_and_rates, gelu = fields
-    return config_text(LayerConfig(*sizes_and_rates, pre_layer_norm=False, gelu=gelu))  # type: ignore[misc]
+    return block_text(block_of(LayerConfig(*sizes_and_rates, pre_layer_norm=False, gelu=gelu)))  # type: ignore[misc]
 
 
 @functools.cache

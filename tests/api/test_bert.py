@@ -15,7 +15,8 @@ from support.tiny_bert import (
 )
 
 from rawkernels.model import Bert, BertConfig
-from rawkernels.model._api.weights import transformers_names
+from rawkernels.model._api.heads import HEADS
+from rawkernels.model._families import family_of
 
 AUTO = {"mlm": "AutoModelForMaskedLM", "classify": "AutoModelForSequenceClassification", None: "AutoModel"}
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
@@ -64,9 +65,9 @@ def test_loss_and_every_gradient_match_transformers(backend, dtype, tmp_path, mo
         loss = bert.forward(**arguments, labels=labels)
         bert.backward()
     assert float(loss) == pytest.approx(expected.loss.item(), tolerance)
-    names = transformers_names(bert.config, head)
     for name, grad in gradients(bert).items():
-        assert_close(name, grad, torch.cat([peer.get_parameter(k).grad for k in names[name]]), tolerance)
+        names = family_of(model_type).tensor_names(name, HEADS[head].kind)
+        assert_close(name, grad, torch.cat([peer.get_parameter(k).grad for k in names]), tolerance)
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])

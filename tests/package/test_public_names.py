@@ -1,6 +1,6 @@
 """The public names and their signatures are those in public_names.txt.
 
-After a deliberate change, rewrite that file with `python tests/package/test_public_names.py`.
+After a deliberate change, rewrite it with `PYTHONPATH=tests python tests/package/test_public_names.py`.
 """
 
 import dataclasses

@@ -1,0 +1,81 @@
+"""What a `Bert` takes from a model folder beside its weights, and the config.json that it writes back."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rawkernels._checks import as_choice
+
+from .._families import family_of
+from .._families._family import CLASS_SUFFIXES
+from .._hub import folder as hub
+from .._hub.contents import travelling_files
+from .._hub.download import take_hub_options
+from .._network.steps import Scores
+from .config import BertConfig, config_from_json
+from .heads import HEADS, HeadName, checked_labels, default_labels, stored_kind, stored_labels
+
+_OUTDATED_KEYS = "id2label", "label2id", "num_labels", "torch_dtype", "transformers_version", "_name_or_path"
+_AUTOMATIC: dict[object, HeadName] = {"sequence": "classify", "masked_lm": "mlm"}
+
+
+class Pretrained(NamedTuple):
+    folder: Path
+    config: BertConfig
+    head: HeadName
+    label_names: tuple[str, ...]
+    skipped: tuple[str, ...]  # weights that the folder may have, but for other labels
+    settings: dict[str, Any]  # those of its config.json that still hold
+    files: dict[Path, bytes]  # that are saved again as they are
+
+
+def open_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    head: object,
+    num_labels: int | None,
+    label_names: Sequence[str] | None,
+    overrides: dict[str, Any],
+) -> Pretrained:
+    """The weights are fetched last, once all else is known to be in order."""
+    options = take_hub_options(overrides)
+    folder = hub.model_folder(name_or_folder, weights=False, **options)
+    stored = hub.read_json(folder / hub.CONFIG)
+    config = config_from_json(stored, overrides)
+    kind = stored_kind(stored, family_of(config.model_type))
+    if head == "auto":
+        labelled = num_labels is not None or label_names is not None
+        head = "classify" if labelled else _AUTOMATIC.get(kind)
+    chosen = as_choice("head", head, tuple(HEADS))
+    offer = HEADS[chosen]
+    if offer.kind == "masked_lm" and not stored.get("tie_word_embeddings", True):
+        raise ValueError(f"tie_word_embeddings: got false in {hub.CONFIG}, expected true for head='mlm'")
+
+    labels, keeps_scores = checked_labels(chosen, num_labels, label_names), False
+    if offer.has_labels and offer.kind == kind:
+        known = stored_labels(stored)
+        if label_names is None and num_labels in (None, len(known)):
+            labels = known
+        keeps_scores = known in (labels, default_labels(len(labels)))
+    skipped = (Scores.WEIGHT, Scores.BIAS) if offer.has_labels and not keeps_scores else ()
+    outdated = _OUTDATED_KEYS if keeps_scores else (*_OUTDATED_KEYS, "problem_type")
+    settings = {key: value for key, value in stored.items() if key not in outdated}
+
+    # A download's folder is named after its commit, and the branch may have moved meanwhile.
+    options["revision"] = folder.name
+    folder = hub.model_folder(name_or_folder, **options)
+    files = travelling_files(folder, chosen)
+    return Pretrained(folder, config, chosen, labels, skipped, settings, files)
+
+
+def config_to_json(
+    config: BertConfig, head: HeadName, label_names: tuple[str, ...], settings: dict[str, Any]
+) -> dict[str, Any]:
+    family, offer = family_of(config.model_type), HEADS[head]
+    stored = {key: value for key, value in settings.items() if key not in family.aliases}
+    stored |= family.to_json(config)
+    stored["architectures"] = [family.class_prefix + CLASS_SUFFIXES[offer.kind]]
+    if offer.has_labels:
+        stored["id2label"] = dict(enumerate(label_names))
+        stored["label2id"] = {name: i for i, name in enumerate(label_names)}
+    return stored

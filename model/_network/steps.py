@@ -1,0 +1,146 @@
+"""The steps that heads are made of. Each maps rows to rows, forward and backward.
+
+A step with weights has a name, and they are `head.<name>_w` and `head.<name>_b`.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from rawkernels._dtypes import DType, wide
+from rawkernels._operations import Operations
+from rawkernels._records import Activation, Array
+from rawkernels._rounding import round_up
+
+from .._core.layout import Shapes
+from .._core.planner import Buffer
+from .._layers.weights import Linear
+from .embeddings import WORDS
+from .frame import Frame
+
+CLASS_ALIGNMENT = 128  # kernels see the vocabulary and the labels padded to whole tiles
+
+
+class Step(ABC):
+    """`width` is the number of columns of its input."""
+
+    def shapes(self, width: int) -> Shapes:
+        return {}
+
+    def output_width(self, width: int) -> int:
+        return width
+
+    def buffers(self, rows: int, dtype: DType) -> list[Buffer]:
+        """Beside its output and its input's gradient."""
+        return []
+
+    def runs(self, frame: Frame) -> bool:
+        return True
+
+    @abstractmethod
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None: ...
+
+    @abstractmethod
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        """It may overwrite `dy`."""
+
+
+@dataclass(frozen=True)
+class Drop(Step):
+    probability: float
+    site: int  # from 1, and another for each in a head
+
+    def runs(self, frame: Frame) -> bool:
+        return frame.dropout(self.probability, self.site) is not None
+
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
+        ops.add_norm(x, dropout=frame.dropout(self.probability, self.site), total=y)
+
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        ops.add_norm_backward(dy, dropout=frame.dropout(self.probability, self.site), dx=dx)
+
+
+@dataclass(frozen=True)
+class Dense(Step):
+    size: int
+    activation: Activation
+    name: str = "dense"
+
+    def shapes(self, width: int) -> Shapes:
+        return {f"head.{self.name}_w": (self.size, width), f"head.{self.name}_b": (self.size,)}
+
+    def output_width(self, width: int) -> int:
+        return self.size
+
+    def buffers(self, rows: int, dtype: DType) -> list[Buffer]:
+        return [Buffer(f"head.{self.name}_preactivation", (rows, self.size), dtype)]
+
+    def _parts(self, frame: Frame) -> tuple[Linear, Array]:
+        return frame.tensors.linear(f"head.{self.name}_"), frame.buffers[f"head.{self.name}_preactivation"]
+
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
+        linear, preactivation = self._parts(frame)
+        linear.forward_activation(ops, x, self.activation, preactivation, y)
+
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        linear, preactivation = self._parts(frame)
+        ops.activation_backward(dy, preactivation, self.activation, dy, linear.dbias, accumulate)
+        linear.grad_weight(ops, dy, x, accumulate)
+        linear.grad_input(ops, dy, dx)
+
+
+@dataclass(frozen=True)
+class Normalize(Step):
+    """A LayerNorm."""
+
+    eps: float
+    name: str = "norm"
+
+    def shapes(self, width: int) -> Shapes:
+        return {f"head.{self.name}_w": (width,), f"head.{self.name}_b": (width,)}
+
+    def buffers(self, rows: int, dtype: DType) -> list[Buffer]:
+        return [Buffer(f"head.{self.name}_stats", (rows, 2), wide(dtype))]
+
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
+        norm = frame.tensors.layer_norm(f"head.{self.name}_", self.eps).norm
+        ops.add_norm(x, norm=norm, out=y, stats=frame.buffers[f"head.{self.name}_stats"])
+
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        norm = frame.tensors.layer_norm(f"head.{self.name}_", self.eps)
+        norm.backward(ops, dy, x, frame.buffers[f"head.{self.name}_stats"], dtotal=dx, accumulate=accumulate)
+
+
+@dataclass(frozen=True)
+class Scores(Step):
+    """A head's last step: a score for each of `count` classes, and then padding. Its name is "out"."""
+
+    count: int
+    tied: bool = False  # its weight is the table of words
+
+    WEIGHT, BIAS = "head.out_w", "head.out_b"
+
+    def shapes(self, width: int) -> Shapes:
+        return ({} if self.tied else {self.WEIGHT: (self.count, width)}) | {self.BIAS: (self.count,)}
+
+    def output_width(self, width: int) -> int:
+        return round_up(self.count, CLASS_ALIGNMENT)
+
+    def _linear(self, frame: Frame) -> Linear:
+        (weights, grads), weight = frame.tensors, WORDS if self.tied else self.WEIGHT
+        return Linear(weights[weight], weights[self.BIAS], grads.get(weight), grads[self.BIAS])
+
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
+        self._linear(frame).forward(ops, x, y)
+
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        self._linear(frame).backward(ops, x, dy, dx, accumulate)
