@@ -5,15 +5,18 @@ import io
 import itertools
 import json
 import shutil
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support.packages import needs
 from support.tiny_bert import checkpoint
-from support.training_runs import labelled_rows, small_run, write_csv
+from support.training_runs import labelled_rows, small_run, wait_for, write_csv
 
-from rawkernels.model import embed, predict, train
+from rawkernels.model import Bert, embed, predict, train
 from rawkernels.model._cli import main
 
 TEXTS = ["Where is my card?", "", "  Naïve café, 東京!  ", "the Apple and a pear " * 80, "salt"]
@@ -72,6 +75,54 @@ def test_predict_reads_the_columns_that_were_trained_on(tmp_path):
     assert next(predict(out, data, backend="numpy"))[:2] == ("a", "b")
     assert next(predict(out, data, backend="numpy", text_column="body"))[:2] == ("b", None)
     assert next(predict(out, other, backend="numpy"))[:2] == ("e", None)
+
+
+@pytest.mark.parametrize("pairs", [True, False])
+def test_texts_of_the_other_kind_get_one_warning(classifier, tmp_path, caplog, pairs):
+    same, other = [("a", "b")] * 2, ["a"] * 2
+    if pairs:
+        settings = small_run(tmp_path, max_steps=1)
+        write_csv(
+            settings["data"], ["premise", "hypothesis", "label"], [("a", "b", "x"), ("c", "d", "y")] * 3
+        )
+        classifier = train(**settings)["out"]
+    else:
+        same, other = other, same
+    caplog.clear()
+    assert len(list(predict(classifier, same, backend="numpy"))) == 2 and not caplog.text
+    assert len(list(predict(classifier, same + other, backend="numpy"))) == 4
+    (warning,) = caplog.messages
+    assert f"trained on {'pairs' if pairs else 'single texts'}, but line 3" in warning
+
+
+@pytest.mark.parametrize(("command", "name"), [("predict", "out.csv"), ("embed", "out.npy")])
+def test_a_result_that_overflows_is_not_written(classifier, backend, tmp_path, capsys, command, name):
+    folder = shutil.copytree(classifier, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    salt = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]["salt"]
+    weights["bert.embeddings.word_embeddings.weight"][salt, 0] = 1e6
+    save_file(weights, folder / "model.safetensors")
+    path = write_csv(tmp_path / "a.csv", ["text"], [["apple"], ["salt"], ["pear"]])
+    line = [command, str(folder), str(path), "--out", str(tmp_path / name), "--backend", backend.spec]
+    assert main([*line, "--dtype", "fp16"]) == 1
+    assert "line 3 is not finite with --dtype float16" in capsys.readouterr().err
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["a.csv", "model"]
+    assert main(line) == 0
+    with pytest.raises(
+        ValueError, match=r"word_embeddings\.weight: got values that are not finite in float16"
+    ):
+        Bert.from_pretrained(folder, backend="numpy").save_pretrained(tmp_path / "half", "fp16")
+    assert not (tmp_path / "half").exists()
+
+
+def test_sigterm_leaves_no_file(classifier, tmp_path):
+    line = ["predict", classifier, "-", "--out", tmp_path / "out.csv", "--backend", "numpy"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-m", "rawkernels", *line], **pipes) as process:
+        wait_for(lambda: any(tmp_path.iterdir()), process)
+        process.terminate()
+        assert process.wait(60) == -signal.SIGTERM
+    assert not any(tmp_path.iterdir())
 
 
 def test_other_peoples_classifiers(classifier, tmp_path):

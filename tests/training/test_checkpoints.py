@@ -166,6 +166,19 @@ def test_a_checkpoint_that_cannot_be_read_is_not_ignored(tmp_path, stop):
         train(**settings)
 
 
+def test_one_changed_byte_in_a_checkpoint_is_refused(tmp_path, stop):
+    settings = small_run(tmp_path, resume=True)
+    stop(settings)
+    path = settings["out"] / CHECKPOINT
+    whole = path.read_bytes()
+    tensors = 8 + int.from_bytes(whole[:8], "little")
+    passes = whole.index(b",", whole.index(b"passes")) - 1
+    for place in passes, tensors, len(whole) - 1, *random.Random(0).sample(range(tensors, len(whole)), 3):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(InputError, match=r"is damaged \(its checksum"):
+            train(**settings)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("save_every", [1, None])
 def test_a_loss_that_is_not_finite_stops_the_run(backend, tmp_path, save_every):

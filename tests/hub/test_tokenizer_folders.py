@@ -1,0 +1,171 @@
+"""Each kind of tokenizer folder gives Transformers' tokens, or is refused by name."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+import tokenizers
+from support.packages import needs
+from support.tiny_bert import checkpoint
+from support.tiny_tokenizers import AWKWARD, tokenizer_folder
+
+from rawkernels.model._core.messages import InputError
+from rawkernels.model._data.columns import Example
+from rawkernels.model._hub.tokenizer import Tokenizer
+
+transformers = needs("transformers")
+
+INPUTS = [(text,) for text in AWKWARD] + list(zip(AWKWARD[2:], AWKWARD[:1:-1], strict=True))
+PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast"}
+CUT_LEFT = {"truncation": {"direction": "Left", "max_length": 9, "strategy": "OnlyFirst", "stride": 2}}
+PADDED = {
+    "padding": {"strategy": {"Fixed": 9}, "direction": "Right", "pad_to_multiple_of": None}
+    | {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+}
+ADDED = {"added_tokens.json": {"<ent>": 901, "covid19": 900}}
+DECODER = {
+    "901": {"content": "<ent>", "special": True, "normalized": False, "rstrip": True},
+    "900": {"content": "covid19", "special": False, "normalized": True, "single_word": True},
+}
+MASK = {"content": "<mask>", "lstrip": True, "normalized": True, "rstrip": False, "single_word": False}
+
+
+def folder(kind, model_type, settings=None, **more):
+    return {"kind": kind, "model_type": model_type, "settings": settings, **more}
+
+
+def bert(settings=None, **more):
+    return folder("WordPiece", "bert", settings, **more)
+
+
+def roberta(settings=None, **more):
+    return folder("BPE", "roberta", settings, **more)
+
+
+FOLDERS = {
+    "cased file, silent settings": bert(),
+    "cased": bert({"do_lower_case": False, "tokenizer_class": "BertTokenizerFast"}),
+    "accents and CJK": bert({"strip_accents": False, "tokenize_chinese_chars": False}),
+    "no post-processor": bert(stored={"post_processor": None}),
+    "other stages": bert(stored={"normalizer": None, "pre_tokenizer": {"type": "Whitespace"}}),
+    "no types": bert({"model_input_names": ["input_ids", "attention_mask"]}),
+    "left in settings": bert({"truncation_side": "left"}),
+    "left in the file": bert(stored=CUT_LEFT | PADDED),
+    "split specials": bert({"split_special_tokens": True}),
+    "other specials": bert({"cls_token": "<ent>", "sep_token": "[MASK]", "entity_token": "<e2>"}),
+    "no mask": bert({"mask_token": None}, bare=True),
+    "vocab.txt": bert(bare=True),
+    "added_tokens.json": bert(files=ADDED, bare=True),
+    "added beside tokenizer.json": bert(files=ADDED),
+    "added and special": bert({"additional_special_tokens": ["<e2>", "<ent>"]}, files=ADDED, bare=True),
+    "named extras": bert({"extra_special_tokens": {"entity_token": "<ent>"}}, bare=True),
+    "listed extras": bert({"extra_special_tokens": ["<ent>"], "additional_special_tokens": ["<e2>"]}),
+    "map": bert(
+        {"sep_token": "[CLS]"},
+        files={"special_tokens_map.json": {"additional_special_tokens": ["<ent>"], "sep_token": "<e2>"}},
+        bare=True,
+    ),
+    "decoder": bert({"added_tokens_decoder": DECODER}, files={"added_tokens.json": {"<e2>": 902}}),
+    "class in config.json": bert(files={"config.json": {"model_type": "bert", **PLAIN}}),
+    "plain": bert(PLAIN | {"do_lower_case": True, "additional_special_tokens": ["<ent>"]}),
+    "plain with types": bert(PLAIN | {"model_input_names": ["input_ids", "token_type_ids"]}, stored=PADDED),
+    "plain decoder": bert(PLAIN | {"added_tokens_decoder": DECODER, "mask_token": "covid19"}),
+    "distilbert": folder("WordPiece", "distilbert", bare=True),
+    "DistilBertTokenizer": bert({"tokenizer_class": "DistilBertTokenizer"}),
+    "electra": folder("WordPiece", "electra"),
+    "ElectraTokenizer": folder("WordPiece", "electra", {"tokenizer_class": "ElectraTokenizer"}),
+    "ElectraTokenizerFast": bert({"tokenizer_class": "ElectraTokenizerFast"}, bare=True),
+    "mpnet": folder("WordPiece", "mpnet", bare=True),
+    "BertTokenizer for roberta": folder("WordPiece", "roberta", {"tokenizer_class": "BertTokenizer"}),
+    "roberta": roberta(stored={"post_processor": None, "normalizer": {"type": "Lowercase"}}),
+    "prefix space": roberta({"add_prefix_space": True}),
+    "vocab.json": roberta(files=ADDED, bare=True),
+    "mask in the map": roberta(files={"special_tokens_map.json": {"mask_token": MASK}}, bare=True),
+    "mask in settings": roberta({"mask_token": MASK | {"__type": "AddedToken"}}, bare=True),
+    "modernbert": folder("BPE", "modernbert", {"tokenizer_class": "BertTokenizer", "add_prefix_space": True}),
+    "xlm-roberta": folder("Unigram", "xlm-roberta"),
+    "no prefix": folder("Unigram", "xlm-roberta", {"add_prefix_space": False}),
+    "camembert": folder("Unigram", "camembert"),
+    "CamembertTokenizer": folder(
+        "Unigram",
+        "camembert",
+        {"tokenizer_class": "CamembertTokenizer", "additional_special_tokens": ["<ent>"]},
+        stored={"added_tokens": []},
+    ),
+    "plain Unigram": folder("Unigram", "bert", PLAIN),
+}
+
+
+def our_tokens(tokenizer, limit):
+    each = [tokenizer.encode([Example(1, *texts)], limit) for texts in INPUTS]
+    return [(one.ids.tolist(), one.types.tolist()) for one in each]
+
+
+def their_tokens(tokenizer, limit):
+    each = [tokenizer(*texts, truncation=True, max_length=limit) for texts in INPUTS]
+    return [(one["input_ids"], one.get("token_type_ids", [0] * len(one["input_ids"]))) for one in each]
+
+
+def assert_transformers_tokens(path):
+    ours, theirs = Tokenizer.load(path), transformers.AutoTokenizer.from_pretrained(path)
+    for limit in 12, 200:
+        assert our_tokens(ours, limit) == their_tokens(theirs, limit)
+    return ours
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_tokens_are_transformers_before_and_after_saving(tmp_path, name):
+    ours = assert_transformers_tokens(tokenizer_folder(tmp_path / "first", **FOLDERS[name]))
+    (saved := tmp_path / "saved").mkdir()
+    shutil.copy(tmp_path / "first/config.json", saved)
+    ours.save(saved, 12)
+    expected = our_tokens(ours, 12)
+    again = assert_transformers_tokens(saved)
+    assert again.max_length(512) == 12 and our_tokens(again, 12) == expected
+    if name != "split specials":  # which that file cannot say
+        alone = tokenizers.Tokenizer.from_file(str(saved / "tokenizer.json"))
+        assert [alone.encode(*texts).ids for texts in INPUTS] == [ids for ids, _ in expected]
+
+
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"])
+def test_published_tokenizers(name):
+    assert_transformers_tokens(checkpoint(name, weights=False))
+
+
+@pytest.mark.parametrize(
+    ("made", "message"),
+    [
+        (bert({"tokenizer_class": "BertJapaneseTokenizer"}, bare=True), "tokenizer_class: got 'BertJapanese"),
+        (bert(files={"config.json": {"tokenizer_class": "PhobertTokenizer"}}), "tokenizer_class: got 'Phob"),
+        (bert({"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}), "auto_map: got"),
+        (bert({"fast_tokenizer_files": ["tokenizer.4.0.json"]}), "fast_tokenizer_files: got"),
+        (bert({"do_lower_case": "false"}), "do_lower_case: got 'false'"),
+        (bert({"cls_token": None}), "cls_token: got None"),
+        (folder("BPE", "bert"), "a BPE vocabulary, which the tokenizer_class BertTokenizer"),
+        (folder("BPE", "gpt2"), "tokenizer_class: got None, expected for a gpt2 model"),
+    ],
+)
+def test_what_is_not_reproduced_is_refused_by_name(tmp_path, made, message):
+    with pytest.raises(InputError, match=message):
+        Tokenizer.load(tokenizer_folder(tmp_path, **made))
+
+
+def test_lower_casing_against_the_file_is_reported(tmp_path, caplog):
+    Tokenizer.load(tokenizer_folder(tmp_path / "said", **bert({"do_lower_case": True})))
+    assert not caplog.text
+    Tokenizer.load(tokenizer_folder(tmp_path / "unsaid", **bert()))
+    assert '"do_lower_case": false' in caplog.text
+
+
+def test_a_record_knows_a_tokenizer_by_its_files_however_they_are_read(tmp_path):
+    tokenizer_folder(tmp_path, **bert(stored={"post_processor": None}))
+    before = Tokenizer.load(tmp_path)
+    assert (
+        before.identity()["sha256"]
+        == hashlib.sha256((tmp_path / "tokenizer.json").read_bytes()).hexdigest()[:32]
+    )
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"covid19": 900}))
+    after = Tokenizer.load(tmp_path)
+    assert after.identity()["sha256"] == before.identity()["sha256"]
+    assert after.identity()["files"] != before.identity()["files"] and after.digest != before.digest
