@@ -169,6 +169,6 @@ def write_model(
         except safetensors.SafetensorError as error:
             raise OSError(f"{folder / WEIGHTS}: could not be written: {error}") from None
         shutil.copymode(config_path, weights_path)  # safetensors leaves it readable by its owner alone
-    for name, contents in files.items():
-        with replacing(folder / name) as path:
+    for file, contents in files.items():
+        with replacing(folder / file) as path:
             path.write_bytes(contents)

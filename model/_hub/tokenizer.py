@@ -18,7 +18,6 @@ from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 from .._core.messages import InputError, log
 from .folder import TOKENIZER_FILES, read_files
 from .tokenizer_classes import BERT_TOKENS, PLAIN_CLASSES, ROBERTA_TOKENS
-from .tokenizer_digest import recorded_digest
 from .tokenizer_files import (
     ADDED_TOKENS,
     PIPELINE,
@@ -29,6 +28,7 @@ from .tokenizer_files import (
     settings_in,
 )
 from .tokenizer_files import SHORTEST as SHORTEST
+from .tokenizer_first import first_digest, first_pipeline
 from .truncation import Text, Truncation
 
 _ALPHABET = 1000  # characters, or as many more as make up `_COVERAGE` of the text; the rest become [UNK]
@@ -51,6 +51,7 @@ class Tokenizer:
 
     def __init__(self, loaded: Loaded, files: dict[str, bytes], folder: Path | None = None) -> None:
         self._loaded, self._pipeline, self._files, self._folder = loaded, loaded.pipeline, files, folder
+        self._first_rules = False
         self._pipeline.no_padding()
         self._settings = settings_in(files)  # as they will be saved
         self.size: int = max(self._pipeline.get_vocab().values()) + 1
@@ -59,8 +60,13 @@ class Tokenizer:
         self._longest_token = max((len(str(token).encode()) for token in added.values()), default=0)
 
     @classmethod
-    def load(cls, folder: Path, settings: Mapping[str, Any] | None = None) -> "Tokenizer":
-        """As Transformers loads it. `settings` win over those of tokenizer_config.json."""
+    def load(
+        cls, folder: Path, settings: Mapping[str, Any] | None = None, first_rules: bool = False
+    ) -> "Tokenizer":
+        """As Transformers loads it, or by the `first_rules` for a run that began under those.
+
+        `settings` win over those of tokenizer_config.json.
+        """
         files = {str(name): content for name, content in read_files(folder, TOKENIZER_FILES).items()}
         for name in PIPELINE, SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS:
             if name not in files and (folder / name).is_file():  # without it, the tokens would differ
@@ -68,7 +74,10 @@ class Tokenizer:
                     f"{folder / name} links to a file outside the folder; put a copy in its place"
                 )
         with _failing_as(f"{folder}: cannot load the tokenizer"):
-            return cls(load_pipeline(folder, settings or {}), files, folder)
+            loaded = first_pipeline(folder, files) if first_rules else load_pipeline(folder, settings or {})
+            tokenizer = cls(loaded, files, folder)
+        tokenizer._first_rules = first_rules
+        return tokenizer
 
     @classmethod
     def trained(cls, pipeline_json: bytes) -> "Tokenizer":
@@ -128,7 +137,8 @@ class Tokenizer:
         whole = hashlib.sha256()
         for name, content in sorted(self._files.items()):
             whole.update(name.encode() + hashlib.sha256(content).digest())
-        return {"sha256": recorded_digest(self._folder, self._files), "files": whole.hexdigest()[:32]}
+        first = {"sha256": first_digest(self._folder, self._files)}
+        return first if self._first_rules else first | {"files": whole.hexdigest()[:32]}
 
     def max_length(self, limit: int) -> int:
         """A model's `limit`, unless the tokenizer's files state a lower one."""

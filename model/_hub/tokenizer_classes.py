@@ -47,7 +47,7 @@ def _wordpiece(stored: Stored, config: Options, unknown: str) -> Any:
 
 def _byte_level(stored: Stored, config: Options, unknown: str) -> Any:
     model = stored["model"]
-    merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
+    merges: Any = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
     pipeline = Pipeline(
         models.BPE(model["vocab"], merges, continuing_subword_prefix="", end_of_word_suffix="")
     )

@@ -55,7 +55,7 @@ def sentence_vectors(
 
 
 def _dense(dense: Dense, x: Floats) -> Floats:
-    y = x @ dense.weight.T
+    y: Floats = x @ dense.weight.T
     if dense.bias is not None:
         y += dense.bias
     y = _ACTIVATIONS[dense.activation](y)

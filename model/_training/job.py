@@ -28,6 +28,7 @@ from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
 from .._tasks.datasets import Data, labelled_data, masked_data
 from .._tasks.settings import DEFAULT_MODEL, SIZES, Settings
+from .run_folder import has_first_tokens
 
 #: What `rawkernels train` does when it is given no data and no model: small enough for a laptop.
 _FIRST_RUN = {"config": "tiny", "vocab_size": 2000, "max_length": 48, "lr": 1.5e-3}
@@ -80,7 +81,8 @@ def prepare(settings: Settings, backend: Backend) -> Job:
     if settings.tokenizer and Path(settings.tokenizer).is_file():
         raise InputError(f"--tokenizer: got the file {settings.tokenizer}, expected the folder that holds it")
     given = settings.tokenizer or settings.model
-    tokenizer = Tokenizer.load(model_folder(given, weights=False)) if given else None
+    first = has_first_tokens(settings)
+    tokenizer = Tokenizer.load(model_folder(given, weights=False), first_rules=first) if given else None
     if tokenizer is None and config.is_roberta:
         raise InputError(f"a {config.model_type} model from scratch needs --tokenizer")
     if tokenizer and settings.tokenizer:

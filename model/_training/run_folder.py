@@ -113,6 +113,13 @@ def recorded_settings(out: PathLike) -> dict[str, Any] | None:
     return None
 
 
+def has_first_tokens(settings: Settings) -> bool:
+    """Whether the run to resume read its tokenizer as the first release did, and so must go on doing."""
+    recorded = recorded_settings(settings.out) if settings.resume and settings.out else None
+    tokenizer = (recorded or {}).get("--tokenizer")
+    return isinstance(tokenizer, dict) and "files" not in tokenizer
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -244,7 +251,7 @@ class RunFolder:
 
     def _run_among(self, folders: list[Path], identity: dict[str, Any]) -> Path:
         """The first whose record is that of this run."""
-        refusals = []
+        refusals: list[str] = []
         for folder in folders:
             if refusals and not _run_files(folder):  # a model that something else saved
                 continue

@@ -95,6 +95,7 @@ def test_texts_of_the_other_kind_get_one_warning(classifier, tmp_path, caplog, p
     assert f"trained on {'pairs' if pairs else 'single texts'}, but line 3" in warning
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @pytest.mark.parametrize(("command", "name"), [("predict", "out.csv"), ("embed", "out.npy")])
 def test_a_result_that_overflows_is_not_written(classifier, backend, tmp_path, capsys, command, name):
     folder = shutil.copytree(classifier, tmp_path / "model")

@@ -1,4 +1,4 @@
-"""Sentence Transformers' folders give its vectors or are refused by name, and training keeps their settings."""
+"""Sentence Transformers' folders give its vectors or are refused by name, and training keeps them."""
 
 import json
 from pathlib import Path

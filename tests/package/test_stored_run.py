@@ -36,6 +36,20 @@ def test_the_stored_run_resumes_as_it_would_have_gone_on(backend, tmp_path):
     np.testing.assert_allclose(losses(out), losses(STORED / "unbroken"), rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("special_tokens_map.json", {"cls_token": "[MASK]"}),
+        ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer", "model_max_length": 16}),
+    ],
+)
+def test_it_keeps_its_tokens_where_a_new_run_would_get_others(tmp_path, name, content):
+    out, model = (shutil.copytree(STORED / each, tmp_path / each) for each in ("stopped", "model"))
+    (model / name).write_text(json.dumps(content))  # the run's record holds no digest of these
+    train(**SETTINGS | {"model": model}, backend="numpy", out=out, cache_dir=tmp_path / "cache", resume=True)
+    np.testing.assert_allclose(losses(out), losses(STORED / "unbroken"), rtol=1e-4)
+
+
 def test_a_new_checkpoint_has_the_stored_layout(tmp_path, monkeypatch):
     out, seen = tmp_path / "out", []
 

@@ -1,11 +1,12 @@
-"""The digest by which a run.json of format 1 knows its tokenizer.
+"""Tokenizer folders as the first release read them, which in places was not as Transformers does.
 
-It is that of a tokenizer.json, written as the first release wrote it. Nothing here may change, or stopped
-runs would seem to have another tokenizer. It decides no token.
+The runs that it stopped go on with these tokens, so that their sequences stay the same, and every run.json
+has a digest of this tokenizer.json. So nothing here may change.
 """
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ import tokenizers
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
-from .tokenizer_files import PIPELINE, settings_in
+from .tokenizer_classes import BERT_TOKENS
+from .tokenizer_files import PIPELINE, Loaded, settings_in
 
 _OVERRIDES = {
     "do_lower_case": ("normalizer", "BertNormalizer", "lowercase"),
@@ -24,17 +26,29 @@ _OVERRIDES = {
 }
 
 
-def recorded_digest(folder: Path | None, files: Mapping[str, bytes]) -> str | None:
+def first_pipeline(folder: Path, files: Mapping[str, bytes]) -> Loaded:
     config = settings_in(files)
+    tokens = {role: token for role in BERT_TOKENS if (token := config.get(f"{role}_token"))}
+    return Loaded(
+        tokenizers.Tokenizer.from_buffer(_pipeline_json(folder, files)),
+        {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items()},
+        limit=config.get("model_max_length") or math.inf,
+        cut_side=config.get("truncation_side", "right"),
+    )
+
+
+def first_digest(folder: Path | None, files: Mapping[str, bytes]) -> str | None:
+    try:
+        return hashlib.sha256(_pipeline_json(folder, files)).hexdigest()[:32]
+    except TypeError:  # a vocab.txt without [CLS] or [SEP], which that release refused
+        return None
+
+
+def _pipeline_json(folder: Path | None, files: Mapping[str, bytes]) -> bytes:
     if PIPELINE in files:
-        content = _with_overrides(files[PIPELINE], config)
-    else:
-        assert folder
-        try:
-            content = _from_vocabulary(folder, config).to_str().encode()
-        except TypeError:  # without [CLS] or [SEP], which that release refused
-            return None
-    return hashlib.sha256(content).hexdigest()[:32]
+        return _with_overrides(files[PIPELINE], settings_in(files))
+    assert folder
+    return str(_from_vocabulary(folder, settings_in(files)).to_str()).encode()
 
 
 def _with_overrides(content: bytes, config: dict[str, Any]) -> bytes:
