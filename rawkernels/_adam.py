@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._backend import Backend
+from ._callers_stream import callers_stream
 from ._checks import as_flag, as_integer, as_number, check_dtype, check_shape
 from ._host import storage_of
 from ._records import Array, Update
@@ -15,7 +16,6 @@ from ._tables import (
     backend_of,
     borrow_flag,
     borrow_tensor,
-    callers_stream,
     check_disjoint,
     object_ids,
     table_rows,

@@ -11,6 +11,10 @@ from ._operations import Operations
 from ._records import Array, Extent
 
 
+class BackendUnavailableError(RuntimeError):
+    """A back end cannot run here. The message says what is missing."""
+
+
 @runtime_checkable
 class Backend(Protocol):
     """One device and the kernels that run on it. `rawkernels.get_backend` makes them.

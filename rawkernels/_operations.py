@@ -51,9 +51,15 @@ class Operations(Protocol):
         """out = x weightᵀ + bias"""
 
     def linear_activation(
-        self, x: Array, weight: Array, bias: Array, activation: Activation, pre: Array | None, out: Array
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        activation: Activation,
+        preactivation: Array | None,
+        out: Array,
     ) -> None:
-        """pre = x weightᵀ + bias;  out = activation(pre)"""
+        """preactivation = x weightᵀ + bias;  out = activation(preactivation)"""
 
     def linear_add_norm(
         self,
@@ -79,7 +85,7 @@ class Operations(Protocol):
         self,
         dy: Array,
         weight: Array,
-        pre: Array,
+        preactivation: Array,
         activation: Activation,
         out: Array,
         dbias: Array,
@@ -91,14 +97,14 @@ class Operations(Protocol):
     def activation_backward(
         self,
         dy: Array,
-        pre: Array,
+        preactivation: Array,
         activation: Activation,
         out: Array,
         dbias: Array,
         accumulate: bool,
         rebuilt: Array | None = None,
     ) -> None:
-        """out = dy · activation′(pre);  dbias = Σ rows of out;  rebuilt = activation(pre)
+        """out = dy · activation′(preactivation);  dbias = Σ rows of out;  rebuilt = activation(preactivation)
 
         `out` may be `dy`.
         """
@@ -244,21 +250,21 @@ class Operations(Protocol):
     ) -> None:
         """dx from dout and the `x` of `l2_normalize`. Columns past dout.shape[1] have a gradient of zero."""
 
-    # Losses. `weight` and `loss` are one value of the wide type and `loss_scale` one float32, each aligned
-    # only to its size. `loss` is complete when the block ends, and the scratch has room for one loss.
+    # Losses. `loss_weight` and `loss` are one value of the wide type and `loss_scale` one float32, each
+    # aligned only to its size. `loss` is complete when the block ends. Scratch has room for one loss.
 
     def cross_entropy(
         self,
         logits: Array,
         labels: Array,
         classes: int,
-        weight: Array,
+        loss_weight: Array,
         loss: Array,
         dlogits: Array | None = None,
         loss_scale: Array | None = None,
         class_weights: Array | None = None,
     ) -> None:
-        """loss = weight · Σ -log softmax(logits[i, :classes])[labels[i]];  dlogits = loss_scale · ∂loss
+        """loss = loss_weight · Σ -log softmax(logits[i, :classes])[labels[i]];  dlogits = loss_scale · ∂loss
 
         Rows with a negative label, columns from `classes` on, and logits of -inf beside the label count
         for nothing, and get zero gradients. `class_weights` ([classes], wide) multiplies each row's
@@ -270,13 +276,13 @@ class Operations(Protocol):
         logits: Array,
         targets: Array,
         kind: CellLoss,
-        weight: Array,
+        loss_weight: Array,
         loss: Array,
         dlogits: Array | None = None,
         loss_scale: Array | None = None,
         positive_weights: Array | None = None,
     ) -> None:
-        """loss = weight · Σ over cells of `kind`'s term;  dlogits = loss_scale · ∂loss
+        """loss = loss_weight · Σ over cells of `kind`'s term;  dlogits = loss_scale · ∂loss
 
             squared_error           (x - y)²
             binary_cross_entropy    -p y log σ(x) - (1 - y) log σ(-x)
@@ -291,14 +297,15 @@ class Operations(Protocol):
         first: Array,
         second: Array,
         targets: Array,
-        weight: Array,
+        loss_weight: Array,
         loss: Array,
         dfirst: Array | None = None,
         dsecond: Array | None = None,
         loss_scale: Array | None = None,
     ) -> None:
-        """loss = weight · log(1 + Σ exp(sᵢ - sⱼ) over targets[i] < targets[j]), for sᵢ = first[i] · second[i]
+        """loss = loss_weight · log(1 + Σ exp(sᵢ - sⱼ) over targets[i] < targets[j])
 
+        sᵢ is the dot product of first[i] and second[i].
         `dfirst` and `dsecond` come together, and get loss_scale · ∂loss. All arrays have the wide type and
         are aligned only to its size. Rows whose target is NaN count for nothing, and get zero gradients.
         The sum is taken as written, so it can overflow unless every sᵢ is within ±32.

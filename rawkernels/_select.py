@@ -8,16 +8,12 @@ import threading
 import warnings
 from collections.abc import Callable
 
-from ._backend import Backend
+from ._backend import Backend, BackendUnavailableError
 
 #: Best first. Each is a sub-package with `open_backend(device)` and `hardware_present()`.
 NAMES = ("cuda", "sycl", "numpy")
 
 _opening = threading.RLock()  # two threads must get one back end, since it holds the device's lock
-
-
-class BackendUnavailableError(RuntimeError):
-    """A back end cannot run here. The message says what is missing."""
 
 
 def get_backend(name: str | Backend | None = None) -> Backend:

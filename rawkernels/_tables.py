@@ -1,8 +1,6 @@
 """From users' arrays to the rows of a multi-tensor update."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._backend import Backend
+from ._callers_stream import callers_stream
 from ._checks import byte_range, check_aligned, check_writable, is_contiguous, locate
 from ._dtypes import FLOAT64, FLOATS
 from ._host import DLPACK_CUDA, DLPACK_ONEAPI, borrow_host, detached
@@ -35,15 +34,6 @@ def backend_of(name: str, array: Any) -> Backend:
         if backend.borrow(detached(array)) is not None:
             return backend
     raise ValueError(f"{name}: got an array on {array.device}, expected one on the host, CUDA or SYCL")
-
-
-def callers_stream(backend: Backend, array: Any) -> AbstractContextManager[object]:
-    """Queue work where the owner of `array` does. DLPack orders only the hand-over, not our writes."""
-    if getattr(array, "is_cuda", False):
-        return backend.on_stream(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
-    if getattr(array, "is_xpu", False):
-        sys.modules["torch"].xpu.synchronize(array.device)
-    return nullcontext()
 
 
 def hand_back(backend: Backend, *arrays: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rawkernels._callers_stream import callers_stream
 from rawkernels._checks import as_choice, as_flag, as_integer, as_number
 from rawkernels._dtypes import FLOAT16, FLOAT32
 from rawkernels._operations import Operations
@@ -20,7 +21,7 @@ from rawkernels._records import (
     LossScaling,
     Update,
 )
-from rawkernels._tables import Staging, callers_stream
+from rawkernels._tables import Staging
 
 from .._core.guards import exclusive, fixed
 from .settings import GROUP_SETTINGS, Settings, checked_groups, checked_limits, checked_update

@@ -14,8 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._backend import Backend
-from .._select import BackendUnavailableError
+from .._backend import Backend, BackendUnavailableError
 
 _MODULES = ("cupy", "cuda.bindings.nvrtc", "nvmath.bindings.cublasLt")
 _CUPY_CACHE = "CUPY_CACHE_DIR"

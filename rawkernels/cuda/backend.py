@@ -185,7 +185,7 @@ class CudaBackend:
 
     def limits(self) -> profile.Limits:
         """The rates of a large product and a large copy on this card, measured now."""
-        return profile.measure_limits(self)
+        return profile.measure_limits(self, self._gpu)
 
     def tune(self, work: Callable[[], object]) -> Times:
         """Call `work`, and store the fastest kernel for each of its products.

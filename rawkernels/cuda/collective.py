@@ -6,8 +6,8 @@ from collections.abc import Callable
 import cupy
 from cupy.cuda import nccl
 
+from .._backend import BackendUnavailableError
 from .._records import Array
-from .._select import BackendUnavailableError
 from .context import on_device
 
 

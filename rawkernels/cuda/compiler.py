@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,17 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from .._cache import cache_root
-from .._includes import source_and_headers
+from .._includes import folder_in_use, source_and_headers
 from .._kernel_cache import cached
+
+SOURCES = Path(__file__).parent.parent / "cuda_src"
+
+_CONSTANTS = re.compile(r"^// Constants\n((?://     .*\n)+)", re.MULTILINE)
+_CONSTANT = re.compile(r"^//     (\w+)", re.MULTILINE)
 
 
 class CompileError(RuntimeError):
-    """NVRTC refused a source. The message is its log."""
+    """A source does not fit its launcher, or NVRTC refused it. The message then has its log."""
 
 
 class Variant(NamedTuple):
@@ -41,7 +47,7 @@ def variant(source: str, **constants: object) -> Variant:
 
 
 def source_folder() -> Path:
-    return Path(os.environ.get("RAWKERNELS_CUDA_SOURCE") or Path(__file__).parent.parent / "cuda_src")
+    return folder_in_use(SOURCES, "RAWKERNELS_CUDA_SOURCE", "*/*.cu")
 
 
 def cache_folder() -> Path:
@@ -51,13 +57,31 @@ def cache_folder() -> Path:
 def source_path(source: str) -> str:
     """Such as "rows/embed.cu". No two sources share a name, so launchers need not give the role."""
     folder = source_folder()
-    (path,) = folder.glob(f"*/{source}.cu")
-    return path.relative_to(folder).as_posix()
+    paths = [path.relative_to(folder).as_posix() for path in sorted(folder.glob(f"*/{source}.cu"))]
+    if len(paths) != 1:
+        raise CompileError(f"{folder}: got {paths}, expected one {source}.cu in its sub-folders")
+    return paths[0]
 
 
 def read_sources(source: str) -> dict[str, str]:
     """The text of a source file, and then of every header that it may include, by path."""
     return source_and_headers(source_folder(), source_path(source))
+
+
+def declared_constants(texts: dict[str, str]) -> set[str]:
+    """The names that a source and its headers list under "// Constants"."""
+    lists = (found for text in texts.values() for found in _CONSTANTS.findall(text))
+    return {name for lines in lists for name in _CONSTANT.findall(lines)}
+
+
+def check_constants(kernel: Variant, texts: dict[str, str]) -> None:
+    """The compiler would ignore a stray constant, and `#if` would take a missing one for 0."""
+    declared, defined = declared_constants(texts), {name for name, _ in kernel.constants}
+    faults = [f"declares {name}, which its launcher does not define" for name in sorted(declared - defined)]
+    faults += [f"does not declare {name}, which its launcher defines" for name in sorted(defined - declared)]
+    if faults:
+        path = source_folder() / source_path(kernel.source)
+        raise CompileError(f'{path} {", and ".join(faults)}. See "// Constants" in it and in its headers.')
 
 
 def _call(function: Any, *arguments: Any) -> list[Any]:
@@ -111,13 +135,14 @@ def compile_sources(texts: dict[str, str], options: list[str]) -> tuple[bytes, s
 
 def options_for(kernel: Variant, target: str) -> list[str]:
     """`target` is such as "sm_90a". RAWKERNELS_NVRTC_OPTIONS adds more, such as -lineinfo for profilers."""
-    extra = os.environ.get("RAWKERNELS_NVRTC_OPTIONS", "").split()
-    return [f"-arch={target}", "-std=c++17", "-default-device", *extra, *kernel.definitions()]
+    more = os.environ.get("RAWKERNELS_NVRTC_OPTIONS", "").split()
+    return [f"-arch={target}", "-std=c++17", "-default-device", *more, *kernel.definitions()]
 
 
 def cubin(kernel: Variant, target: str) -> bytes:
     """From the cache, where its name covers all that shaped it. The driver has no part in that."""
     texts, options = read_sources(kernel.source), options_for(kernel, target)
+    check_constants(kernel, texts)
     key = hashlib.sha256(repr((texts, options, nvrtc_version())).encode()).hexdigest()[:32]
     return cached(cache_folder() / f"{kernel.source}-{key}.bin", lambda: compile_sources(texts, options)[0])
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cupy
 from cupy.cuda import runtime
 
-from .._select import BackendUnavailableError
+from .._backend import BackendUnavailableError
 from . import compiler
 from .context import make_current, on_device, restore
 from .cublas import Cublas

@@ -37,13 +37,13 @@ class Product(NamedTuple):
     bias: bool = False
     add: bool = False
     activation: Activation | None = None
-    extra: bool = False  # whether `Operands.extra` is written
+    second_output: bool = False  # whether `Operands.second_output` is written; "extra" in a name
     dropout: bool = False
     norm: bool = False
 
     def __str__(self) -> str:
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}>{self.out_dtype}"
-        parts = "bias" * self.bias, "add" * self.add, self.activation, "extra" * self.extra
+        parts = "bias" * self.bias, "add" * self.add, self.activation, "extra" * self.second_output
         words = filter(None, (*parts, "dropout" * self.dropout, "norm" * self.norm))
         return " ".join([self.kind, f"{self.rows}x{self.columns}x{self.inner}", types, *words])
 
@@ -56,8 +56,8 @@ class Product(NamedTuple):
                 f"product: got {name!r}, expected such as 'forward 16384x2304x768 bfloat16 bias'"
             )
         kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, *last = match.groups()
-        extra, dropout, norm = map(bool, last)
-        parts = bool(bias), bool(add), activation, extra, dropout, norm
+        second_output, dropout, norm = map(bool, last)
+        parts = bool(bias), bool(add), activation, second_output, dropout, norm
         return cls(kind, int(rows), int(columns), int(inner), dtype, out_dtype or dtype, *parts)
 
     @property
@@ -76,14 +76,22 @@ class Operands(NamedTuple):
     out: Array
     bias: Array | None = None
     add: Array | None = None
-    extra: Array | None = None  # forward: the activation's input; grad_input: its output
-    pre: Array | None = None  # grad_input: the activation's input
+    preactivation: Array | None = None  # the activation's input: forward writes it, and grad_input reads it
+    rebuilt: Array | None = None  # the activation's output, which grad_input writes
     dbias: Array | None = None
     accumulate: bool = False  # into `dbias`
     dropout: Dropout | None = None  # between `bias` and `add`
     norm: Norm | None = None  # from `out` to `normed`
     normed: Array | None = None
     stats: Array | None = None
+
+    def second_input(self, kind: Kind) -> Array | None:
+        """What an epilogue reads beside the product."""
+        return self.add if self.add is not None or kind == "forward" else self.preactivation
+
+    def second_output(self, kind: Kind) -> Array | None:
+        """What an epilogue writes beside `out`."""
+        return self.preactivation if kind == "forward" else self.rebuilt
 
 
 class Choices:

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from .._backend import Backend
 from .._dtypes import DType
 from .block import Block
 from .compiler import variant
@@ -13,9 +14,6 @@ from .cublas import WORKSPACE_SIZE
 from .device import Device
 from .kernel import Entry
 from .timeline import Launch, Timeline
-
-if TYPE_CHECKING:
-    from .backend import CudaBackend
 
 _DELAY = Entry(variant("delay"), 1)
 _LONGEST_DELAY = 0.5  # seconds
@@ -43,7 +41,7 @@ def time_kernels(device: Device, work: Callable[[], object]) -> list[Launch]:
     return launches
 
 
-def measure_limits(backend: "CudaBackend") -> Limits:
+def measure_limits(backend: Backend, device: Device) -> Limits:
     noise = np.random.default_rng(0).standard_normal(_SIDE * 64, np.float32)  # zeros would run faster
     scratch = backend.empty(2 * WORKSPACE_SIZE, np.uint8)
     flops, rates = {}, []
@@ -56,7 +54,7 @@ def measure_limits(backend: "CudaBackend") -> Limits:
                 ops.copy(x, out)
                 ops.linear(x, x, None, out)
 
-        copy, product = backend.time_kernels(work)
+        copy, product = time_kernels(device, work)
         flops[dtype] = product.flops / product.seconds
         rates.append(copy.bytes / copy.seconds)
     return Limits(flops, max(rates))

@@ -1,7 +1,6 @@
 """The NumPy back end: the reference for every operation, and the fallback where no other runs."""
 
-from .._backend import Backend
-from .._select import BackendUnavailableError
+from .._backend import Backend, BackendUnavailableError
 from .backend import NumpyBackend
 
 _BACKEND = NumpyBackend()

@@ -50,14 +50,14 @@ def _value_and_slope(x: Values, activation: Activation) -> tuple[Values, Values]
 
 def activation_backward(
     dy: Values,
-    pre: Values,
+    preactivation: Values,
     activation: Activation,
     out: Values,
     dbias: Values,
     accumulate: bool,
     rebuilt: Values | None = None,
 ) -> None:
-    value, slope = _value_and_slope(load(pre), activation)
+    value, slope = _value_and_slope(load(preactivation), activation)
     dpre = load(dy) * slope
     store(out, dpre)
     store(dbias, dpre.sum(axis=0), accumulate)

@@ -10,7 +10,7 @@ def cell_loss(
     logits: Values,
     targets: Values,
     kind: CellLoss,
-    weight: Values,
+    loss_weight: Values,
     loss: Values,
     dlogits: Values | None = None,
     loss_scale: Values | None = None,
@@ -25,8 +25,8 @@ def cell_loss(
         log_yes, log_no = -np.logaddexp(0, -x), -np.logaddexp(0, x)  # log σ(x) and log σ(-x)
         terms = -positive * log_yes - (1 - targets) * log_no
         slopes = (1 - targets) * np.exp(log_yes) - positive * np.exp(log_no)
-    loss[...] = weight.item() * terms[counted].sum()
+    loss[...] = loss_weight.item() * terms[counted].sum()
     if dlogits is not None:
-        factor = weight.item() * (1 if loss_scale is None else loss_scale.item())
+        factor = loss_weight.item() * (1 if loss_scale is None else loss_scale.item())
         dlogits[:, :classes] = np.where(counted, slopes * factor, 0)
         dlogits[:, classes:] = 0

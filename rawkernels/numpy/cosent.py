@@ -9,7 +9,7 @@ def cosent(
     first: Values,
     second: Values,
     targets: Values,
-    weight: Values,
+    loss_weight: Values,
     loss: Values,
     dfirst: Values | None = None,
     dsecond: Values | None = None,
@@ -18,9 +18,9 @@ def cosent(
     similarities = (first * second).sum(axis=1)
     terms = np.where(targets[:, None] < targets, np.exp(similarities[:, None] - similarities), 0)
     total = terms.sum()
-    loss[...] = weight.item() * np.log1p(total)
+    loss[...] = loss_weight.item() * np.log1p(total)
     if dfirst is not None and dsecond is not None:
-        factor = weight.item() * (1 if loss_scale is None else loss_scale.item())
+        factor = loss_weight.item() * (1 if loss_scale is None else loss_scale.item())
         slopes = (terms.sum(axis=1) - terms.sum(axis=0)) / (1 + total) * factor
         counted = ~np.isnan(targets)[:, None]
         dfirst[...] = np.where(counted, slopes[:, None] * second, 0)

@@ -9,7 +9,7 @@ def cross_entropy(
     logits: Values,
     labels: Values,
     classes: int,
-    weight: Values,
+    loss_weight: Values,
     loss: Values,
     dlogits: Values | None = None,
     loss_scale: Values | None = None,
@@ -22,12 +22,12 @@ def cross_entropy(
     exponentials = np.exp(scores)
     totals = exponentials.sum(axis=1)
     row_weights = np.ones_like(totals) if class_weights is None else class_weights[labels[scored]]
-    loss[...] = weight.item() * (row_weights * (np.log(totals) - scores[targets])).sum()
+    loss[...] = loss_weight.item() * (row_weights * (np.log(totals) - scores[targets])).sum()
     if dlogits is not None:
         gradient = exponentials / totals[:, None]
         gradient[targets] -= 1
         gradient *= row_weights[:, None]
         dlogits[...] = 0
         dlogits[scored, :classes] = gradient * (
-            weight.item() * (1 if loss_scale is None else loss_scale.item())
+            loss_weight.item() * (1 if loss_scale is None else loss_scale.item())
         )

@@ -18,10 +18,10 @@ def linear(x: Values, weight: Values, bias: Values | None, out: Values) -> None:
 
 
 def linear_activation(
-    x: Values, weight: Values, bias: Values, activation: Activation, pre: Values | None, out: Values
+    x: Values, weight: Values, bias: Values, activation: Activation, preactivation: Values | None, out: Values
 ) -> None:
     values = rounded(_product(x, weight.T, bias), out.dtype)  # as backward will see them
-    store(pre, values)
+    store(preactivation, values)
     store(out, activate(values, activation))
 
 
@@ -53,14 +53,14 @@ def linear_grad_weight(dy: Values, x: Values, dweight: Values, accumulate: bool)
 def linear_grad_activation(
     dy: Values,
     weight: Values,
-    pre: Values,
+    preactivation: Values,
     activation: Activation,
     out: Values,
     dbias: Values,
     accumulate: bool,
     rebuilt: Values | None = None,
 ) -> None:
-    activation_backward(_product(dy, weight), pre, activation, out, dbias, accumulate, rebuilt)
+    activation_backward(_product(dy, weight), preactivation, activation, out, dbias, accumulate, rebuilt)
 
 
 def column_sum(dy: Values, dbias: Values, accumulate: bool) -> None:

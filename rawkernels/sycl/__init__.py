@@ -6,8 +6,7 @@ Importing this package needs neither. `python -m rawkernels.sycl` rebuilds the s
 import functools
 import warnings
 
-from .._backend import Backend
-from .._select import BackendUnavailableError
+from .._backend import Backend, BackendUnavailableError
 from . import runtime
 
 _DRIVER_ADVICE = "the SYCL runtime lists no Intel GPU; install Intel's Level Zero or OpenCL driver for it"

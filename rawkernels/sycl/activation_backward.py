@@ -11,7 +11,7 @@ ACTIVATIONS = (None, "gelu_tanh", "gelu_erf", "tanh", "relu")
 def activation_backward(
     block: Block,
     dy: Array,
-    pre: Array,
+    preactivation: Array,
     activation: Activation,
     out: Array,
     dbias: Array,
@@ -23,6 +23,14 @@ def activation_backward(
     rows, code = block.rows(*out.shape), ACTIVATIONS.index(activation)
     sums = partial_sums(scratch or block.scratch(), rows, dbias)
     block.launch(
-        "activation_backward.activation_backward", rows.teams, rows.packed, dy, pre, code, out, rebuilt, sums
+        "activation_backward.activation_backward",
+        rows.teams,
+        rows.packed,
+        dy,
+        preactivation,
+        code,
+        out,
+        rebuilt,
+        sums,
     )
     finish(block, sums, dbias, accumulate)

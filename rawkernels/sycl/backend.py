@@ -10,12 +10,12 @@ import dpnp
 import numpy as np
 from numpy.typing import NDArray
 
+from .._callers_stream import callers_stream
 from .._checks import as_allocation
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype, is_real
 from .._host import DLPACK_ONEAPI, as_host, borrow_host, detached
 from .._operations import Operations
 from .._records import Array, Extent
-from .._tables import callers_stream
 from ..numpy.arrays import at_address
 from . import (
     activation_backward,

@@ -10,7 +10,7 @@ def cell_loss(
     logits: Array,
     targets: Array,
     kind: CellLoss,
-    weight: Array,
+    loss_weight: Array,
     loss: Array,
     dlogits: Array | None = None,
     loss_scale: Array | None = None,
@@ -18,5 +18,7 @@ def cell_loss(
 ) -> None:
     rows, losses = block.rows(*logits.shape), block.scratch().take(logits.shape[0])
     inputs = logits, targets, targets.shape[1], int(kind == "squared_error"), positive_weights
-    block.launch("cell_loss.cell_loss", rows.teams, rows.packed, *inputs, weight, loss_scale, losses, dlogits)
-    finish_loss(block, losses, weight, loss)
+    block.launch(
+        "cell_loss.cell_loss", rows.teams, rows.packed, *inputs, loss_weight, loss_scale, losses, dlogits
+    )
+    finish_loss(block, losses, loss_weight, loss)

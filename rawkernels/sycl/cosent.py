@@ -14,7 +14,7 @@ def cosent(
     first: Array,
     second: Array,
     targets: Array,
-    weight: Array,
+    loss_weight: Array,
     loss: Array,
     dfirst: Array | None = None,
     dsecond: Array | None = None,
@@ -24,5 +24,5 @@ def cosent(
     similarities, as_lower, as_higher = (scratch.take(targets.size) for _ in range(3))
     block.launch("cosent.cosent_similarities", rows.teams, rows.packed, first, second, similarities)
     block.launch("cosent.cosent_terms", rows.teams, rows.packed, similarities, targets, as_lower, as_higher)
-    inputs = first, second, targets, as_lower, as_higher, weight, loss_scale
+    inputs = first, second, targets, as_lower, as_higher, loss_weight, loss_scale
     block.launch("cosent.cosent", rows.teams, rows.packed, *inputs, loss, dfirst, dsecond)

@@ -14,17 +14,17 @@ def cross_entropy(
     logits: Array,
     labels: Array,
     classes: int,
-    weight: Array,
+    loss_weight: Array,
     loss: Array,
     dlogits: Array | None = None,
     loss_scale: Array | None = None,
     class_weights: Array | None = None,
 ) -> None:
     rows, losses = block.rows(*logits.shape), block.scratch().take(logits.shape[0])
-    values = logits, labels, int(classes), class_weights, weight, loss_scale, losses, dlogits
+    values = logits, labels, int(classes), class_weights, loss_weight, loss_scale, losses, dlogits
     block.launch("cross_entropy.cross_entropy", rows.teams, rows.packed, *values)
-    finish_loss(block, losses, weight, loss)
+    finish_loss(block, losses, loss_weight, loss)
 
 
-def finish_loss(block: Block, row_losses: Array, weight: Array, loss: Array) -> None:
-    block.launch("cross_entropy.finish_loss", 1, row_losses, row_losses.size, weight, loss)
+def finish_loss(block: Block, row_losses: Array, loss_weight: Array, loss: Array) -> None:
+    block.launch("cross_entropy.finish_loss", 1, row_losses, row_losses.size, loss_weight, loss)

@@ -55,12 +55,14 @@ def _finish(
     bias: Array | None = None,
     add: Array | None = None,
     activation: Activation | None = None,
-    pre: Array | None = None,
+    preactivation: Array | None = None,
 ) -> None:
     if product is out and bias is None and add is None:
         return
     rows, code = block.rows(*out.shape), ACTIVATIONS.index(activation)
-    block.launch("linear.finish_linear", rows.teams, rows.packed, product, bias, add, code, pre, out)
+    block.launch(
+        "linear.finish_linear", rows.teams, rows.packed, product, bias, add, code, preactivation, out
+    )
 
 
 def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
@@ -68,10 +70,18 @@ def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array
 
 
 def linear_activation(
-    block: Block, x: Array, weight: Array, bias: Array, activation: Activation, pre: Array | None, out: Array
+    block: Block,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    activation: Activation,
+    preactivation: Array | None,
+    out: Array,
 ) -> None:
-    product = _product(block, block.scratch(), x, weight, out if pre is None else pre, transpose_b=True)
-    _finish(block, product, out, bias=bias, activation=activation, pre=pre)
+    product = _product(
+        block, block.scratch(), x, weight, out if preactivation is None else preactivation, transpose_b=True
+    )
+    _finish(block, product, out, bias=bias, activation=activation, preactivation=preactivation)
 
 
 def linear_add_norm(
@@ -113,7 +123,7 @@ def linear_grad_activation(
     block: Block,
     dy: Array,
     weight: Array,
-    pre: Array,
+    preactivation: Array,
     activation: Activation,
     out: Array,
     dbias: Array,
@@ -122,4 +132,4 @@ def linear_grad_activation(
 ) -> None:
     scratch = block.scratch()
     product = _product(block, scratch, dy, weight, out)
-    activation_backward(block, product, pre, activation, out, dbias, accumulate, rebuilt, scratch)
+    activation_backward(block, product, preactivation, activation, out, dbias, accumulate, rebuilt, scratch)

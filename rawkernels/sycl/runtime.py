@@ -5,7 +5,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .._select import BackendUnavailableError
+from .._backend import BackendUnavailableError
 
 INSTALL = 'pip install ".[sycl]" in the rawkernels folder (Linux on x86-64; about 3 GB on disk)'
 

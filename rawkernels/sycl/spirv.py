@@ -4,7 +4,6 @@ A module's file name holds a digest of its source, headers and options, so a sta
 """
 
 import hashlib
-import os
 import struct
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._cache import cache_root
-from .._includes import source_and_headers
+from .._includes import folder_in_use, source_and_headers
 from .._kernel_cache import cached
 from . import compiler
 from .runtime import installed_library
@@ -119,10 +118,7 @@ def cache_folder() -> Path:
 
 def source_folder() -> Path:
     """The package's own sources, or the copy of them in RAWKERNELS_SYCL_SOURCE."""
-    folder = Path(os.environ.get("RAWKERNELS_SYCL_SOURCE") or SOURCES)
-    if not (folder / "team.hpp").exists():
-        raise FileNotFoundError(f"RAWKERNELS_SYCL_SOURCE: got {folder}, expected a copy of {SOURCES}")
-    return folder
+    return folder_in_use(SOURCES, "RAWKERNELS_SYCL_SOURCE", "*.cpp")
 
 
 def all_modules(sources: Path = SOURCES) -> list[Module]:

@@ -22,9 +22,9 @@ INLINE Cells binary_cross_entropy(Floats x, Floats target, Floats positive_weigh
 }
 
 KERNEL cell_loss(Rows rows, Tensor logits, Tensor targets, Index classes, Index squared,
-                 Tensor positive_weights, Tensor weight, Tensor loss_scale, Tensor row_losses,
+                 Tensor positive_weights, Tensor loss_weight, Tensor loss_scale, Tensor row_losses,
                  Tensor dlogits) {
-    float factor = *weight.as<float>() * (loss_scale ? *loss_scale.as<float>() : 1.0f);
+    float factor = *loss_weight.as<float>() * (loss_scale ? *loss_scale.as<float>() : 1.0f);
     for (Index row : rows.of_team()) {
         Floats sums = 0.0f;
         for (Index c : my_vectors(rows.columns)) {

@@ -35,12 +35,12 @@ KERNEL cosent_terms(Rows rows, Tensor similarities, Tensor targets, Tensor as_lo
 
 // Every team adds up the terms for itself, in the same order.
 KERNEL cosent(Rows rows, Tensor first, Tensor second, Tensor targets, Tensor as_lower, Tensor as_higher,
-              Tensor weight, Tensor loss_scale, Tensor loss, Tensor dfirst, Tensor dsecond) {
+              Tensor loss_weight, Tensor loss_scale, Tensor loss, Tensor dfirst, Tensor dsecond) {
     float total = sum_floats(as_lower, 0, rows.count);
-    if (team_index() == 0 && lane() == 0) *loss.as<float>() = *weight.as<float>() * sycl::log1p(total);
+    if (team_index() == 0 && lane() == 0) *loss.as<float>() = *loss_weight.as<float>() * sycl::log1p(total);
     if (!dfirst) return;
 
-    float factor = *weight.as<float>() * (loss_scale ? *loss_scale.as<float>() : 1.0f);
+    float factor = *loss_weight.as<float>() * (loss_scale ? *loss_scale.as<float>() : 1.0f);
     for (Index row : rows.of_team()) {
         float slope = (as_lower.as<float>()[row] - as_higher.as<float>()[row]) / (1.0f + total) * factor;
         Floats target = targets.as<float>()[row];

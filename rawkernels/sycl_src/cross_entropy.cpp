@@ -2,8 +2,8 @@
 #include "tensor.hpp"
 
 KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Tensor class_weights,
-                     Tensor weight, Tensor loss_scale, Tensor row_losses, Tensor dlogits) {
-    float factor = *weight.as<float>() * (loss_scale ? *loss_scale.as<float>() : 1.0f);
+                     Tensor loss_weight, Tensor loss_scale, Tensor row_losses, Tensor dlogits) {
+    float factor = *loss_weight.as<float>() * (loss_scale ? *loss_scale.as<float>() : 1.0f);
     for (Index row : rows.of_team()) {
         Index start = row * rows.columns, label = labels.as<int>()[row];
         Index scored = label < 0 ? 0 : classes;
@@ -36,7 +36,7 @@ KERNEL cross_entropy(Rows rows, Tensor logits, Tensor labels, Index classes, Ten
 }
 
 // One team.
-KERNEL finish_loss(Tensor row_losses, Index count, Tensor weight, Tensor loss) {
+KERNEL finish_loss(Tensor row_losses, Index count, Tensor loss_weight, Tensor loss) {
     float sum = sum_floats(row_losses, 0, count);
-    if (lane() == 0) *loss.as<float>() = sum * *weight.as<float>();
+    if (lane() == 0) *loss.as<float>() = sum * *loss_weight.as<float>();
 }

@@ -93,6 +93,27 @@ def test_two_writers_after_one_was_killed(compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize(
+    ("constants", "message"),
+    [
+        ({}, "declares WORD, which its launcher does not"),
+        ({"WORD": "u8", "WIDE": 1}, "does not declare WIDE"),
+    ],
+)
+def test_a_missing_or_stray_constant_is_refused(compilations, constants, message):
+    with pytest.raises(compiler.CompileError, match=rf"take_rows\.cu {message}"):
+        compiler.cubin(compiler.variant("take_rows", **constants), "sm_80")
+    assert not compilations
+
+
+def test_an_older_flat_copy_says_what_to_do():
+    folder = compiler.source_folder()
+    for path in list(folder.glob("*/*")):
+        path.rename(folder / path.name)
+    with pytest.raises(FileNotFoundError, match=r"RAWKERNELS_CUDA_SOURCE.*older version.*afresh.*unset"):
+        compiler.cubin(KERNEL, "sm_80")
+
+
 def test_an_error_names_its_line():
     append("rows/take_rows.cu", "nonsense here\n")
     with pytest.raises(compiler.CompileError, match=r"take_rows\.cu\(\d+\): error"):

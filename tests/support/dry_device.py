@@ -6,6 +6,7 @@ import cupy
 from cupy.cuda import runtime
 
 from rawkernels._dtypes import as_dtype
+from rawkernels.cuda import compiler
 from rawkernels.cuda.attention import attention
 from rawkernels.cuda.backend import CudaBackend
 from rawkernels.cuda.block import Block
@@ -27,6 +28,7 @@ class DryCublas:
 
 class DryKernel:
     def __init__(self, entry):
+        compiler.check_constants(entry.variant, compiler.read_sources(entry.variant.source))
         self.signature = Signature(entry.function, source_text(entry.variant))
 
     def launch(self, grid, arguments, stream):

@@ -122,3 +122,12 @@ def test_without_a_usable_compiler_only_edited_source_fails(sources, monkeypatch
     assert spirv.Module(sources / "adam.cpp", "cpu").load()
     with pytest.raises(spirv.CompileError, match=rf"adam.cpp.*compiler {said}.*pip install.*undo the edit"):
         edit(sources / "adam.cpp").load()
+
+
+def test_an_older_copy_says_what_to_do(sources, monkeypatch):
+    (sources / "pool.cpp").unlink()
+    monkeypatch.setenv("RAWKERNELS_SYCL_SOURCE", str(sources))
+    with pytest.raises(
+        FileNotFoundError, match=r"RAWKERNELS_SYCL_SOURCE.*no pool\.cpp.*older version.*afresh"
+    ):
+        spirv.source_folder()

@@ -96,7 +96,7 @@ def _constants(features: Features, tiling: Tiling, width: int) -> dict[str, obje
         "CAUSAL": features.causal,
         "MASK": features.mask,
         "DROPOUT": features.dropout,
-        **{name.upper(): value for name, value in tiling._asdict().items()},
+        **{name.upper(): value for name, value in tiling._asdict().items() if value},
     }
 
 
@@ -109,7 +109,7 @@ def choose(source: Pass, path: Path, features: Features) -> Choice:
         constants = _constants(features, tiling, width)
         threads = 2 * tiling.rows + 128
         if source == "attention_joint":
-            constants |= {"LONGEST": _JOINT_LONGEST, "FAR_BYTES": joint_far_bytes(features.head)}
+            constants |= {"LONGEST": _JOINT_LONGEST, "GLOBAL_DQ_BYTES": joint_far_bytes(features.head)}
             threads += 128
         kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
         return Choice(Entry(kernel, threads, shared=HOPPER_SHARED_BYTES), tiling, width)

@@ -32,16 +32,16 @@ def scratch_size(extent: Extent) -> int:
     return 2 * 4 * max(3 * extent.hidden, extent.inner) * min(ceil_div(extent.tokens, 16), _MOST_PARTIAL_ROWS)
 
 
-def activate(block: Block, pre: Array, activation: Activation, out: Array) -> None:
-    vector = vector_width(pre.shape[1])
-    entry = _entry("activation", pre.dtype, activation, vector)
-    block.launch(entry, ceil_div(pre.size, 256 * vector), pre, out, pre.size)
+def activate(block: Block, preactivation: Array, activation: Activation, out: Array) -> None:
+    vector = vector_width(preactivation.shape[1])
+    entry = _entry("activation", preactivation.dtype, activation, vector)
+    block.launch(entry, ceil_div(preactivation.size, 256 * vector), preactivation, out, preactivation.size)
 
 
 def activation_backward(
     block: Block,
     dy: Array,
-    pre: Array | None,
+    preactivation: Array | None,
     activation: Activation | None,
     out: Array | None,
     dbias: Array,
@@ -56,7 +56,7 @@ def activation_backward(
     )
     entry = _entry("activation_backward", dy.dtype, activation, vector)
     partial = block.partial_sums(down, dbias, accumulate)
-    block.launch(entry, (across, down), dy, pre, out, rebuilt, partial, rows, columns)
+    block.launch(entry, (across, down), dy, preactivation, out, rebuilt, partial, rows, columns)
 
 
 def column_sum(block: Block, dy: Array, dbias: Array, accumulate: bool) -> None:

@@ -16,7 +16,7 @@ def _multiply(block: Block, kind: Kind, x: Operands, activation: Activation | No
     rows, columns = x.out.shape
     inner = x.a.shape[kind != "grad_weight"]
     dtype, out_dtype = _NAMES[x.a.dtype], _NAMES[x.out.dtype]
-    parts = x.bias is not None, x.add is not None, activation, x.extra is not None
+    parts = x.bias is not None, x.add is not None, activation, x.second_output(kind) is not None
     after = x.dropout is not None, x.norm is not None
     product, device = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after), block.device
 
@@ -37,9 +37,15 @@ def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array
 
 
 def linear_activation(
-    block: Block, x: Array, weight: Array, bias: Array, activation: Activation, pre: Array | None, out: Array
+    block: Block,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    activation: Activation,
+    preactivation: Array | None,
+    out: Array,
 ) -> None:
-    _multiply(block, "forward", Operands(x, weight, out, bias, extra=pre), activation)
+    _multiply(block, "forward", Operands(x, weight, out, bias, preactivation=preactivation), activation)
 
 
 def linear_add_norm(
@@ -70,12 +76,14 @@ def linear_grad_activation(
     block: Block,
     dy: Array,
     weight: Array,
-    pre: Array,
+    preactivation: Array,
     activation: Activation,
     out: Array,
     dbias: Array,
     accumulate: bool,
     rebuilt: Array | None = None,
 ) -> None:
-    operands = Operands(dy, weight, out, extra=rebuilt, pre=pre, dbias=dbias, accumulate=accumulate)
+    operands = Operands(
+        dy, weight, out, rebuilt=rebuilt, preactivation=preactivation, dbias=dbias, accumulate=accumulate
+    )
     _multiply(block, "grad_input", operands, activation)

@@ -27,7 +27,7 @@ class Tile(NamedTuple):
 TILES = Tile(128, 192), Tile(128, 128), Tile(64, 192), Tile(64, 128), Tile(64, 64)
 
 _TILE_K = 64
-_PATCH_BYTES, _BARRIER_BYTES = 2048, 1024
+_SUBTILE_BYTES, _BARRIER_BYTES = 2048, 1024
 _PASS_AS_INNER = 250  # a pass over a result takes as long as this much of its inner loop
 
 
@@ -79,8 +79,8 @@ def scratch_size(extent: Extent) -> int:
 @functools.cache
 def _entry(product: Product, tile: Tile) -> Entry:
     reads = product.add or (product.kind == "grad_input" and product.activation is not None)
-    patches = 1 + product.extra + 2 * reads
-    free = HOPPER_SHARED_BYTES - 8 * patches * _PATCH_BYTES - _BARRIER_BYTES
+    subtiles = 1 + product.second_output + 2 * reads
+    free = HOPPER_SHARED_BYTES - 8 * subtiles * _SUBTILE_BYTES - _BARRIER_BYTES
     source = variant(
         "linear_hopper",
         ELEMENT=ELEMENTS[as_dtype(product.dtype)],
@@ -88,7 +88,7 @@ def _entry(product: Product, tile: Tile) -> Entry:
         BACKWARD=product.kind == "grad_input",
         ADD=product.add,
         DROPOUT=product.dropout,
-        EXTRA=product.extra,
+        SECOND_OUTPUT=product.second_output,
         TILE_M=tile.rows,
         TILE_N=tile.columns,
         STAGES=min(free // (2 * _TILE_K * (tile.rows + tile.columns)), 12),
@@ -109,9 +109,9 @@ def linear_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> No
     maps = (
         _map(x.a, tile.rows),
         _map(x.b, weight_rows),
-        _map(x.add if product.add else x.pre, 16),
+        _map(x.second_input(product.kind), 16),
         _map(x.out, 16),
-        _map(x.extra, 16),
+        _map(x.second_output(product.kind), 16),
     )
     partial = None
     if x.dbias is not None:
@@ -120,5 +120,5 @@ def linear_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> No
     sizes = product.rows, product.columns, product.inner
     arguments = *maps, x.bias, partial, *sizes, *dropout_fields(x.dropout)
     entry = _entry(product._replace(rows=0, columns=0, inner=0, norm=False), tile)
-    moved = x.a, x.b, x.out, x.add, x.extra, x.pre
+    moved = x.a, x.b, x.out, x.add, x.preactivation, x.rebuilt
     block.launch(entry, blocks, *arguments, flops=product.flops, moved=moved, writes_no_sums=partial is None)

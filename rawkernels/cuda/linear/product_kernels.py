@@ -16,7 +16,7 @@ def _plain(product: Product) -> Product:
     """The part that is left to cuBLASLt."""
     if product.residual:
         return product._replace(bias=False, add=False, dropout=False, norm=False)
-    return product._replace(activation=None, extra=False) if product.activation else product
+    return product._replace(activation=None, second_output=False) if product.activation else product
 
 
 def candidates(device: Device, product: Product) -> list[str]:
@@ -39,7 +39,7 @@ def run(block: Block, product: Product, kernel: str, x: Operands, beside: bool =
         return
 
     forward = product.kind == "forward"
-    plain = x._replace(out=x.extra) if forward and product.extra else x
+    plain = x._replace(out=x.preactivation) if forward and product.second_output else x
     if product.residual:
         plain = Operands(x.a, x.b, x.out)
     algorithm = int(kernel.removeprefix("cublaslt:"))
@@ -56,4 +56,6 @@ def run(block: Block, product: Product, kernel: str, x: Operands, beside: bool =
     elif product.activation and forward:
         activate(block, plain.out, product.activation, x.out)
     elif product.activation:
-        activation_backward(block, x.out, x.pre, product.activation, x.out, x.dbias, x.accumulate, x.extra)
+        activation_backward(
+            block, x.out, x.preactivation, product.activation, x.out, x.dbias, x.accumulate, x.rebuilt
+        )

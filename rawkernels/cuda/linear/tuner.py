@@ -40,6 +40,7 @@ def _operands(product: Product, dtype: str, out_dtype: str) -> Operands:
         return cupy.asarray(np.resize(np.roll(values, sum(shape)), shape))
 
     backward = product.kind == "grad_input" and product.activation
+    second_output = cupy.empty((rows, columns), as_dtype(dtype)) if product.second_output else None
     return Operands(
         a=random((inner, rows) if product.kind == "grad_weight" else (rows, inner), dtype),
         b=random(
@@ -48,8 +49,8 @@ def _operands(product: Product, dtype: str, out_dtype: str) -> Operands:
         out=cupy.empty((rows, columns), as_dtype(out_dtype)),
         bias=random((columns,), dtype, product.bias),
         add=random((rows, columns), out_dtype, product.add),
-        extra=cupy.empty((rows, columns), as_dtype(dtype)) if product.extra else None,
-        pre=random((rows, columns), dtype, backward),
+        preactivation=random((rows, columns), dtype) if backward else second_output,
+        rebuilt=second_output if backward else None,
         dbias=cupy.empty(columns, FLOAT32) if backward else None,
         dropout=Dropout(0.1, cupy.asarray(np.ones(2, np.uint32)), 0) if product.dropout else None,
         norm=Norm(random((columns,), dtype), random((columns,), dtype), 1e-5) if product.norm else None,
@@ -57,8 +58,8 @@ def _operands(product: Product, dtype: str, out_dtype: str) -> Operands:
     )
 
 
-def _results(x: Operands, work: Callable[[], object]) -> list[Any]:
-    outputs = [array for array in (x.out, x.extra, x.dbias) if array is not None]
+def _results(product: Product, x: Operands, work: Callable[[], object]) -> list[Any]:
+    outputs = [array for array in (x.out, x.second_output(product.kind), x.dbias) if array is not None]
     for array in outputs:
         array.data.memset_async(0xFF, array.nbytes)  # NaN, so that no earlier kernel's result can pass
     work()
@@ -101,8 +102,8 @@ def _race(device: Device, product: Product) -> tuple[str, dict[str, float]]:
 
     wide = product._replace(dtype="float32", out_dtype="float32")
     exact = _operands(product, "float32", "float32")
-    expected = _results(exact, lambda: queue(wide, "cublaslt:0", exact, 1))
-    for got, wanted in zip(_results(x, graphs[winner].launch), expected, strict=True):
+    expected = _results(product, exact, lambda: queue(wide, "cublaslt:0", exact, 1))
+    for got, wanted in zip(_results(product, x, graphs[winner].launch), expected, strict=True):
         if not np.abs(got - wanted).max() <= _TOLERANCES[product.dtype] * np.abs(wanted).max():
             raise RuntimeError(f"{winner} gave a wrong result for {product}; the choice was not stored")
     return winner, times

@@ -1,18 +1,16 @@
 """The device's form of a list of tensors, as tensor_table.cuh walks it."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._backend import Backend
 from ..._dtypes import FLOATS
 from ..._rounding import round_up
 from ..compiler import variant
 from ..kernel import Entry
-
-if TYPE_CHECKING:
-    from ..._backend import Backend
 
 _THREADS, _CHUNK, _MIXED = 256, 4096, -1
 _ITEM_SIZES = np.array([dtype.itemsize for dtype in FLOATS])
@@ -31,7 +29,7 @@ def _common_type(codes: NDArray[Any]) -> int:
 
 
 class TensorTable:
-    def __init__(self, backend: "Backend", rows: NDArray[Any]) -> None:
+    def __init__(self, backend: Backend, rows: NDArray[Any]) -> None:
         chunks = -(-rows["size"] // _CHUNK)
         self.count, self.chunks = len(rows), int(chunks.sum())
         self.has_counters = bool(rows["step"].any())

@@ -12,7 +12,7 @@ def cell_loss(
     logits: Array,
     targets: Array,
     kind: CellLoss,
-    weight: Array,
+    loss_weight: Array,
     loss: Array,
     dlogits: Array | None = None,
     loss_scale: Array | None = None,
@@ -21,5 +21,5 @@ def cell_loss(
     rows, columns = logits.shape
     entry = Entry(variant("cell_loss", ELEMENT=ELEMENTS[logits.dtype], LOSS=kind), 128)
     losses = block.partial_sums(rows, loss, False)
-    inputs = logits, targets, positive_weights, weight, loss_scale
+    inputs = logits, targets, positive_weights, loss_weight, loss_scale
     block.launch(entry, ceil_div(rows, 4), *inputs, losses, dlogits, rows, columns, targets.shape[1])

@@ -20,7 +20,7 @@ def cosent(
     first: Array,
     second: Array,
     targets: Array,
-    weight: Array,
+    loss_weight: Array,
     loss: Array,
     dfirst: Array | None = None,
     dsecond: Array | None = None,
@@ -31,5 +31,5 @@ def cosent(
     similarities, as_lower, as_higher = (block.take(4 * rows) for _ in range(3))
     block.launch(_SIMILARITIES, blocks, first, second, similarities, rows, columns)
     block.launch(_TERMS, blocks, similarities, targets, as_lower, as_higher, rows)
-    inputs = first, second, targets, as_lower, as_higher, weight, loss_scale
+    inputs = first, second, targets, as_lower, as_higher, loss_weight, loss_scale
     block.launch(_COSENT, blocks, *inputs, loss, dfirst, dsecond, rows, columns)

@@ -12,7 +12,7 @@ def cross_entropy(
     logits: Array,
     labels: Array,
     classes: int,
-    weight: Array,
+    loss_weight: Array,
     loss: Array,
     dlogits: Array | None = None,
     loss_scale: Array | None = None,
@@ -24,5 +24,5 @@ def cross_entropy(
     entry = Entry(source, min(32 * ceil_div(columns, 32 * vector), 512))
     losses = block.partial_sums(rows, loss, False)
     block.launch(
-        entry, rows, logits, labels, weight, loss_scale, losses, dlogits, columns, classes, class_weights
+        entry, rows, logits, labels, loss_weight, loss_scale, losses, dlogits, columns, classes, class_weights
     )

@@ -1,4 +1,12 @@
-// attention_dkv.cu on wgmma and TMA; attention_pipeline.cuh lists the roles and barriers.
+// attention_dkv.cu on wgmma and TMA. The arithmetic is in attention_keys.cuh.
+//
+// Roles
+//     consumers      ROWS / 64 warpgroups, 64 keys each
+//     producer       one thread of the last warpgroup, which issues all loads
+// Barriers
+//     tiles          a ring of TILE_BUFFERS: k and v
+//     steps          a ring of STAGES: q, dout, dropout bits, lse and delta
+//     named 1 + g    joins warpgroup g's four warps, before they reuse v or add up the bias sums
 #include "attention/attention_keys.cuh"
 
 KERNEL __launch_bounds__(THREADS, 1)
@@ -8,16 +16,16 @@ KERNEL __launch_bounds__(THREADS, 1)
                          const __grid_constant__ Gradients g) {
     KeyMemory& m = shared_memory<KeyMemory>();
     KeyPipeline keys{m};
-    Alone alone;
+    NoPartner partner;
 
     auto produce = [&](const Tile& tile) {
-        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, USUAL, sizeof(m.queries[0]),
+        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, EVICT_NORMAL, sizeof(m.queries[0]),
                   [&](int step, Barrier& done) {
                       load_bytes(m.queries[keys.stage.index], tile.queries(g, step * STEP),
                                  sizeof(m.queries[0]), done);
                   });
     };
-    auto consume = [&](const Tile& tile) { keys.multiply(tile, g, alone); };
+    auto consume = [&](const Tile& tile) { keys.multiply(tile, g, partner); };
     run_roles(
         m.rings, [&] { for_each_tile<FIRST_TO_LAST>(a, produce); },
         [&] { for_each_tile<FIRST_TO_LAST>(a, consume); });

@@ -1,5 +1,14 @@
-// attention_dq.cu on wgmma and TMA; attention_pipeline.cuh lists the roles and barriers.
+// attention_dq.cu on wgmma and TMA.
+//
 // The exponentials run while dp is multiplied, and a step's scores are queued behind the last one's dq.
+//
+// Roles
+//     consumers      ROWS / 64 warpgroups, 64 queries each
+//     producer       one thread of the last warpgroup, which issues all loads
+// Barriers
+//     tiles          a ring of TILE_BUFFERS: q, dout and out
+//     steps          a ring of STAGES: k, v and dropout bits
+//     named 1 + g    joins warpgroup g's four warps, before they add up the bias sums
 #include "attention/attention_pipeline.cuh"
 
 struct Memory {
@@ -32,10 +41,10 @@ KERNEL __launch_bounds__(THREADS, 1)
                         const __grid_constant__ TensorMap dout_tiles, const __grid_constant__ Attention a,
                         const __grid_constant__ Gradients g) {
     Memory& m = shared_memory<Memory>();
-    Cursor<TILE_BUFFERS> buffer;
-    Cursor<STAGES> stage;
+    PipelineState<TILE_BUFFERS> buffer;
+    PipelineState<STAGES> stage;
     int first_row = warp_id() / 4 * 64;
-    int turn = 0;
+    int sums_buffer = 0;
 
     auto produce = [&](const Tile& tile) {
         if (tile.empty()) return;
@@ -77,22 +86,28 @@ KERNEL __launch_bounds__(THREADS, 1)
             start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
             start_scores(dp, m.dout[buffer.index], first_row, m.v[stage.index]);
             bits.read(&m.bits[stage.index][0].x, step * STEP);
-            await_products<1>(), pin(s);
+            await_products<1>();
+            fence_operand(s);
             if (previous >= 0) m.rings.steps.release(previous);
             mask_scores(s, tile, step * STEP);
             query.weights(s);
-            pin(s), m.rings.landmark.pass(), await_products<0>(), pin(dp);
+            fence_operand(s);
+            m.rings.scheduling_fence.pass();
+            await_products<0>();
+            fence_operand(dp);
             query.gradient(s, dp, bits);
             pack_fragment(dp, ds);
             start_accumulate(dq, ds, m.k[stage.index]);
             previous = stage.index;
         }
-        await_products<0>(), pin(dq), m.rings.steps.release(previous);
+        await_products<0>();
+        fence_operand(dq);
+        m.rings.steps.release(previous);
         m.rings.tiles.release(buffer.index);
         buffer.advance();
 
         tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY);
-        tile.store_column_sums(dq, g, QUERY, m.sums[turn ^= 1], sync_warpgroup);
+        tile.store_column_sums(dq, g, QUERY, m.sums[sums_buffer ^= 1], sync_warpgroup);
     };
 
     run_roles(

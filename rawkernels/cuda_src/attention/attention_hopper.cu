@@ -1,7 +1,15 @@
-// attention.cu on wgmma and TMA; attention_pipeline.cuh lists the roles and barriers.
+// attention.cu on wgmma and TMA.
 //
 // A step's scores are queued together with the previous step's values, and its dropout bits are drawn
 // while they multiply. Warpgroups queue in turn, so that one's softmax meets another's products.
+//
+// Roles
+//     consumers      ROWS / 64 warpgroups, 64 queries each
+//     producer       one thread of the last warpgroup, which issues all loads
+// Barriers
+//     tiles          a ring of TILE_BUFFERS: q
+//     steps          a ring of STAGES: k and v
+//     named 1 + g    warpgroup g's turn at the tensor cores
 #include "attention/attention_pipeline.cuh"
 
 struct Memory {
@@ -19,8 +27,8 @@ KERNEL __launch_bounds__(THREADS, 1)
     attention_hopper(const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
                      T* out, const __grid_constant__ Attention a) {
     Memory& m = shared_memory<Memory>();
-    Cursor<TILE_BUFFERS> buffer;
-    Cursor<STAGES> stage;
+    PipelineState<TILE_BUFFERS> buffer;
+    PipelineState<STAGES> stage;
     int first_row = warp_id() / 4 * 64;
 
     auto produce = [&](const Tile& tile) {
@@ -37,12 +45,13 @@ KERNEL __launch_bounds__(THREADS, 1)
     };
 
     // A warpgroup whose rows are all past the sequence's end keeps step, and saves the power.
-    auto sit_out = [&](const Tile& tile) {
+    auto skip_tile = [&](const Tile& tile) {
         m.rings.tiles.release(buffer.index);
         buffer.advance();
         for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
             m.rings.steps.wait(stage);
-            take_turn(), pass_turn();
+            take_turn();
+            pass_turn();
             m.rings.steps.release(stage.index);
         }
     };
@@ -50,7 +59,7 @@ KERNEL __launch_bounds__(THREADS, 1)
     auto consume = [&](const Tile& tile, const DropoutBits& source) {
         if (tile.empty()) return;
         m.rings.tiles.wait(buffer);
-        if (tile.first_row() + first_row >= tile.length) return sit_out(tile);
+        if (tile.first_row() + first_row >= tile.length) return skip_tile(tile);
         RunningSoftmax softmax;
         QueryBits bits;
         Accumulator context = {};
@@ -62,7 +71,8 @@ KERNEL __launch_bounds__(THREADS, 1)
         start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
         pass_turn();
         bits.draw(source, tile, 0);
-        await_products<0>(), pin(s);
+        await_products<0>();
+        fence_operand(s);
         mask_scores(s, tile, 0);
         softmax.step(s);
         pack_fragment(s, p);
@@ -77,10 +87,12 @@ KERNEL __launch_bounds__(THREADS, 1)
             start_accumulate(context, p, m.v[previous]);
             pass_turn();
             bits.draw(source, tile, step * STEP);
-            await_products<1>(), pin(s);
+            await_products<1>();
+            fence_operand(s);
             mask_scores(s, tile, step * STEP);
             softmax.step(s);
-            await_products<0>(), pin(context);
+            await_products<0>();
+            fence_operand(context);
             m.rings.steps.release(previous);
             softmax.rescale(context);
             pack_fragment(s, p);
@@ -89,9 +101,11 @@ KERNEL __launch_bounds__(THREADS, 1)
 
         start_accumulate(context, p, m.v[stage.index]);
         m.rings.tiles.release(buffer.index);
-        await_products<0>(), pin(context);
+        await_products<0>();
+        fence_operand(context);
         m.rings.steps.release(stage.index);
-        buffer.advance(), stage.advance();
+        buffer.advance();
+        stage.advance();
         softmax.finish(context, tile);
         tile.store_rows(context, out, tile.hidden());
     };

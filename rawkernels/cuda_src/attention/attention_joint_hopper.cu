@@ -5,26 +5,33 @@
 // fixed order and without atomics. Between tiles the sums wait in shared memory, or else in L2.
 //
 // Roles
-//     keys         warpgroups 0 and 1 compute dk and dv, and leave each step's ds in shared memory
-//     queries      warpgroup 2 adds ds k to dq
-//     producer     one thread of warpgroup 3, which issues all loads
-//     describers   two more of its warps, a thread to a query, which supply lse and delta = dout . out
-// Barriers, beside those of attention_pipeline.cuh
-//     outs         a ring of 2: a step of `out`, loaded only with a head's first tile
-//     described    for each stage, that delta is there; all else comes with `full`
-//     handed       one buffer of ds, on its way from keys to queries
+//     keys           warpgroups 0 and 1 compute dk and dv, and leave each step's ds in shared memory
+//     queries        warpgroup 2 adds ds k to dq
+//     producer       one thread of warpgroup 3, which issues all loads
+//     statistics     two more of its warps, a thread to a query, which supply lse and delta = dout . out
+// Barriers
+//     tiles          a ring of TILE_BUFFERS: k and v, from the producer to keys and queries
+//     steps          a ring of STAGES: q, dout, dropout bits and lse, from producer and statistics to keys
+//     out_ring       a ring of 2: a step of `out` for statistics, loaded only with a head's first tile
+//     delta_ready    for each stage, that delta is there too
+//     ds_ring        one buffer of ds, from keys to queries
+//     named 1 + g    joins warpgroup g's four warps, before they reuse v or add up the bias sums
+//
+// Constants
+//     LONGEST            the longest sequence that it takes
+//     GLOBAL_DQ_BYTES    a block's scratch for partial dq; 0 if shared memory holds it all
 #include "attention/attention_keys.cuh"
 
-static_assert(ROWS == 2 * STEP && STEP == 64 && ROOMY);
+static_assert(ROWS == 2 * STEP && STEP == 64 && OVERLAP_STEPS);
 constexpr int QUERY_WARP = WARPS, PRODUCER_WARP = WARPS + 4, JOINT_THREADS = THREADS + 128;
 constexpr int KEY_REGISTERS = WIDTH == 32 ? 192 : 200, QUERY_REGISTERS = 80;
 constexpr int STEPS = LONGEST / STEP;
-constexpr int NEAR = FAR_BYTES ? 3 : STEPS;  // the steps whose dq shared memory has room for
+constexpr int SHARED_STEPS = GLOBAL_DQ_BYTES ? 3 : STEPS;  // the steps whose dq shared memory has room for
 constexpr int MOST_RANKED = 256;
 
 // One step's dq between two tiles, in 24 bits a value: three of every four lend the fourth their lowest
 // byte. That is 16 times finer than the result in float16. A thread reads back only what it wrote.
-struct WaitingSums {
+struct PartialDq {
     static constexpr int PIECES = 3 * WIDTH / 32;
     using Share = uint4[PIECES];
 
@@ -53,18 +60,18 @@ struct WaitingSums {
     }
 };
 
-static_assert(FAR_BYTES == 0 || FAR_BYTES == STEPS * sizeof(WaitingSums));
+static_assert(GLOBAL_DQ_BYTES == 0 || GLOBAL_DQ_BYTES == STEPS * sizeof(PartialDq));
 
 struct Memory : KeyMemory {
     StepOperand out[2];
     SharedTile<STEP, ROWS> ds;
-    WaitingSums near[NEAR];
+    PartialDq shared_dq[SHARED_STEPS];
     float lse[LONGEST], delta[LONGEST];
     float query_sums[2][WARPS][WIDTH];
     u8 by_length[MOST_RANKED];
-    Ring<2> outs;
-    Ring<1> handed;
-    Barrier described[STAGES];
+    Ring<2> out_ring;
+    Ring<1> ds_ring;
+    Barrier delta_ready[STAGES];
 };
 
 // A head's work grows with the square of its length, and a block has few heads. Blocks get even shares
@@ -94,17 +101,19 @@ struct Schedule {
              dealt += gridDim.x, seat = gridDim.x - 1 - seat) {
             u32 head, rank = a.heads.divide(dealt + seat, head);
             Tile tile(a, ranked ? by_length[rank] : a.sequences - 1 - rank, head);
-            do visit(tile), tile.index++;
-            while (!tile.empty());
+            do {
+                visit(tile);
+                tile.index++;
+            } while (!tile.empty());
         }
     }
 };
 
-// With a head's first tile they compute delta, which comes a little after the stage. Later they only copy.
-DEVICE void describe_queries(Memory& m, const Schedule& schedule) {
+// A head's first tile computes delta, which comes a little after the stage. Later tiles only copy it.
+DEVICE void supply_statistics(Memory& m, const Schedule& schedule) {
     u32 own = threadIdx.x - 32 * (PRODUCER_WARP + 1);
-    Cursor<STAGES> stage;
-    Cursor<2> out;
+    PipelineState<STAGES> stage;
+    PipelineState<2> out_stage;
 
     auto row_product = [&] {
         constexpr int PIECES = WIDTH / 8;
@@ -113,7 +122,7 @@ DEVICE void describe_queries(Memory& m, const Schedule& schedule) {
         for (u32 i = 0; i < PIECES; i++) {
             // Both tiles have the same swizzle, so any order will do. This one uses all banks.
             u32 column = (i + own * PIECES / 8) % PIECES * 8;
-            auto x = load<8>(m.out[out.index].panels[0][own] + column),
+            auto x = load<8>(m.out[out_stage.index].panels[0][own] + column),
                  y = load<8>(m.dout[stage.index].panels[0][own] + column);
             UNROLL
             for (int j = 0; j < 8; j++) sum = fmaf(x[j], y[j], sum);
@@ -136,16 +145,18 @@ DEVICE void describe_queries(Memory& m, const Schedule& schedule) {
             Queries& queries = m.queries[stage.index][own / 16];
             float lse = m.lse[query], delta = tile.index ? m.delta[query] : 0;
             m.rings.steps.wait_until_free(stage);
-            Queries::of(queries.lse, own % 16) = lse, Queries::of(queries.delta, own % 16) = delta;
+            Queries::of(queries.lse, own % 16) = lse;
+            Queries::of(queries.delta, own % 16) = delta;
             m.rings.steps.full[stage.index].arrive();
             if (tile.index == 0) {
-                m.rings.steps.wait(stage), m.outs.wait(out);
+                m.rings.steps.wait(stage);
+                m.out_ring.wait(out_stage);
                 if (query < tile.length) delta = row_product() * fast_reciprocal(dropout_scale(tile.a));
                 Queries::of(queries.delta, own % 16) = m.delta[query] = delta;
-                m.outs.release(out.index);
-                out.advance();
+                m.out_ring.release(out_stage.index);
+                out_stage.advance();
             }
-            m.described[stage.index].arrive();
+            m.delta_ready[stage.index].arrive();
         }
     });
 }
@@ -155,10 +166,10 @@ struct Handover {
     static constexpr bool LATE_DELTA = true;
 
     Memory& m;
-    Cursor<1> hand;
+    PipelineState<1> ds_stage;
 
-    DEVICE void await_delta(const Tile& tile, Cursor<STAGES> stage) {
-        if (tile.index == 0) m.described[stage.index].wait(stage.parity);
+    DEVICE void await_delta(const Tile& tile, PipelineState<STAGES> stage) {
+        if (tile.index == 0) m.delta_ready[stage.index].wait(stage.parity);
     }
 
     DEVICE void store(const Tile& tile, Packed& ds) {
@@ -168,7 +179,7 @@ struct Handover {
             for (int i = 0; i < SCORES / 2; i++)
                 if (tile.row(i % 2) >= tile.length) ds[i] = 0;
         }
-        m.handed.wait_until_free(hand);
+        m.ds_ring.wait_until_free(ds_stage);
         UNROLL
         for (int n = 0; n < STEP; n += 16)
             store_matrices_transposed(m.ds.transposed_address(n, 16 * tile.warp), ds + n / 4);
@@ -176,8 +187,8 @@ struct Handover {
 
     DEVICE void publish() {
         fence_async();
-        m.handed.full[0].arrive();
-        hand.advance();
+        m.ds_ring.full[0].arrive();
+        ds_stage.advance();
     }
 };
 
@@ -190,57 +201,62 @@ DEVICE void multiply_keys(Memory& m, const Schedule& schedule, const Gradients& 
     });
 }
 
-DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradients& g, WaitingSums* far) {
-    Cursor<TILE_BUFFERS> buffer;
-    Cursor<1> hand;
-    int turn = 0, own = threadIdx.x % 128;
+DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradients& g, PartialDq* global_dq) {
+    PipelineState<TILE_BUFFERS> buffer;
+    PipelineState<1> ds_stage;
+    int sums_buffer = 0, own = threadIdx.x % 128;
 
     // A step of queries is half of a tile of them.
     auto store = [&](Accumulator& dq, Tile rows, int step) {
-        rows.index = step / 2, rows.warp = step % 2 * 4 + rows.warp % 4;
+        rows.index = step / 2;
+        rows.warp = step % 2 * 4 + rows.warp % 4;
         // Shared memory has no room left for `WholeRows`.
         rows.store_gradient(dq, SCALE * dropout_scale(rows.a), g, QUERY);
-        rows.store_column_sums(dq, g, QUERY, m.query_sums[turn ^= 1], sync_warpgroup);
-        if (step % 2 == 0 && step + 1 == rows.query_steps())
-            rows.warp += 4, rows.clear_column_sums(g, rows.index, QUERY);
+        rows.store_column_sums(dq, g, QUERY, m.query_sums[sums_buffer ^= 1], sync_warpgroup);
+        if (step % 2 == 0 && step + 1 == rows.query_steps()) {
+            rows.warp += 4;
+            rows.clear_column_sums(g, rows.index, QUERY);
+        }
     };
 
     schedule.for_each_tile([&](const Tile& tile) {
         if (tile.empty()) return;
         m.rings.tiles.wait(buffer);
 #pragma unroll 1
-        for (int step = tile.first_query_step(); step < tile.query_steps(); step++, hand.advance()) {
-            WaitingSums::Share sums = {};
-            if (tile.index && step < NEAR) {
+        for (int step = tile.first_query_step(); step < tile.query_steps(); step++, ds_stage.advance()) {
+            PartialDq::Share sums = {};
+            if (tile.index && step < SHARED_STEPS) {
                 UNROLL
-                for (int n = 0; n < WaitingSums::PIECES; n++) sums[n] = m.near[step].pieces[n][own];
+                for (int n = 0; n < PartialDq::PIECES; n++) sums[n] = m.shared_dq[step].pieces[n][own];
             } else if (tile.index) {
                 UNROLL
-                for (int n = 0; n < WaitingSums::PIECES; n++) sums[n] = __ldcg(&far[step].pieces[n][own]);
+                for (int n = 0; n < PartialDq::PIECES; n++) sums[n] = __ldcg(&global_dq[step].pieces[n][own]);
             }
 
             Accumulator dq;
-            m.handed.wait(hand);
+            m.ds_ring.wait(ds_stage);
             begin_products();
             UNROLL
             for (int k = 0; k < ROWS; k += 16)
                 wgmma<N_CONTIGUOUS>(dq, m.ds.descriptor(0, k), m.k[buffer.index].descriptor(k, 0), k);
-            commit_products(), await_products<0>(), pin(dq);
-            m.handed.release(0);
-            WaitingSums::add_to(dq, sums);
+            commit_products();
+            await_products<0>();
+            fence_operand(dq);
+            m.ds_ring.release(0);
+            PartialDq::add_to(dq, sums);
 
             int visible = CAUSAL ? min(tile.length, (step + 1) * STEP) : tile.length;
             if (tile.first_row() + ROWS >= visible) {
                 store(dq, tile, step);
                 continue;
             }
-            WaitingSums::narrow(dq, sums);
-            if (step < NEAR) {
+            PartialDq::narrow(dq, sums);
+            if (step < SHARED_STEPS) {
                 UNROLL
-                for (int n = 0; n < WaitingSums::PIECES; n++) m.near[step].pieces[n][own] = sums[n];
+                for (int n = 0; n < PartialDq::PIECES; n++) m.shared_dq[step].pieces[n][own] = sums[n];
             } else {
                 UNROLL
-                for (int n = 0; n < WaitingSums::PIECES; n++) __stcg(&far[step].pieces[n][own], sums[n]);
+                for (int n = 0; n < PartialDq::PIECES; n++) __stcg(&global_dq[step].pieces[n][own], sums[n]);
             }
         }
         m.rings.tiles.release(buffer.index);
@@ -251,14 +267,14 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
 DEVICE void produce(Memory& m, const Schedule& schedule, const TensorMap& qkv_tiles,
                     const TensorMap& qkv_steps, const TensorMap& out_steps, const TensorMap& dout_steps) {
     KeyPipeline keys{m};
-    Cursor<2> out;
+    PipelineState<2> out_stage;
     schedule.for_each_tile([&](const Tile& tile) {
-        Stay queries_stay = tile.first_row() + ROWS < tile.length ? USUAL : BRIEF;
-        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, queries_stay, 0, [&](int step, Barrier&) {
+        Eviction query_eviction = tile.first_row() + ROWS < tile.length ? EVICT_NORMAL : EVICT_FIRST;
+        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, query_eviction, 0, [&](int step, Barrier&) {
             if (tile.index) return;
-            load_head(m.out[out.index], out_steps, m.outs.acquire(out, sizeof(StepOperand)), tile, 0,
-                      step * STEP, BRIEF);
-            out.advance();
+            load_head(m.out[out_stage.index], out_steps, m.out_ring.acquire(out_stage, sizeof(StepOperand)),
+                      tile, 0, step * STEP, EVICT_FIRST);
+            out_stage.advance();
         });
     });
 }
@@ -268,13 +284,17 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
                            const __grid_constant__ TensorMap qkv_steps,
                            const __grid_constant__ TensorMap out_steps,
                            const __grid_constant__ TensorMap dout_steps, const __grid_constant__ Attention a,
-                           const __grid_constant__ Gradients g, WaitingSums* far, int uneven) {
+                           const __grid_constant__ Gradients g, PartialDq* global_dq, int uneven) {
     Memory& m = shared_memory<Memory>();
     if (threadIdx.x == 0) {
-        prefetch_map(qkv_tiles), prefetch_map(qkv_steps), prefetch_map(out_steps), prefetch_map(dout_steps);
+        prefetch_map(qkv_tiles);
+        prefetch_map(qkv_steps);
+        prefetch_map(out_steps);
+        prefetch_map(dout_steps);
         m.rings.init(128, STEP);
-        m.outs.init(STEP), m.handed.init(128, 32 * WARPS);
-        for (Barrier& barrier : m.described) barrier.init(STEP);
+        m.out_ring.init(STEP);
+        m.ds_ring.init(128, 32 * WARPS);
+        for (Barrier& barrier : m.delta_ready) barrier.init(STEP);
         publish_barriers();
     }
     __syncthreads();
@@ -287,11 +307,11 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
         multiply_keys(m, schedule, g);
     } else if (warp < PRODUCER_WARP) {
         shrink_registers<QUERY_REGISTERS>();
-        multiply_queries(m, schedule, g, far + blockIdx.x * STEPS);
+        multiply_queries(m, schedule, g, global_dq + blockIdx.x * STEPS);
     } else {
         shrink_registers<512 - 2 * KEY_REGISTERS - QUERY_REGISTERS>();
         if (warp == PRODUCER_WARP + 1 || warp == PRODUCER_WARP + 2)
-            describe_queries(m, schedule);
+            supply_statistics(m, schedule);
         else if (warp == PRODUCER_WARP && elect_one())
             produce(m, schedule, qkv_tiles, qkv_steps, out_steps, dout_steps);
     }

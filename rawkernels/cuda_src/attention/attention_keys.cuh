@@ -7,7 +7,7 @@
 static_assert(ROWS == KEY_BLOCK);
 
 // Whether the registers can hold a step's scores while the last step's products still run.
-constexpr bool ROOMY = WIDTH + 2 * STEP <= 192;
+constexpr bool OVERLAP_STEPS = WIDTH + 2 * STEP <= 192;
 
 struct KeyMemory {
     TileOperand k[TILE_BUFFERS], v[TILE_BUFFERS];
@@ -65,10 +65,10 @@ private:
 };
 
 // A partner of `KeyPipeline::multiply` supplies delta and takes a copy of ds. This is none.
-struct Alone {
+struct NoPartner {
     static constexpr bool LATE_DELTA = false;
 
-    DEVICE void await_delta(const Tile&, Cursor<STAGES>) {}
+    DEVICE void await_delta(const Tile&, PipelineState<STAGES>) {}
     DEVICE void store(const Tile&, Packed&) {}
     DEVICE void publish() {}
 };
@@ -76,28 +76,28 @@ struct Alone {
 // Each thread that loads or multiplies has one of these, and calls its method for every tile.
 struct KeyPipeline {
     KeyMemory& m;
-    Cursor<TILE_BUFFERS> buffer;
-    Cursor<STAGES> stage;
-    int turn = 0;
+    PipelineState<TILE_BUFFERS> buffer;
+    PipelineState<STAGES> stage;
+    int sums_buffer = 0;
 
     // `more(step, done)` may load `more_bytes` with each step. Filling `queries` is the caller's affair.
     template <class More>
     DEVICE void load(const Tile& tile, const TensorMap& qkv_tiles, const TensorMap& qkv_steps,
-                     const TensorMap& dout_steps, Stay queries_stay, int more_bytes, More more) {
+                     const TensorMap& dout_steps, Eviction query_eviction, int more_bytes, More more) {
         if (tile.empty()) return;
         Barrier& loaded = m.rings.tiles.acquire(buffer, 2 * sizeof(TileOperand));
-        load_head(m.k[buffer.index], qkv_tiles, loaded, tile, KEY, tile.first_row(), BRIEF);
-        load_head(m.v[buffer.index], qkv_tiles, loaded, tile, VALUE, tile.first_row(), BRIEF);
+        load_head(m.k[buffer.index], qkv_tiles, loaded, tile, KEY, tile.first_row(), EVICT_FIRST);
+        load_head(m.v[buffer.index], qkv_tiles, loaded, tile, VALUE, tile.first_row(), EVICT_FIRST);
         buffer.advance();
 #pragma unroll 1
         for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
             Barrier& done = m.rings.steps.acquire(
                 stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]) + more_bytes);
-            load_head(m.q[stage.index], qkv_steps, done, tile, QUERY, step * STEP, queries_stay);
-            load_head(m.dout[stage.index], dout_steps, done, tile, 0, step * STEP, queries_stay);
+            load_head(m.q[stage.index], qkv_steps, done, tile, QUERY, step * STEP, query_eviction);
+            load_head(m.dout[stage.index], dout_steps, done, tile, 0, step * STEP, query_eviction);
             if (DROPOUT)
                 load_bytes(m.bits[stage.index], tile.bits(step * STEP, tile.first_row()), sizeof(m.bits[0]),
-                           done, BRIEF);
+                           done, EVICT_FIRST);
             more(step, done);
         }
     }
@@ -132,35 +132,53 @@ struct KeyPipeline {
             // Reads come as early as the registers allow, since products keep shared memory busy.
             m.rings.steps.wait(stage);
             lse.read(m.queries[stage.index], &Queries::lse);
-            if (ROOMY && !Partner::LATE_DELTA) read_delta();
-            if (ROOMY) read_bits();
+            if (OVERLAP_STEPS && !Partner::LATE_DELTA) read_delta();
+            if (OVERLAP_STEPS) read_bits();
             start_scores(s, m.k[buffer.index], first_row, m.q[stage.index]);
             start_scores(dp, m.v[buffer.index], first_row, m.dout[stage.index]);
-            await_products<1>(), pin(s);
-            if (ROOMY && previous >= 0) m.rings.steps.release(previous);
-            if (ROOMY && Partner::LATE_DELTA) read_delta();
+            await_products<1>();
+            fence_operand(s);
+            if (OVERLAP_STEPS && previous >= 0) m.rings.steps.release(previous);
+            if (OVERLAP_STEPS && Partner::LATE_DELTA) read_delta();
             key.weights(s, lse, step * STEP);
-            if (!ROOMY) read_delta(), read_bits();
-            await_products<0>(), pin(dp);
+            if (!OVERLAP_STEPS) {
+                read_delta();
+                read_bits();
+            }
+            await_products<0>();
+            fence_operand(dp);
             key.gradient(s, dp, delta, bits);
-            pack_fragment(s, p), pack_fragment(dp, ds);
+            pack_fragment(s, p);
+            pack_fragment(dp, ds);
             start_accumulate(dv, p, m.dout[stage.index]);
             partner.store(tile, ds);
             start_accumulate(dk, ds, m.q[stage.index]);
             partner.publish();
             previous = stage.index;
-            if (!ROOMY) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
+            if (!OVERLAP_STEPS) {
+                await_products<0>();
+                fence_operand(dv);
+                fence_operand(dk);
+                m.rings.steps.release(previous);
+            }
         }
         sync_warpgroup();  // all four warps have read v, which now makes way for the results
-        if (ROOMY) await_products<0>(), pin(dv), pin(dk), m.rings.steps.release(previous);
+        if (OVERLAP_STEPS) {
+            await_products<0>();
+            fence_operand(dv);
+            fence_operand(dk);
+            m.rings.steps.release(previous);
+        }
         WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]),
             values(dv, dropout_scale(tile.a), m.v[buffer.index]);
         fence_async();
         m.rings.tiles.release(buffer.index);
         buffer.advance();
 
-        keys.store(tile, g, KEY), values.store(tile, g, VALUE);
-        m.rings.landmark.pass(), pin(dv);  // summed beside the stores, it would spill
-        tile.store_column_sums(dv, g, VALUE, m.sums[turn ^= 1], sync_warpgroup);
+        keys.store(tile, g, KEY);
+        values.store(tile, g, VALUE);
+        m.rings.scheduling_fence.pass();  // summed beside the stores, it would spill
+        fence_operand(dv);
+        tile.store_column_sums(dv, g, VALUE, m.sums[sums_buffer ^= 1], sync_warpgroup);
     }
 };

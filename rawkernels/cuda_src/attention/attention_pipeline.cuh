@@ -1,13 +1,9 @@
-// The frame of the Hopper attention kernels. One block stays on each multiprocessor and takes
-// tiles in turn, so the next tile's loads hide behind this one's arithmetic.
+// The frame of the Hopper attention kernels, each of which lists its roles and barriers. One block stays on
+// each multiprocessor and takes tiles in turn, so the next tile's loads hide behind this one's arithmetic.
 //
-// Roles
-//     consumers    ROWS / 64 warpgroups, 64 rows each; while one does softmax, another multiplies
-//     producer     one thread of the last warpgroup, which issues all loads
-// Barriers
-//     tiles        a ring of TILE_BUFFERS: the operands that stay for a whole tile
-//     steps        a ring of STAGES: the operands of one step
-//     named 1 + g  warpgroup g: its turn in forward, and its bias sums in backward
+// Constants
+//     TILE_BUFFERS    copies of the operands that last for a whole tile
+//     STAGES          copies of the operands of one step
 #pragma once
 #include "attention/attention_softmax.cuh"
 #include "common/wgmma.cuh"
@@ -23,13 +19,13 @@ using Packed = u32[SCORES / 2];
 struct Rings {
     Ring<TILE_BUFFERS> tiles;
     Ring<STAGES> steps;
-    Landmark landmark;
+    SchedulingFence scheduling_fence;
 
     // The counts are of threads beside the consumers and the producer.
     DEVICE void init(int more_tile_readers = 0, int more_step_writers = 0) {
         tiles.init(32 * WARPS + more_tile_readers);
         steps.init(32 * WARPS, 1 + more_step_writers);
-        landmark.init();
+        scheduling_fence.init();
     }
 };
 
@@ -38,13 +34,13 @@ struct Rings {
 // and a window of whole tiles that ends there.
 template <class Operand>
 DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row,
-                      Stay stay = USUAL) {
+                      Eviction eviction = EVICT_NORMAL) {
     int head = third * tile.a.heads.value + tile.head,
         in_window = tile.a.tiles.value * ROWS - tile.length + row;
     UNROLL
     for (int p = 0; p < Operand::PANELS; p++)
         load_box(to.panels[p], map, done,
-                 {p * Operand::PANEL, head, in_window, int(tile.start) + tile.length}, stay);
+                 {p * Operand::PANEL, head, in_window, int(tile.start) + tile.length}, eviction);
 }
 
 // Each kernel starts at the end of the tokens where the one before it stopped, which is still in L2.
@@ -91,7 +87,8 @@ DEVICE void start_scores(Scores& s, const TileOperand& rows, int first_row, cons
 
 // Starts out += p other as a group of its own.
 DEVICE void start_accumulate(Accumulator& out, Packed& p, const StepOperand& other) {
-    pin(p), pin(out);
+    fence_operand(p);
+    fence_operand(out);
     begin_products();
     UNROLL
     for (int k = 0; k < STEP / 16; k++)

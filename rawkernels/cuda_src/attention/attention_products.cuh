@@ -5,6 +5,10 @@
 //     begin(step)               for each step in turn
 //     scores(s, i)              s = resident[i] streamed[i]ᵀ
 //     accumulate(out, p, i)     out += p streamed[i], for WIDTH columns from first_column() on
+//
+// Constants
+//     TENSOR_CORES    whether the products use mma
+//     SHARED_BYTES    the launch's dynamic shared memory
 #pragma once
 #include "attention/attention_softmax.cuh"
 

@@ -151,8 +151,10 @@ struct QueryGradient {
             delta[r] = tile.row(r) < tile.length ? sum * fast_reciprocal(dropout_scale(tile.a)) : 0;
             Queries& to = *tile.queries(g, tile.row(0));
             int query = fragment_row() + 8 * r;
-            if (lane_id() % 4 == 0)
-                Queries::of(to.lse, query) = lse[r], Queries::of(to.delta, query) = delta[r];
+            if (lane_id() % 4 == 0) {
+                Queries::of(to.lse, query) = lse[r];
+                Queries::of(to.delta, query) = delta[r];
+            }
         }
     }
 

@@ -1,8 +1,18 @@
 // Where a tile of attention lies among the packed tokens, and how its results leave the registers.
 //
 // A tile is ROWS rows of one head of one sequence, 16 to a warp: queries in forward and dq, keys in
-// dkv. It meets the other side in steps of STEP. HEAD is the head size and WIDTH the columns of it that
-// accumulators hold. CAUSAL, MASK and DROPOUT say which features exist.
+// dkv. It meets the other side in steps of STEP.
+//
+// Constants
+//     ELEMENT    the type of q, k, v and their gradients
+//     HEAD       the head size
+//     SCALE      1 / sqrt(HEAD)
+//     WIDTH      the columns of a head that accumulators hold
+//     ROWS       of a tile
+//     STEP       rows of the other side that a tile meets at once
+//     CAUSAL     whether a query sees no later key
+//     MASK       NO_MASK, KEY_MASK or FULL_MASK
+//     DROPOUT    whether weights are dropped
 #pragma once
 #include "common/dropout.cuh"
 #include "common/fragment.cuh"

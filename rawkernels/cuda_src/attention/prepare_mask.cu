@@ -1,5 +1,9 @@
-// A user's mask, of type FROM and any strides, as the padded float32 rows that attention adds.
+// A user's mask, of any type and strides, as the padded float32 rows that attention adds.
 // A warp takes a row, and lowers it by its maximum so that large offsets cost the scores no precision.
+//
+// Constants
+//     FROM        the mask's type
+//     ADDITIVE    whether its values are added, or only say which keys are seen
 #include "common/common.cuh"
 
 KERNEL __launch_bounds__(128)

@@ -15,7 +15,10 @@ struct DropoutBits {
     u32 key[2];
 
     DEVICE DropoutBits(const Dropout& d) : dropout(d) {
-        if (d.key) key[0] = d.key[0] + d.site, key[1] = d.key[1];
+        if (d.key) {
+            key[0] = d.key[0] + d.site;
+            key[1] = d.key[1];
+        }
     }
 
     DEVICE u32 keep_word(u32 row, u32 word) const {

@@ -1,4 +1,7 @@
 // Hopper's asynchronous machinery behind names: barriers, the tensor copy engine (TMA) and clusters.
+//
+// Constants
+//     SHARED_BYTES    the launch's dynamic shared memory
 #pragma once
 #include "common/fragment.cuh"
 
@@ -83,8 +86,8 @@ struct Barrier {
 };
 
 // The assembler moves a wait above arithmetic that was meant to run in its shadow, but never across
-// a loop. Passing a landmark is such a loop, on a barrier that is always open.
-struct Landmark {
+// a loop. Passing this fence is such a loop, on a barrier that is always open.
+struct SchedulingFence {
     Barrier barrier;
 
     DEVICE void init() { barrier.init(1); }
@@ -94,11 +97,14 @@ struct Landmark {
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // A position in a ring of N buffers.
-template <int N> struct Cursor {
+template <int N> struct PipelineState {
     u32 index = 0, parity = 0;
 
     DEVICE void advance() {
-        if (++index == N) index = 0, parity ^= 1;
+        if (++index == N) {
+            index = 0;
+            parity ^= 1;
+        }
     }
 
     DEVICE void skip(u32 count) {
@@ -114,32 +120,35 @@ template <int N> struct Ring {
     Barrier full[N], empty[N];
 
     DEVICE void init(int readers, int writers = 1) {
-        for (int i = 0; i < N; i++) full[i].init(writers), empty[i].init(readers);
+        for (int i = 0; i < N; i++) {
+            full[i].init(writers);
+            empty[i].init(readers);
+        }
     }
 
-    DEVICE void wait_until_free(Cursor<N> at) { empty[at.index].wait(at.parity ^ 1); }
+    DEVICE void wait_until_free(PipelineState<N> at) { empty[at.index].wait(at.parity ^ 1); }
 
     // For a producer of copies: waits until the buffer is free, and returns the barrier that they signal.
-    DEVICE Barrier& acquire(Cursor<N> at, int bytes) {
+    DEVICE Barrier& acquire(PipelineState<N> at, int bytes) {
         wait_until_free(at);
         full[at.index].expect(bytes);
         return full[at.index];
     }
 
-    DEVICE void wait(Cursor<N> at) { full[at.index].wait(at.parity); }
+    DEVICE void wait(PipelineState<N> at) { full[at.index].wait(at.parity); }
 
     // Every thread arrives for its own reads.
     DEVICE void release(u32 index) { empty[index].arrive(); }
 };
 
-// How long L2 should keep what a copy reads.
-enum Stay { USUAL, BRIEF };
+// L2's priority for what a copy reads.
+enum Eviction { EVICT_NORMAL, EVICT_FIRST };
 
-DEVICE u64 cache_policy(Stay stay) {
-    u64 usual, brief;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(usual));
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(brief));
-    return stay == BRIEF ? brief : usual;
+DEVICE u64 cache_policy(Eviction eviction) {
+    u64 normal, first;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    return eviction == EVICT_FIRST ? first : normal;
 }
 
 // Coordinates come innermost first. What lies outside the tensor loads as zeros and is not stored.
@@ -150,11 +159,11 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int x, int y
                  : "memory");
 }
 
-DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int4 at, Stay stay) {
+DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int4 at, Eviction eviction) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
                  "l"(&map), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
-                 "l"(cache_policy(stay))
+                 "l"(cache_policy(eviction))
                  : "memory");
 }
 
@@ -167,10 +176,11 @@ DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& done, int
         : "memory");
 }
 
-DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done, Stay stay = USUAL) {
+DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done,
+                       Eviction eviction = EVICT_NORMAL) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
                  "[%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(done.address()), "l"(cache_policy(stay))
+                 "l"(from), "r"(bytes), "r"(done.address()), "l"(cache_policy(eviction))
                  : "memory");
 }
 

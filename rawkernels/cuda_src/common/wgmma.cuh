@@ -48,11 +48,11 @@ template <int PENDING> DEVICE void await_products() {
 }
 
 // Products use registers behind the compiler's back. This keeps its own accesses on their side of a wait.
-template <int N> DEVICE void pin(float (&x)[N]) {
+template <int N> DEVICE void fence_operand(float (&x)[N]) {
     UNROLL
     for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
 }
-template <int N> DEVICE void pin(u32 (&x)[N]) {
+template <int N> DEVICE void fence_operand(u32 (&x)[N]) {
     UNROLL
     for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
 }

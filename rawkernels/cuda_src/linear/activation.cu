@@ -1,21 +1,26 @@
 // The activation as passes of its own, for products that cannot hold it in their epilogue.
+//
+// Constants
+//     ELEMENT    the type of all matrices
+//     VECTOR     neighbouring values that a thread moves at once
 #include "linear/activation.cuh"
 
-// `out` may be `pre`.
-KERNEL __launch_bounds__(256) activation(const T* pre, T* out, i64 size) {
+// `out` may be `preactivation`.
+KERNEL __launch_bounds__(256) activation(const T* preactivation, T* out, i64 size) {
     await_previous_kernel();
     i64 at = (i64(blockIdx.x) * 256 + threadIdx.x) * VECTOR;
     if (at >= size) return;
-    auto in = load<VECTOR>(pre + at);
+    auto in = load<VECTOR>(preactivation + at);
     float values[VECTOR];
     UNROLL
     for (int i = 0; i < VECTOR; i++) values[i] = activate(in[i]).value;
     store<VECTOR>(out + at, values);
 }
 
-// out = dy * slope(pre), rebuilt = value(pre), and one row of column sums for each blockIdx.y.
-// With the identity it only sums. A warp spans 32 vectors of a row, and the eight warps take rows in turn.
-KERNEL __launch_bounds__(256) activation_backward(const T* dy, const T* pre, T* out, T* rebuilt,
+// out = dy * slope(preactivation), rebuilt = value(preactivation), and one row of column sums for each
+// blockIdx.y. With the identity it only sums.
+// A warp spans 32 vectors of a row, and the eight warps take rows in turn.
+KERNEL __launch_bounds__(256) activation_backward(const T* dy, const T* preactivation, T* out, T* rebuilt,
                                                   float* partial, int rows, int columns) {
     await_previous_kernel();
     constexpr int BATCH = ACTIVATION == identity ? 4 : 2;  // rows in flight
@@ -24,13 +29,13 @@ KERNEL __launch_bounds__(256) activation_backward(const T* dy, const T* pre, T* 
     float sums[VECTOR] = {};
 
     for (int row = blockIdx.y * 8 + warp; row < rows && column < columns; row += BATCH * stride) {
-        Vector<T, VECTOR> dys[BATCH], pres[BATCH];
+        Vector<T, VECTOR> dys[BATCH], preactivations[BATCH];
         auto at = [&](int b) { return i64(row + b * stride) * columns + column; };
         UNROLL
         for (int b = 0; b < BATCH; b++)
             if (row + b * stride < rows) {
                 dys[b] = load<VECTOR>(dy + at(b));
-                if (ACTIVATION != identity) pres[b] = load<VECTOR>(pre + at(b));
+                if (ACTIVATION != identity) preactivations[b] = load<VECTOR>(preactivation + at(b));
             }
         UNROLL
         for (int b = 0; b < BATCH; b++)
@@ -38,7 +43,7 @@ KERNEL __launch_bounds__(256) activation_backward(const T* dy, const T* pre, T* 
                 float d[VECTOR], values[VECTOR];
                 UNROLL
                 for (int i = 0; i < VECTOR; i++) {
-                    Activated a = activate(ACTIVATION == identity ? 0.f : pres[b][i]);
+                    Activated a = activate(ACTIVATION == identity ? 0.f : preactivations[b][i]);
                     values[i] = a.value;
                     d[i] = dys[b][i] * a.slope;
                     sums[i] += d[i];

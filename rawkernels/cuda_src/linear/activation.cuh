@@ -1,4 +1,7 @@
-// The ACTIVATION and its slope.
+// The activation and its slope.
+//
+// Constants
+//     ACTIVATION    one of the enumeration below
 #pragma once
 #include "common/common.cuh"
 

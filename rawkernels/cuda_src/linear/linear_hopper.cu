@@ -1,56 +1,67 @@
 // A matrix product with the activation or the residual in its epilogue, on wgmma and TMA.
 //
-//     forward     pre = x weightᵀ + bias;  out = value(pre)                     `extra` is pre
-//     BACKWARD    out = (x weight) * slope(pre), and its column sums            `extra` is value(pre)
-//     ADD         out = either product, with forward's bias and any DROPOUT, + pre
+//                 out                                     second input     second output
+//     forward     value(x weightᵀ + bias)                                  the preactivation
+//     BACKWARD    (x weight) * slope, and column sums     preactivation    its value
+//     ADD         dropout(either product) + addend        addend
 //
 // The inner dimension is short, so the epilogue is a large share of a tile. Two consumers therefore
 // take whole tiles in turn: one multiplies while the other activates and stores.
 //
 // Roles, in a resident block of a cluster of two. The blocks take tiles one above the other, and each
 // loads half of the weights for both, since L2 could not feed them separately.
-//     consumers    warpgroups 0 and 1, TILE_M x TILE_N each; in the epilogue each warp works alone
-//     producer     one thread of warpgroup 2, which loads x and the weights
+//     consumers      warpgroups 0 and 1, TILE_M x TILE_N each; in the epilogue each warp works alone
+//     producer       one thread of warpgroup 2, which loads x and the weights
 // Barriers
-//     ring         STAGES of 64 inner columns; a stage is empty once both blocks have read it
-//     named 1 + c  consumer c's turn at the tensor cores
-//     arrived      for each warp, its two incoming patches of pre
+//     ring           STAGES of 64 inner columns; a stage is empty once both blocks have read it
+//     named 1 + c    consumer c's turn at the tensor cores
+//     arrived        for each warp, its two incoming subtiles of the second input
+//
+// Constants
+//     ELEMENT          the type of all matrices
+//     BACKWARD         whether the product is x weight, without a bias
+//     ADD              whether there is an addend
+//     DROPOUT          whether the product is dropped before that
+//     SECOND_OUTPUT    whether it is stored
+//     TILE_M           rows of a tile
+//     TILE_N           columns of a tile
+//     STAGES           of the ring
 #include "linear/activation.cuh"
 #include "common/dropout.cuh"
 #include "common/wgmma.cuh"
 
 constexpr int TILE_K = 64, HALVES = TILE_M / 64, PANELS = TILE_N / 64;
-constexpr int PATCHES = HALVES * PANELS;      // of 16 x 64 values, in a warp's share of a tile
-constexpr int WARPS = 8;                      // of the consumers
-constexpr int PIECE = PATCHES > 4 ? 32 : 64;  // columns of a patch that the spare registers can work on
-constexpr bool SLOPES = BACKWARD && ACTIVATION != identity, READS_PRE = SLOPES || ADD;
+constexpr int SUBTILES = HALVES * PANELS;      // of 16 x 64 values, in a warp's share of a tile
+constexpr int WARPS = 8;                       // of the consumers
+constexpr int PIECE = SUBTILES > 4 ? 32 : 64;  // columns of a subtile that the spare registers can work on
+constexpr bool SLOPES = BACKWARD && ACTIVATION != identity, SECOND_INPUT = SLOPES || ADD;
 
-using Patch = SharedTile<16, 64>;
+using Subtile = SharedTile<16, 64>;
 using Accumulators = float[HALVES][TILE_N / 2];
 
-struct Patches {
-    Patch all[1 + EXTRA + 2 * READS_PRE];
+struct Subtiles {
+    Subtile all[1 + SECOND_OUTPUT + 2 * SECOND_INPUT];
 
-    DEVICE Patch& out() { return all[0]; }
-    DEVICE Patch& extra() { return all[EXTRA]; }
-    DEVICE Patch& pre(u32 number) { return all[1 + EXTRA + number % 2]; }
+    DEVICE Subtile& out() { return all[0]; }
+    DEVICE Subtile& second_output() { return all[SECOND_OUTPUT]; }
+    DEVICE Subtile& second_input(u32 number) { return all[1 + SECOND_OUTPUT + number % 2]; }
 };
 
 struct Memory {
     SharedTile<TILE_M, TILE_K> x[STAGES];
     SharedTile<BACKWARD ? TILE_K : TILE_N, BACKWARD ? TILE_N : TILE_K> weight[STAGES];
-    Patches patches[WARPS];
+    Subtiles subtiles[WARPS];
     Ring<STAGES> ring;
     Barrier arrived[WARPS][2];
-    Landmark landmark;
+    SchedulingFence scheduling_fence;
 };
 
 struct Product {
     TensorMap x;
     TensorMap weight;
-    TensorMap pre;
+    TensorMap second_input;
     TensorMap out;
-    TensorMap extra;
+    TensorMap second_output;
     const T* bias;
     float* partial;  // [four for each row of tiles][columns]
     int rows;
@@ -81,7 +92,7 @@ struct Schedule {
 
 DEVICE void produce(Memory& m, const Product& p) {
     Schedule tiles(p);
-    Cursor<STAGES> stage;
+    PipelineState<STAGES> stage;
     int half = blockIdx.x % 2;
     for (int i = 0; tiles.has(i); i++) {
         int row = tiles.row(i), column = tiles.column(i);
@@ -126,14 +137,14 @@ DEVICE void start_from_bias(Accumulators& sums, const Product& p, int first_colu
 
 // Calls `pass_turn` once the last products are queued.
 template <class Pass>
-DEVICE void multiply(Accumulators& sums, Memory& m, Cursor<STAGES>& stage, int steps, Pass pass_turn) {
+DEVICE void multiply(Accumulators& sums, Memory& m, PipelineState<STAGES>& stage, int steps, Pass pass_turn) {
     auto release = [&](u32 index) {
         if (lane_id() < 2) m.ring.empty[index].arrive_at(lane_id());
     };
     u32 previous;
     __builtin_assume(steps > 0);
     UNROLL
-    for (int h = 0; h < HALVES; h++) pin(sums[h]);
+    for (int h = 0; h < HALVES; h++) fence_operand(sums[h]);
     for (int step = 0; step < steps; step++, stage.advance()) {
         m.ring.wait(stage);
         begin_products();
@@ -156,78 +167,88 @@ DEVICE void multiply(Accumulators& sums, Memory& m, Cursor<STAGES>& stage, int s
     pass_turn();
     await_products<0>();
     UNROLL
-    for (int h = 0; h < HALVES; h++) pin(sums[h]);
+    for (int h = 0; h < HALVES; h++) fence_operand(sums[h]);
     release(previous);
 }
 
-// One warp's way from accumulators to global memory, a patch at a time. One lane issues the copies.
+// One warp's way from accumulators to global memory, a subtile at a time. One lane issues the copies.
 struct Epilogue {
     const Product& p;
-    Patches& patches;
+    Subtiles& subtiles;
     Barrier (&arrived)[2];
-    Landmark& landmark;
+    SchedulingFence& scheduling_fence;
     DropoutBits bits;
     int row, column;
-    u32 count = 0;  // patches so far, over all tiles
+    u32 count = 0;  // subtiles so far, over all tiles
 
-    DEVICE int patch_row(int i) const { return row + i % HALVES * 64; }
-    DEVICE int patch_column(int i) const { return column + i / HALVES * 64; }
+    DEVICE int subtile_row(int i) const { return row + i % HALVES * 64; }
+    DEVICE int subtile_column(int i) const { return column + i / HALVES * 64; }
 
-    // Fetches two patches of pre ahead. Asking for the whole tile at once holds up the product's loads.
+    // Fetches two subtiles ahead. Asking for the whole tile at once holds up the product's loads.
     DEVICE void prepare(int tile_row, int tile_column) {
-        row = tile_row + warp_id() % 4 * 16, column = tile_column;
-        if (READS_PRE && elect_one()) {
+        row = tile_row + warp_id() % 4 * 16;
+        column = tile_column;
+        if (SECOND_INPUT && elect_one()) {
             UNROLL
-            for (int i = 0; i < min(PATCHES, 2); i++) fetch(i, count + i);
+            for (int i = 0; i < min(SUBTILES, 2); i++) fetch(i, count + i);
         }
     }
 
-    // A rolled loop, in which each patch moves to the first one's registers. Unrolled, the compiler
+    // A rolled loop, in which each subtile moves to the first one's registers. Unrolled, the compiler
     // would work far ahead of the stores and spill.
     DEVICE void run(Accumulators& sums) {
         float column_sums[2] = {};
 #pragma unroll 1
-        for (int i = 0; i < PATCHES; i++, count++) {
-            // The four lanes that share two rows draw one word each: for either row, of either half patch.
-            u32 drawn = DROPOUT ? bits.keep_word(patch_row(i) + fragment_row() + lane_id() % 2 * 8,
-                                                 patch_column(i) / 32 + lane_id() % 4 / 2)
+        for (int i = 0; i < SUBTILES; i++, count++) {
+            // The four lanes that share two rows draw one word each: for either row, of either half subtile.
+            u32 drawn = DROPOUT ? bits.keep_word(subtile_row(i) + fragment_row() + lane_id() % 2 * 8,
+                                                 subtile_column(i) / 32 + lane_id() % 4 / 2)
                                 : 0;
-            if (READS_PRE) arrived[count % 2].wait(count / 2 % 2);
+            if (SECOND_INPUT) arrived[count % 2].wait(count / 2 % 2);
             UNROLL
             for (int first = 0; first < 64; first += PIECE) {
-                u32 out[PIECE / 4], extra[PIECE / 4];
-                if (READS_PRE) {
+                u32 out[PIECE / 4], second[PIECE / 4];
+                if (SECOND_INPUT) {
                     UNROLL
                     for (int n = 0; n < PIECE; n += 16)
-                        load_matrices(extra + n / 4, patches.pre(count).fragment_address(0, first + n));
+                        load_matrices(second + n / 4,
+                                      subtiles.second_input(count).fragment_address(0, first + n));
                 }
                 if (DROPOUT) {
                     UNROLL
                     for (int n = first; n < first + PIECE; n += 32) drop(sums[0] + n / 2, drawn, n / 32);
                 }
-                finish_piece(sums[0] + first / 2, out, extra, column_sums + first / 32);
-                if (first == 0) pin(out), landmark.pass(), await_stores<0>(), __syncwarp();
+                finish_piece(sums[0] + first / 2, out, second, column_sums + first / 32);
+                if (first == 0) {
+                    fence_operand(out);
+                    scheduling_fence.pass();
+                    await_stores<0>();
+                    __syncwarp();
+                }
                 UNROLL
                 for (int n = 0; n < PIECE; n += 16) {
-                    store_matrices(patches.out().fragment_address(0, first + n), out + n / 4);
-                    if (EXTRA) store_matrices(patches.extra().fragment_address(0, first + n), extra + n / 4);
+                    store_matrices(subtiles.out().fragment_address(0, first + n), out + n / 4);
+                    if (SECOND_OUTPUT)
+                        store_matrices(subtiles.second_output().fragment_address(0, first + n),
+                                       second + n / 4);
                 }
             }
             fence_async();
             __syncwarp();
             if (elect_one()) {
-                store_box(p.out, &patches.out(), patch_column(i), patch_row(i));
-                if (EXTRA) store_box(p.extra, &patches.extra(), patch_column(i), patch_row(i));
+                store_box(p.out, &subtiles.out(), subtile_column(i), subtile_row(i));
+                if (SECOND_OUTPUT)
+                    store_box(p.second_output, &subtiles.second_output(), subtile_column(i), subtile_row(i));
                 commit_stores();
-                if (READS_PRE && i + 2 < PATCHES) fetch(i + 2, count + 2);
+                if (SECOND_INPUT && i + 2 < SUBTILES) fetch(i + 2, count + 2);
             }
-            if (SLOPES && i % HALVES == HALVES - 1) flush_column_sums(column_sums, patch_column(i));
+            if (SLOPES && i % HALVES == HALVES - 1) flush_column_sums(column_sums, subtile_column(i));
 
             // Registers cannot be indexed by `i`, for which the compiler would trade an equal `next`.
             UNROLL
-            for (int next = 1; next < PATCHES; next++)
+            for (int next = 1; next < SUBTILES; next++)
                 if (opaque(next) == i + 1) {
-                    __syncwarp();  // keeps this a branch, where selects would move every patch every time
+                    __syncwarp();  // keeps this a branch, where selects would move every subtile every time
                     UNROLL
                     for (int j = 0; j < 32; j++) sums[0][j] = sums[next % HALVES][next / HALVES * 32 + j];
                 }
@@ -244,30 +265,35 @@ private:
         for (int j = 0; j < 16; j++) x[j] = bits.apply(x[j], keep[row_half(j)], column_offset(j));
     }
 
-    // Backward, `extra` comes in as pre.
-    static DEVICE void finish_piece(const float* x, u32* out, u32* extra, float* column_sums) {
+    // `second` brings the second input, if there is one, and leaves with the second output.
+    static DEVICE void finish_piece(const float* x, u32* out, u32* second, float* column_sums) {
         float columns[8];
         UNROLL
         for (int j = 0; j < PIECE / 4; j++) {
             float2 d = {x[2 * j], x[2 * j + 1]};
-            if (!READS_PRE) extra[j] = pack<T>(d.x, d.y);
-            float2 pre = unpack<T>(extra[j]);  // as stored, so that backward sees the same values
-            Activated a = activate(pre.x), b = activate(pre.y);
-            out[j] = ACTIVATION == identity ? extra[j] : pack<T>(a.value, b.value);
-            if (ADD) out[j] = pack<T>(d.x + pre.x, d.y + pre.y);
+            // Forward activates the values as they are stored, so that backward sees the same ones.
+            u32 stored = SECOND_INPUT ? second[j] : pack<T>(d.x, d.y);
+            float2 operand = unpack<T>(stored);
+            Activated a = activate(operand.x), b = activate(operand.y);
+            u32 values = ACTIVATION == identity ? stored : pack<T>(a.value, b.value);
+            out[j] = ADD ? pack<T>(d.x + operand.x, d.y + operand.y) : values;
+            second[j] = SLOPES ? values : stored;
             if (SLOPES) {
-                d.x *= a.slope, d.y *= b.slope;
-                extra[j] = out[j], out[j] = pack<T>(d.x, d.y);
+                d.x *= a.slope;
+                d.y *= b.slope;
+                out[j] = pack<T>(d.x, d.y);
                 float* sum = columns + j % 8 / 2 * 2;
-                sum[0] = j % 2 ? sum[0] + d.x : d.x, sum[1] = j % 2 ? sum[1] + d.y : d.y;
+                sum[0] = j % 2 ? sum[0] + d.x : d.x;
+                sum[1] = j % 2 ? sum[1] + d.y : d.y;
                 if (j % 8 == 7) column_sums[j / 8] += sum_over_rows(columns);
             }
         }
     }
 
     DEVICE void fetch(int i, u32 number) {
-        arrived[number % 2].expect(sizeof(Patch));
-        load_box(&patches.pre(number), p.pre, arrived[number % 2], patch_column(i), patch_row(i));
+        arrived[number % 2].expect(sizeof(Subtile));
+        load_box(&subtiles.second_input(number), p.second_input, arrived[number % 2], subtile_column(i),
+                 subtile_row(i));
     }
 
     DEVICE void flush_column_sums(float (&sums)[2], int first) const {
@@ -283,8 +309,8 @@ private:
 DEVICE void consume(Memory& m, const Product& p) {
     int warp = warp_id(), consumer = warp / 4;
     Schedule tiles(p);
-    Epilogue epilogue{p, m.patches[warp], m.arrived[warp], m.landmark, DropoutBits(p.dropout)};
-    Cursor<STAGES> stage;
+    Epilogue epilogue{p, m.subtiles[warp], m.arrived[warp], m.scheduling_fence, DropoutBits(p.dropout)};
+    PipelineState<STAGES> stage;
     stage.skip(consumer * tiles.steps);
     for (int i = consumer; tiles.has(i); i += 2, stage.skip(tiles.steps)) {
         Accumulators sums;
@@ -303,12 +329,17 @@ KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(32 * WARPS + 128, 1)
     linear_hopper(const __grid_constant__ Product p) {
     Memory& m = shared_memory<Memory>();
     if (threadIdx.x == 0) {
-        prefetch_map(p.x), prefetch_map(p.weight), prefetch_map(p.out);
-        if (EXTRA) prefetch_map(p.extra);
-        if (READS_PRE) prefetch_map(p.pre);
+        prefetch_map(p.x);
+        prefetch_map(p.weight);
+        prefetch_map(p.out);
+        if (SECOND_OUTPUT) prefetch_map(p.second_output);
+        if (SECOND_INPUT) prefetch_map(p.second_input);
         m.ring.init(2 * 4);
-        for (auto& pair : m.arrived) pair[0].init(1), pair[1].init(1);
-        m.landmark.init();
+        for (auto& pair : m.arrived) {
+            pair[0].init(1);
+            pair[1].init(1);
+        }
+        m.scheduling_fence.init();
         publish_barriers();
     }
     if (warp_id() == WARPS) prefetch_weights(p);

@@ -20,7 +20,8 @@ KERNEL __launch_bounds__(THREADS) lamb_measure(const __grid_constant__ Table tab
         for (int i = 0; i < width.value; i++) {
             update.advance(g[i] * multiplier, x.m[i], x.v[i]);
             float u = direction(update, eps_inside_sqrt, x.p[i], x.m[i], x.v[i]);
-            p_squares += x.p[i] * x.p[i], u_squares += u * u;
+            p_squares += x.p[i] * x.p[i];
+            u_squares += u * u;
         }
         x.store_moments(chunk.row, at);
     });
@@ -36,9 +37,12 @@ KERNEL __launch_bounds__(THREADS)
     if (update.skipped()) return;
     double p = 0, u = 0;
     for (int i = table.first_chunk[blockIdx.x] + threadIdx.x; i < table.first_chunk[blockIdx.x + 1];
-         i += THREADS)
-        p += table.partial[i].x, u += table.partial[i].y;
-    p = block_sum(p), u = block_sum(u);
+         i += THREADS) {
+        p += table.partial[i].x;
+        u += table.partial[i].y;
+    }
+    p = block_sum(p);
+    u = block_sum(u);
     if (threadIdx.x == 0)
         coefficients[blockIdx.x] = p == 0 || u == 0 ? 1 : fminf(fmaxf(sqrt(p / u), lowest), highest);
 }

@@ -1,7 +1,12 @@
 // Walking any number of tensors in one launch: each block takes one chunk of one tensor.
 //
-// GRAD_TYPE, PARAM_TYPE, MOMENT_TYPE and WORKING_TYPE are the table's type codes, or MIXED. Known
-// types leave no branch between a thread's loads, so that all of them are in flight together.
+// Known types leave no branch between a thread's loads, so that all of them are in flight together.
+//
+// Constants
+//     GRAD_TYPE       the code of any_float.cuh that all rows have, or MIXED
+//     PARAM_TYPE      likewise
+//     MOMENT_TYPE     likewise
+//     WORKING_TYPE    likewise
 #pragma once
 #include "common/any_float.cuh"
 

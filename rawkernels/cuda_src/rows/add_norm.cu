@@ -1,13 +1,18 @@
 // total = residual + dropout(x + bias);  out = LayerNorm(total)
 //
-// One pass: the row stays in registers between the sum and the norm. BIAS, DROPOUT, RESIDUAL and NORM
-// say which parts exist; `total` and `stats` may be null.
+// One pass: the row stays in registers between the sum and the norm. `total` and `stats` may be null.
 //
 // Rows go from last to first. The product before ends on the last rows and the one after begins on the
 // first, so both hand-overs find part of their data in L2.
+//
+// Constants
+//     BIAS        whether there is one
+//     DROPOUT     likewise
+//     RESIDUAL    likewise
+//     NORM        likewise
 #include "rows/row.cuh"
 
-KERNEL __launch_bounds__(TEAMS* TEAM)
+KERNEL __launch_bounds__(THREADS)
     add_norm(const T* x, const T* bias, const T* residual, const T* gain, const T* shift, float eps, T* total,
              T* out, float2* stats, int rows, const __grid_constant__ Dropout dropout) {
     await_previous_kernel();

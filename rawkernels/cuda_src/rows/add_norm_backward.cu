@@ -2,8 +2,15 @@
 //
 // One pass. Blocks stay resident and stride over the rows, so each thread keeps its columns' three
 // sums in registers, and loads the next row while it works on this one. Each block leaves one row of
-// partial sums for finish_sums.cu. NORM, SKIP, DROP_DX and BIAS say which parts exist, and DROP_DOUT
-// that dout passes the dropout first. Rows go from last to first, as in add_norm.cu.
+// partial sums for finish_sums.cu. Rows go from last to first, as in add_norm.cu.
+//
+// Constants
+//     NORM         whether there is one
+//     SKIP         whether dskip is added
+//     DROP_DX      whether dx is dropped
+//     DROP_DOUT    whether dout is dropped first instead
+//     BIAS         whether dbias is summed
+//     RESIDENT     blocks on each multiprocessor
 #include "rows/row.cuh"
 
 struct Inputs {
@@ -13,14 +20,14 @@ struct Inputs {
 
 // Adds the teams' sums, in a fixed order, into this block's row of `partial`.
 DEVICE void store_partial(const Row& sums, float* partial) {
-    __shared__ float teams[TEAMS][TEAM * VECTOR];
+    __shared__ float teams[TEAMS][TEAM_COLUMNS];
     UNROLL
     for (int c = 0; c < CHUNKS; c++) {
         __syncthreads();
         FOR_VECTOR (i) teams[team_id()][threadIdx.x % TEAM * VECTOR + i] = sums[c][i];
         __syncthreads();
-        int first = c * TEAM * VECTOR;
-        for (int i = threadIdx.x; i < min(TEAM * VECTOR, COLUMNS - first); i += TEAMS * TEAM) {
+        int first = c * TEAM_COLUMNS;
+        for (int i = threadIdx.x; i < min(TEAM_COLUMNS, COLUMNS - first); i += THREADS) {
             float sum = 0;
             UNROLL
             for (int t = 0; t < TEAMS; t++) sum += teams[t][i];
@@ -29,7 +36,7 @@ DEVICE void store_partial(const Row& sums, float* partial) {
     }
 }
 
-KERNEL __launch_bounds__(TEAMS* TEAM, RESIDENT)
+KERNEL __launch_bounds__(THREADS, RESIDENT)
     add_norm_backward(const T* dout, const T* total, const float2* stats, const T* gain, const T* dskip,
                       T* dtotal, T* dx, float* gain_partial, float* shift_partial, float* bias_partial,
                       int rows, const __grid_constant__ Dropout dropout) {
@@ -94,6 +101,9 @@ KERNEL __launch_bounds__(TEAMS* TEAM, RESIDENT)
         }
     }
 
-    if (NORM) store_partial(dgain, gain_partial), store_partial(dshift, shift_partial);
+    if (NORM) {
+        store_partial(dgain, gain_partial);
+        store_partial(dshift, shift_partial);
+    }
     if (BIAS) store_partial(dbias, bias_partial);
 }

@@ -24,12 +24,12 @@ DEVICE Cell binary_cross_entropy(float x, float target, float positive_weight) {
 }
 
 KERNEL __launch_bounds__(128)
-    cell_loss(const T* logits, const float* targets, const float* positive_weights, const float* weight,
+    cell_loss(const T* logits, const float* targets, const float* positive_weights, const float* loss_weight,
               const float* loss_scale, float* losses, T* dlogits, int rows, int columns, int classes) {
     await_previous_kernel();
     i64 row = blockIdx.x * 4 + threadIdx.x / 32;
     if (row >= rows) return;
-    float scale = *weight * (loss_scale ? *loss_scale : 1), sum = 0;
+    float scale = *loss_weight * (loss_scale ? *loss_scale : 1), sum = 0;
     for (int c = lane_id(); c < columns; c += 32) {
         float gradient = 0;
         if (c < classes && !isnan(targets[row * classes + c])) {
@@ -41,5 +41,5 @@ KERNEL __launch_bounds__(128)
         if (dlogits) dlogits[row * columns + c] = gradient;
     }
     sum = warp_sum(sum);
-    if (lane_id() == 0) losses[row] = *weight * sum;
+    if (lane_id() == 0) losses[row] = *loss_weight * sum;
 }

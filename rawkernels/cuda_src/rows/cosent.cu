@@ -38,17 +38,18 @@ KERNEL __launch_bounds__(128) cosent_terms(const float* similarities, const floa
 // Every block adds up the terms for itself, in the same order.
 KERNEL __launch_bounds__(128)
     cosent(const float* first, const float* second, const float* targets, const float* as_lower,
-           const float* as_higher, const float* weight, const float* loss_scale, float* loss, float* dfirst,
-           float* dsecond, int rows, int columns) {
+           const float* as_higher, const float* loss_weight, const float* loss_scale, float* loss,
+           float* dfirst, float* dsecond, int rows, int columns) {
     await_previous_kernel();
     float total = 0;
     for (int j = threadIdx.x; j < rows; j += 128) total += as_lower[j];
     total = block_sum(total);
-    if (blockIdx.x == 0 && threadIdx.x == 0) *loss = *weight * log1pf(total);
+    if (blockIdx.x == 0 && threadIdx.x == 0) *loss = *loss_weight * log1pf(total);
     i64 row = row_of_warp();
     if (!dfirst || row >= rows) return;
 
-    float slope = (as_lower[row] - as_higher[row]) / (1 + total) * (*weight * (loss_scale ? *loss_scale : 1));
+    float slope =
+        (as_lower[row] - as_higher[row]) / (1 + total) * (*loss_weight * (loss_scale ? *loss_scale : 1));
     bool counted = !isnan(targets[row]);
     for (i64 at = row * columns + lane_id(); at < (row + 1) * columns; at += 32) {
         dfirst[at] = counted ? slope * second[at] : 0;

@@ -12,7 +12,7 @@
 using Logits = Vector<T, VECTOR>;
 
 KERNEL __launch_bounds__(512, 2)
-    cross_entropy(const T* logits, const int* labels, const float* weight, const float* loss_scale,
+    cross_entropy(const T* logits, const int* labels, const float* loss_weight, const float* loss_scale,
                   float* losses, T* dlogits, int columns, int classes, const float* class_weights) {
     await_previous_kernel();
     constexpr int KEPT = 16 / sizeof(T);
@@ -57,7 +57,9 @@ KERNEL __launch_bounds__(512, 2)
     float right = label < 0 ? 0.f : float(row[label]);  // read before the barriers, as it may be overwritten
     float row_top = block_max(top);
     sum = block_sum(sum * fast_exp2((top - row_top) * LOG2_E));
-    auto row_weight = [&] { return CLASS_WEIGHTS && label >= 0 ? *weight * class_weights[label] : *weight; };
+    auto row_weight = [&] {
+        return CLASS_WEIGHTS && label >= 0 ? *loss_weight * class_weights[label] : *loss_weight;
+    };
     if (threadIdx.x == 0) losses[number] = label < 0 ? 0 : row_weight() * (logf(sum) + (row_top - right));
     if (!dlogits) return;
 

@@ -1,7 +1,10 @@
 // total = the sum of three looked-up rows;  out = dropout(LayerNorm(total)), in one pass.
+//
+// Constants
+//     DROPOUT    whether there is any
 #include "rows/row.cuh"
 
-KERNEL __launch_bounds__(TEAMS* TEAM)
+KERNEL __launch_bounds__(THREADS)
     embed(const int* ids, const T* words, const T* positions, const T* types, const T* gain, const T* shift,
           float eps, T* total, T* out, float2* stats, int rows, const __grid_constant__ Dropout dropout) {
     await_previous_kernel();

@@ -1,9 +1,12 @@
-// dtable[ids[i]] += dtotal[i] for three tables, in a fixed order and with even work however often one id
-// repeats.
+// dtable[ids[i]] += dtotal[i] for three tables, in a fixed order and with even work however ids repeat.
 //
 // Rows are visited in sorted order, in spans of 32. A run of equal ids inside a span goes straight to
 // the table. A run that crosses spans leaves its part in `edges`, and the second kernel adds the
 // parts. Each table row has one writer, so its atomic add is only a way not to wait for the old value.
+//
+// Constants
+//     ELEMENT    the type of dtotal
+//     VECTOR     neighbouring values that a thread moves at once
 #include "common/common.cuh"
 
 constexpr int SPAN = 32, NO_ID = -1;
@@ -26,8 +29,9 @@ struct OneTable {
     DEVICE OneTable(const Tables& all, u32 threads, u32 y) : rows(all.rows), columns(all.columns) {
         u32 across = gridDim.y / 3, k = y / across;
         column = (y % across * threads + threadIdx.x % threads) * VECTOR;
-        ids = all.ids + i64(k) * rows, order = all.order + i64(k) * rows;
-        dtable = all.dtables[k] + column,
+        ids = all.ids + i64(k) * rows;
+        order = all.order + i64(k) * rows;
+        dtable = all.dtables[k] + column;
         edges = all.edges + 2 * i64(k) * ceil_div(rows, SPAN) * columns + column;
     }
 

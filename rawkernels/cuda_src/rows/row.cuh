@@ -1,12 +1,19 @@
-// A row of COLUMNS values held in the registers of a team of threads, and LayerNorm on it.
+// A row held in the registers of a team of threads, and LayerNorm on it.
 //
-// TEAM threads (whole warps) share a row, and a block holds TEAMS of them. Each thread has CHUNKS runs
-// of VECTOR neighbouring columns. If a team is several warps, all the block's threads sum together.
+// Each thread has CHUNKS vectors of it. If a team is several warps, all the block's threads sum together.
+//
+// Constants
+//     ELEMENT    the type of activations and weights
+//     COLUMNS    of a row
+//     VECTOR     neighbouring values that a thread moves at once
+//     TEAM       threads that share a row: whole warps
+//     TEAMS      in a block
 #pragma once
 #include "common/dropout.cuh"
 
 static_assert(TEAM % 32 == 0 && COLUMNS % VECTOR == 0);
-constexpr int CHUNKS = ceil_div(COLUMNS, TEAM* VECTOR);
+constexpr int THREADS = TEAMS * TEAM, TEAM_COLUMNS = TEAM * VECTOR;
+constexpr int CHUNKS = ceil_div(COLUMNS, TEAM_COLUMNS);
 
 using Chunk = Vector<T, VECTOR>;
 using Row = float[CHUNKS][VECTOR];
@@ -53,7 +60,8 @@ DEVICE float2 row_means(float a, float b, int turn) {
         UNROLL
         for (int w = 0; w < TEAM / 32; w++) {
             float2 part = warps[turn][team_id() * (TEAM / 32) + w];
-            sums.x += part.x, sums.y += part.y;
+            sums.x += part.x;
+            sums.y += part.y;
         }
     }
     return {sums.x * (1.f / COLUMNS), sums.y * (1.f / COLUMNS)};
@@ -69,7 +77,10 @@ DEVICE void round_to_storage(float (&x)[VECTOR]) {
 // Returns the mean and the reciprocal deviation.
 DEVICE float2 layer_norm(Row& x, const T* gain, const T* shift, float eps) {
     Chunk gains[CHUNKS], shifts[CHUNKS];
-    FOR_CHUNKS (c) gains[c] = load_chunk(gain, 0, c), shifts[c] = load_chunk(shift, 0, c);
+    FOR_CHUNKS (c) {
+        gains[c] = load_chunk(gain, 0, c);
+        shifts[c] = load_chunk(shift, 0, c);
+    }
 
     float sum = 0, squares = 0;
     FOR_CHUNKS (c)

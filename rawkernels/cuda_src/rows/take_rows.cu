@@ -1,4 +1,7 @@
-// out[i] = x[index[i]], or zeros for a negative index. A warp moves a row, as `words` of type WORD.
+// out[i] = x[index[i]], or zeros for a negative index. A warp moves a row.
+//
+// Constants
+//     WORD    the type that a thread moves; a row has `words` of them
 #include "common/common.cuh"
 
 KERNEL __launch_bounds__(128) take_rows(const WORD* x, const int* index, WORD* out, int rows, int words) {
