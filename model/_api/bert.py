@@ -19,6 +19,7 @@ from .._families import family_of
 from .._hub.folder import write_model
 from .._network.architecture import Architecture
 from .._network.batch import Batch, Goal, Rows
+from .._network.losses import Loss
 from .._network.network import Network
 from .._network.packing import pack
 from .._network.passes import Pass
@@ -48,6 +49,7 @@ class Bert(Model):
     """
 
     params: ScaledParameters
+    _chosen_loss: Loss | None = None
     _CONNECTED = "_turns", "_runner", "_spares", "_awaiting"
 
     def __init__(
@@ -93,10 +95,11 @@ class Bert(Model):
         return family.architecture(config, family.head(config, HEADS[self.head].kind, self.num_labels))
 
     def _connect(self) -> None:
-        architecture, loss = self._architecture(), HEADS[self.head].loss
+        architecture, make_loss = self._architecture(), HEADS[self.head].loss
+        loss = self._chosen_loss or (make_loss and make_loss(architecture.head.columns))
         self._turns = self.params.turns
         self.params.set_frozen(self.params.frozen.union(architecture.head.idle_shapes))
-        self._runner = Runner(Network(architecture, loss and loss(architecture.head.columns), self.params))
+        self._runner = Runner(Network(architecture, loss, self.params))
         self._spares = Spares(self.backend)
         self._awaiting: Awaiting[_Pending] = Awaiting(
             self._turns, "forward with labels, or with for_backward=True, as the call just before it"
@@ -181,6 +184,11 @@ class Bert(Model):
             self._runner.change(Network(architecture, loss, self.params))
         return self
 
+    def _use_loss(self, loss: Loss) -> None:
+        """In place of the head's usual one, for a task that has options."""
+        self._chosen_loss = loss
+        self._connect()
+
     @property
     def _network(self) -> Network:
         return self._runner.network
@@ -190,15 +198,16 @@ class Bert(Model):
     ) -> int:
         """Bytes to train on such batches, or without a head to encode them.
 
-        `tokens` is the most real tokens in a batch, and `scored` the most that have a masked-LM label;
-        by default all, and a fifth of those.
+        `tokens` is the most real tokens in a batch, and `scored` the most that have a label of their own.
+        By default those are all, but for masked LM a fifth.
         """
         sequences, longest = as_integer("batch_size", batch_size, 0), as_integer("seq_length", seq_length, 0)
         count = sequences * longest if tokens is None else as_integer("tokens", tokens, 0)
         check_batch("batch", self.config.num_attention_heads, count, sequences, longest)
         if self.head is None:
             return self._runner.size_for("hidden", count, sequences, longest, sequences * longest)
-        rows = count // 5 if scored is None else as_integer("scored", scored, 0, MAX_TOKENS)
+        usual = count // 5 if self.head == "mlm" else count
+        rows = usual if scored is None else as_integer("scored", scored, 0, MAX_TOKENS)
         rows = rows if self._network.architecture.head.readout.per_token else sequences
         return self._runner.size_for("gradients", count, sequences, longest, rows)
 
@@ -268,9 +277,9 @@ class Bert(Model):
         token_type_ids: object = None,
         lengths: object = None,
     ) -> Array:
-        """The head's scores in float32: [B, labels], or one row over the vocabulary for each token."""
+        """The head's scores in float32: [B, labels], or for "tag" and "mlm" a row for each token."""
         if self.head is None:
-            raise ValueError("head: got None, expected 'classify' or 'mlm' for logits; encode needs none")
+            raise ValueError("head: got None, expected one such as 'classify' for logits; encode needs none")
         return self._outputs(self._pack(input_ids, attention_mask, token_type_ids, lengths), False)
 
     @exclusive

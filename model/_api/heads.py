@@ -1,5 +1,6 @@
 """The heads that `Bert` offers by name, with their losses and labels."""
 
+import functools
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Set, Sized
@@ -10,25 +11,41 @@ from rawkernels._checks import as_integer
 from .._core.limits import MAX_ROWS
 from .._families._family import CLASS_SUFFIXES, Family, HeadKind
 from .._hub.folder import CONFIG
-from .._network.losses import CrossEntropy, Loss
+from .._network.losses import Cells, CrossEntropy, Loss
 
-HeadName: TypeAlias = Literal["classify", "mlm"] | None
+HeadName: TypeAlias = Literal["classify", "mlm", "multilabel", "regress", "tag", "rerank"] | None
 
 
 class Offer(NamedTuple):
     kind: HeadKind
     loss: Callable[[int], Loss] | None  # from the number of the outputs' columns
+    labels: int = 0  # how many it has unless told; 0 if it takes none
+    problem_type: str | None = None  # which tells Transformers the loss
 
-    @property
-    def has_labels(self) -> bool:
-        return self.kind in ("sequence", "tokens")
 
+_BINARY = functools.partial(Cells, "binary_cross_entropy")
 
 HEADS: dict[HeadName, Offer] = {
     None: Offer(None, None),
-    "classify": Offer("sequence", CrossEntropy),
+    "classify": Offer("sequence", CrossEntropy, 2),
     "mlm": Offer("masked_lm", CrossEntropy),
+    "multilabel": Offer("sequence", _BINARY, 2, "multi_label_classification"),
+    "regress": Offer("sequence", functools.partial(Cells, "squared_error"), 1, "regression"),
+    "tag": Offer("tokens", CrossEntropy, 2),
+    "rerank": Offer("sequence", _BINARY, 1),
 }
+
+
+def stored_head(stored: Mapping[str, Any], family: Family) -> HeadName:
+    """What the model that a config.json describes was trained for, whoever trained it."""
+    kind = stored_kind(stored, family)
+    if kind != "sequence":
+        return next(name for name, offer in HEADS.items() if offer.kind == kind)
+    single = len(stored_labels(stored)) == 1
+    for name, offer in HEADS.items():
+        if offer.problem_type and offer.problem_type == stored.get("problem_type"):
+            return name
+    return "rerank" if single else "classify"
 
 
 def stored_kind(stored: Mapping[str, Any], family: Family) -> HeadKind:
@@ -59,12 +76,21 @@ def stored_labels(stored: Mapping[str, Any]) -> tuple[str, ...]:
 
 def checked_labels(head: HeadName, num_labels: object, label_names: Any) -> tuple[str, ...]:
     """A model's label names, from whichever of the two arguments the user gave."""
-    if not HEADS[head].has_labels:
+    names = _given_labels(head, num_labels, label_names)
+    if head == "rerank" and len(names) > 1:
+        raise ValueError(f"num_labels: got {len(names)}, expected 1 for head='rerank'")
+    return names
+
+
+def _given_labels(head: HeadName, num_labels: object, label_names: Any) -> tuple[str, ...]:
+    if not HEADS[head].labels:
         if num_labels is not None or label_names is not None:
-            raise ValueError(f"head: got {head!r} with num_labels or label_names, expected 'classify'")
+            raise ValueError(
+                f"head: got {head!r} with num_labels or label_names, expected one such as 'classify'"
+            )
         return ()
     if label_names is None:
-        return default_labels(2 if num_labels is None else num_labels)
+        return default_labels(HEADS[head].labels if num_labels is None else num_labels)
     is_list = isinstance(label_names, Sized) and not isinstance(label_names, str | Mapping | Set)
     if not (is_list and len(label_names)):
         raise TypeError(f"label_names: got {label_names!r}, expected a list of names")

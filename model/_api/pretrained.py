@@ -14,9 +14,10 @@ from .._hub.contents import travelling_files
 from .._hub.download import take_hub_options
 from .._network.steps import Scores
 from .config import BertConfig, config_from_json
-from .heads import HEADS, HeadName, checked_labels, default_labels, stored_kind, stored_labels
+from .heads import HEADS, HeadName, checked_labels, default_labels, stored_head, stored_kind, stored_labels
 
 _OUTDATED_KEYS = "id2label", "label2id", "num_labels", "torch_dtype", "transformers_version", "_name_or_path"
+_TASK_KEYS = "problem_type", "sentence_transformers", "sbert_ce_default_activation_function"
 _AUTOMATIC: dict[object, HeadName] = {"sequence": "classify", "masked_lm": "mlm"}
 
 
@@ -42,23 +43,30 @@ def open_pretrained(
     folder = hub.model_folder(name_or_folder, weights=False, **options)
     stored = hub.read_json(folder / hub.CONFIG)
     config = config_from_json(stored, overrides)
-    kind = stored_kind(stored, family_of(config.model_type))
+    family = family_of(config.model_type)
+    kind = stored_kind(stored, family)
+    automatic = head == "auto" and num_labels is None and label_names is None
     if head == "auto":
-        labelled = num_labels is not None or label_names is not None
-        head = "classify" if labelled else _AUTOMATIC.get(kind)
+        head = _AUTOMATIC.get(kind) if automatic else "classify"
     chosen = as_choice("head", head, tuple(HEADS))
     offer = HEADS[chosen]
     if offer.kind == "masked_lm" and not stored.get("tie_word_embeddings", True):
         raise ValueError(f"tie_word_embeddings: got false in {hub.CONFIG}, expected true for head='mlm'")
 
     labels, keeps_scores = checked_labels(chosen, num_labels, label_names), False
-    if offer.has_labels and offer.kind == kind:
+    trained_for = stored_head(stored, family) if offer.labels else None
+    if offer.labels and offer.kind == kind:
         known = stored_labels(stored)
-        if label_names is None and num_labels in (None, len(known)):
+        # A head that gives one number takes over no list of classes.
+        fits = offer.labels > 1 or len(known) == 1 or chosen == trained_for
+        if fits and label_names is None and num_labels in (None, len(known)):
             labels = known
         keeps_scores = known in (labels, default_labels(len(labels)))
-    skipped = (Scores.WEIGHT, Scores.BIAS) if offer.has_labels and not keeps_scores else ()
-    outdated = _OUTDATED_KEYS if keeps_scores else (*_OUTDATED_KEYS, "problem_type")
+    skipped = (Scores.WEIGHT, Scores.BIAS) if offer.labels and not keeps_scores else ()
+    same_task = keeps_scores and (
+        automatic or chosen == trained_for or (chosen, len(labels)) == ("classify", 1)
+    )
+    outdated = _OUTDATED_KEYS if same_task else (*_OUTDATED_KEYS, *_TASK_KEYS)
     settings = {key: value for key, value in stored.items() if key not in outdated}
 
     # A download's folder is named after its commit, and the branch may have moved meanwhile.
@@ -75,7 +83,9 @@ def config_to_json(
     stored = {key: value for key, value in settings.items() if key not in family.aliases}
     stored |= family.to_json(config)
     stored["architectures"] = [family.class_prefix + CLASS_SUFFIXES[offer.kind]]
-    if offer.has_labels:
+    if offer.problem_type:
+        stored["problem_type"] = offer.problem_type
+    if offer.labels:
         stored["id2label"] = dict(enumerate(label_names))
         stored["label2id"] = {name: i for i, name in enumerate(label_names)}
     return stored

@@ -46,7 +46,7 @@ class TrainStep:
         if not isinstance(bert, Bert):
             raise TypeError(f"bert: got a {type(bert).__name__}, expected a Bert")
         if bert.head is None:
-            raise ValueError("bert: got a model without a head, expected head='classify' or 'mlm'")
+            raise ValueError("bert: got a model without a head, expected a head such as 'classify'")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer: got a {type(optimizer).__name__}, expected our Adam or Lamb")
         if optimizer.params is not bert.params:

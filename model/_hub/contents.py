@@ -29,7 +29,7 @@ _SETTINGS_FILES = CONFIG, "adapter_config.json", *TOKENIZER_FILES, *SENTENCE_FIL
 _UNREADABLE = OSError, ValueError, LookupError, TypeError
 
 #: Sentence Transformers' files for these kinds of model describe one head, and would misdescribe another.
-_HEAD_OF = {"CrossEncoder": "classify", "SparseEncoder": "mlm"}
+_HEAD_OF = {"CrossEncoder": ("classify", "rerank"), "SparseEncoder": ("mlm",)}
 
 
 def travelling_files(folder: Path, head: str | None) -> dict[Path, bytes]:
@@ -37,7 +37,7 @@ def travelling_files(folder: Path, head: str | None) -> dict[Path, bytes]:
     kind = None
     with suppress(*_UNREADABLE):
         kind = read_json(folder / GENERAL).get("model_type")
-    if head and _HEAD_OF.get(str(kind), head) != head:
+    if head and head not in _HEAD_OF.get(str(kind), (head,)):
         return read_files(folder, TOKENIZER_FILES)
     return read_files(folder, (*TOKENIZER_FILES, *SENTENCE_FILES, *_module_patterns(folder)))
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 from support.closeness import assert_close, assert_same_bits
+from support.peers import in_transformers, peer_gradients
 from support.tiny_bert import (
     LABELS,
     NO_DROPOUT,
@@ -15,18 +15,8 @@ from support.tiny_bert import (
 )
 
 from rawkernels.model import Bert, BertConfig
-from rawkernels.model._api.heads import HEADS
-from rawkernels.model._families import family_of
 
-AUTO = {"mlm": "AutoModelForMaskedLM", "classify": "AutoModelForSequenceClassification", None: "AutoModel"}
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
-
-
-def in_transformers(bert, folder):
-    bert.save_pretrained(folder)
-    model, report = getattr(transformers, AUTO[bert.head]).from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model.double().eval()
 
 
 def awkward_batch(head, pad):
@@ -65,9 +55,9 @@ def test_loss_and_every_gradient_match_transformers(backend, dtype, tmp_path, mo
         loss = bert.forward(**arguments, labels=labels)
         bert.backward()
     assert float(loss) == pytest.approx(expected.loss.item(), tolerance)
+    expected_gradients = peer_gradients(bert, peer)
     for name, grad in gradients(bert).items():
-        names = family_of(model_type).tensor_names(name, HEADS[head].kind)
-        assert_close(name, grad, torch.cat([peer.get_parameter(k).grad for k in names]), tolerance)
+        assert_close(name, grad, expected_gradients[name], tolerance)
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])

@@ -18,14 +18,14 @@ def tiny_config(model_type="bert", **changes):
     sizes |= {
         "num_hidden_layers": 2,
         "max_position_embeddings": 160,
-        "pad_token_id": int(model_type != "bert"),
+        "pad_token_id": int(model_type in ("roberta", "xlm-roberta", "camembert")),
     }
     return BertConfig(**sizes | changes, model_type=model_type)
 
 
 def tiny_bert(backend, head, dtype="float32", model_type="bert", **changes):
     """With noise on every weight, so that no bias is 0 and no gain is 1."""
-    labels = LABELS if head == "classify" else None
+    labels = LABELS if head in ("classify", "multilabel", "tag") else None
     bert = Bert(tiny_config(model_type, **changes), head, num_labels=labels, backend=backend, dtype=dtype)
     random = np.random.default_rng(1)
     bert.load_state_dict(
@@ -41,6 +41,12 @@ def random_batch(head, lengths=(13, 4, 9), seed=0):
     ids = random.integers(2, VOCABULARY, mask.shape)
     if head == "mlm":
         return ids, mask, np.where(mask & (random.random(mask.shape) < 0.4), (ids * 7) % VOCABULARY, -100)
+    if head == "tag":
+        return ids, mask, np.where(mask & (random.random(mask.shape) < 0.8), ids % LABELS, -100)
+    if head == "multilabel":
+        return ids, mask, ids[:, :1] // 2 ** np.arange(LABELS) % 2
+    if head in ("regress", "rerank"):
+        return ids, mask, ids[:, 0] / VOCABULARY
     return ids, mask, ids[:, 0] % LABELS
 
 
