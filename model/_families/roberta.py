@@ -8,7 +8,7 @@ from .bert import Bert
 
 class Roberta(Bert):
     class_prefix = "Roberta"
-    defaults = {"pad_token_id": 1}
+    defaults = {"vocab_size": 50265, "pad_token_id": 1}
 
     body = "roberta."
     head_modules = {

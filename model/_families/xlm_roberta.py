@@ -5,6 +5,7 @@ from .roberta import Roberta
 
 class XlmRoberta(Roberta):
     class_prefix = "XLMRoberta"
+    defaults = {"pad_token_id": 1}
 
 
 FAMILY = XlmRoberta()

@@ -122,7 +122,7 @@ def overgrown(name):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (edit_config(model_type="distilbert"), "model_type: got 'distilbert'"),
+        (edit_config(model_type="albert"), "model_type: got 'albert'"),
         (edit_config(position_embedding_type="relative_key"), "position_embedding_type: got 'relative_key'"),
         (edit_config(is_decoder=True), "is_decoder: got True"),
         (edit_config(tie_word_embeddings=False), "tie_word_embeddings: got false"),
