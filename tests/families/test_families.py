@@ -25,6 +25,7 @@ CONFIGS = {
     "distilbert": {"dim": 48, "n_layers": 2, "n_heads": 3, "hidden_dim": 72, "activation": "gelu_new"}
     | {"dropout": 0.1, "attention_dropout": 0.2, "seq_classif_dropout": 0.3, "layer_norm_eps": 1.0},
     "electra": LIKE_BERT | {"embedding_size": 20},
+    "camembert": LIKE_BERT,
 }
 each_family = pytest.mark.parametrize("model_type", CONFIGS)
 each_head = pytest.mark.parametrize("head", [None, "classify", "tag", "mlm"])
