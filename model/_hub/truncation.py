@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from .._core.messages import InputError
 
-WIDEST = 2_000_000  # characters of one text that are tokenized at most, in a few hundred megabytes
+WIDEST = 1_000_000  # characters of one text that are tokenized at most, in a few hundred megabytes
 
 _CHARACTERS_AT_ONCE = 1 << 20
 _EDGE_WORDS = 3  # that a cut can change: its own, and the white space that an added token takes before it
@@ -99,7 +99,7 @@ class Truncation:
                     f"the text on line {example.line} has too few separate words in {WIDEST:,} characters "
                     "to be cut; shorten it"
                 )
-            width = min(max(4 * width, 8 * count), WIDEST)
+            width = min(max(8 * width, 8 * count), WIDEST)
             tried = self._pipeline.encode(self._end_of(text, width), add_special_tokens=False)
         return tried
 

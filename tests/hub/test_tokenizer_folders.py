@@ -169,3 +169,20 @@ def test_a_record_knows_a_tokenizer_by_its_files_however_they_are_read(tmp_path)
     after = Tokenizer.load(tmp_path)
     assert after.identity()["sha256"] == before.identity()["sha256"]
     assert after.identity()["files"] != before.identity()["files"] and after.digest != before.digest
+
+
+@pytest.mark.parametrize(
+    ("files", "digest"),
+    [
+        ({"vocab.txt": "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n"}, "f0629413ba2eb7a769b3fa6d7f77f3c4"),
+        (
+            {"vocab.json": '{"a": 0, "b": 1, "ab": 2}', "merges.txt": "a b\n"},
+            "f9f05cedeac8f3d4edf9f615d3a7dbc1",
+        ),
+    ],
+)
+def test_a_bare_vocabulary_has_the_digest_that_the_first_release_recorded(tmp_path, files, digest):
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert Tokenizer.load(tmp_path, first_rules=True).identity() == {"sha256": digest}
+    assert Tokenizer.load(tmp_path).identity()["sha256"] == digest
