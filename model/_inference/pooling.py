@@ -59,7 +59,9 @@ def _dense(dense: Dense, x: Floats) -> Floats:
     if dense.bias is not None:
         y += dense.bias
     y = _ACTIVATIONS[dense.activation](y)
-    return y if dense.residual is None else y + x @ dense.residual.T
+    if dense.residual is not None:
+        y += x @ dense.residual.T
+    return y
 
 
 def _normalized(x: Floats) -> Floats:
