@@ -55,13 +55,13 @@ def sentence_vectors(
 
 
 def _dense(dense: Dense, x: Floats) -> Floats:
-    y: Floats = x @ dense.weight.T
+    y = x @ dense.weight.T
     if dense.bias is not None:
         y += dense.bias
-    y = _ACTIVATIONS[dense.activation](y)
+    out: Floats = _ACTIVATIONS[dense.activation](y)
     if dense.residual is not None:
-        y += x @ dense.residual.T
-    return y
+        out += x @ dense.residual.T
+    return out
 
 
 def _normalized(x: Floats) -> Floats:
