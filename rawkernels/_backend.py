@@ -8,11 +8,18 @@ from numpy.typing import NDArray
 
 from ._dtypes import DType
 from ._operations import Operations
-from ._records import Array, Extent
+from ._records import Array, Extent, Feature
 
 
 class BackendUnavailableError(RuntimeError):
     """A back end cannot run here. The message says what is missing."""
+
+
+def require_features(backend: "Backend", needed: frozenset[Feature]) -> None:
+    if missing := ", ".join(sorted(needed - backend.features)):
+        raise BackendUnavailableError(
+            f"backend: {backend.spec} has no kernels for what this model needs ({missing}); choose another"
+        )
 
 
 @runtime_checkable
@@ -28,6 +35,7 @@ class Backend(Protocol):
     device: str  # in words, such as "NVIDIA H100 80GB HBM3"
     spec: str  # what `get_backend` takes to return this back end, such as "cuda:0"
     dtypes: tuple[DType, ...]  # the floating-point types it computes in
+    features: frozenset[Feature]  # a model that needs another is refused when it is made
 
     def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:
         """A new contiguous array, aligned for any kernel. Raises MemoryError with the size asked for."""

@@ -10,6 +10,8 @@ Unless a method says otherwise:
 - a parameter gradient has that wide type or the activations' type, and `accumulate` adds to it;
 - sums are taken in a fixed order, so that equal inputs give equal bits;
 - outputs overlap neither each other nor the inputs.
+
+What BERT does not need is a `Feature`, which a back end may lack.
 """
 
 from collections.abc import Sequence
@@ -21,6 +23,7 @@ from ._records import (
     Attention,
     CellLoss,
     Dropout,
+    HeadNorm,
     LossScaling,
     Norm,
     PoolingMode,
@@ -54,18 +57,48 @@ class Operations(Protocol):
         self,
         x: Array,
         weight: Array,
-        bias: Array,
+        bias: Array | None,
         activation: Activation,
         preactivation: Array | None,
         out: Array,
     ) -> None:
         """preactivation = x weightᵀ + bias;  out = activation(preactivation)"""
 
+    def linear_gated(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        activation: Activation,
+        dropout: Dropout | None,
+        preactivation: Array | None,
+        out: Array,
+    ) -> None:
+        """preactivation = [gate, up] = x weightᵀ + bias;  out = dropout(activation(gate) · up)
+
+        The halves lie one after the other, as models publish them: a tile loads a box of rows from each.
+        """
+
+    def linear_rotary(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        spec: Attention,
+        qkv: Array,
+        norm: HeadNorm | None = None,
+        unnormed: Array | None = None,
+    ) -> None:
+        """[q, k, v] = x weightᵀ + bias;  qkv = [turn(norm(q)), turn(norm(k)), v], by `spec.rotary`
+
+        `unnormed` gets [q, k] for `head_norm_backward`, and comes only with `norm`.
+        """
+
     def linear_add_norm(
         self,
         x: Array,
         weight: Array,
-        bias: Array,
+        bias: Array | None,
         dropout: Dropout | None,
         residual: Array,
         total: Array,
@@ -88,11 +121,28 @@ class Operations(Protocol):
         preactivation: Array,
         activation: Activation,
         out: Array,
-        dbias: Array,
+        dbias: Array | None,
         accumulate: bool,
         rebuilt: Array | None = None,
     ) -> None:
         """`activation_backward` of dy weight."""
+
+    def linear_grad_gated(
+        self,
+        dy: Array,
+        weight: Array,
+        preactivation: Array,
+        activation: Activation,
+        dropout: Dropout | None,
+        out: Array,
+        dbias: Array | None,
+        accumulate: bool,
+        rebuilt: Array | None = None,
+    ) -> None:
+        """out = [d · up · activation′(gate), d · activation(gate)], for d = dropout(dy weight)
+
+        dbias = Σ rows of out, and `rebuilt` gets the `out` of `linear_gated`.
+        """
 
     def activation_backward(
         self,
@@ -100,7 +150,7 @@ class Operations(Protocol):
         preactivation: Array,
         activation: Activation,
         out: Array,
-        dbias: Array,
+        dbias: Array | None,
         accumulate: bool,
         rebuilt: Array | None = None,
     ) -> None:
@@ -127,9 +177,10 @@ class Operations(Protocol):
     def attention(self, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None) -> None:
         """out = dropout(softmax(q kᵀ / √d + mask)) v for each sequence and head.
 
-        `qkv` is [tokens, 3 · hidden]. A query that sees no key gets zeros. `lse` [heads, tokens] and
-        `bits` (`Backend.attention_bits_size` bytes; None keeps none) are for
-        `attention_backward`, in whatever form the back end likes.
+        `qkv` is [tokens, (heads + 2 · kv_heads) · d], q then k then v, and `out` [tokens, heads · d].
+        With `spec.distance_qk` a score is (qᵢ · kⱼ + qᵢ · K[r] + kⱼ · Q[r]) / √(3d).
+        A query that sees no key gets zeros. `lse` [heads, tokens] and `bits` (`Backend.attention_bits_size`
+        bytes; None keeps none) are for `attention_backward`, in whatever form the back end likes.
         """
 
     def attention_bits(self, spec: Attention, tokens: int, bits: Array) -> None:
@@ -144,14 +195,34 @@ class Operations(Protocol):
         bits: Array | None,
         spec: Attention,
         dqkv: Array,
-        dbias: Array,
+        dbias: Array | None,
         accumulate: bool,
+        d_distance: Array | None = None,
     ) -> None:
         """dqkv from dout and the arrays of `attention`;  dbias = Σ rows of dqkv
+
+        With `spec.rotary`, dq and dk are turned back first. The keys' part of `dbias` is zero in exact
+        arithmetic, unless there is a `rotary` or a `distance_qk`.
+
+        `d_distance` comes with either array by distance, and has its shape. For `distance_bias` it is a
+        parameter gradient of the wide type that is always added to, since layers share it. For
+        `distance_qk` it has the activations' type and is overwritten, by the end of the block.
 
         Softmax's row sums are taken as dout · out, so they carry the rounding of `out`.
         With dropout, `bits` is None only where their size is 0.
         """
+
+    def head_norm_backward(
+        self,
+        dqkv: Array,
+        unnormed: Array,
+        spec: Attention,
+        norm: HeadNorm,
+        dquery_gain: Array,
+        dkey_gain: Array,
+        accumulate: bool,
+    ) -> None:
+        """Take dq and dk, in place, back through the `norm` of `linear_rotary`."""
 
     # Residuals and LayerNorm
 
@@ -170,8 +241,8 @@ class Operations(Protocol):
         """total = residual + dropout(x + bias);  out = norm(total)
 
         Any part may be absent; `norm` and `out` come together. The norm sees `total` rounded to its
-        type, whether or not it is stored. `stats` [rows, 2] gets the mean and 1 / √(variance + eps).
-        `total` may be `x`.
+        type, whether or not it is stored. `stats` [rows, 2] gets the mean (0 for an RMS norm) and
+        1 / √(variance + eps). `total` may be `x`.
         """
 
     def add_norm_backward(
@@ -193,7 +264,7 @@ class Operations(Protocol):
     ) -> None:
         """dtotal = norm′(dout) + dskip;  dx = dropout(dtotal);  dbias = Σ rows of dx
 
-        `norm`, `total`, `stats`, `dgain` and `dshift` come together; without them norm′(dout) is dout.
+        `norm`, `total`, `stats`, `dgain` and any `dshift` come together; without them norm′(dout) is dout.
         `dskip` is the gradient that reaches `total` past the norm. Absent outputs are not stored.
         With `dropout_last` the dropout followed the norm, as in `embed`, and so acts on `dout` instead.
         """
@@ -212,13 +283,11 @@ class Operations(Protocol):
     ) -> None:
         """total = Σₖ tables[k][ids[k]];  out = dropout(norm(total)), as in `add_norm`. `ids` is [3, rows]."""
 
-    def embed_grad_tables(
-        self, dtotal: Array, ids: Array, order: Array, dtables: tuple[Array, Array, Array]
-    ) -> None:
+    def embed_grad_tables(self, dtotal: Array, ids: Array, order: Array, dtables: Sequence[Array]) -> None:
         """dtables[k][ids[k, i]] += dtotal[i] wherever ids[k, i] is not negative.
 
-        `order` is the stable argsort of each row of `ids`. The tables have the wide type, and their
-        other rows are left alone.
+        There are one to three tables, and `order` is the stable argsort of each row of `ids`. The tables
+        have the wide type, and their other rows are left alone.
         """
 
     # One vector for each sequence. Arrays of such vectors are aligned only to their item size.

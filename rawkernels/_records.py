@@ -12,7 +12,22 @@ from ._dtypes import DType
 #: `size`, `dtype` (a NumPy dtype), `reshape` and slices of the first axis.
 Array: TypeAlias = Any
 
-Activation: TypeAlias = Literal["gelu_tanh", "gelu_erf", "tanh", "relu"]
+Activation: TypeAlias = Literal["gelu_tanh", "gelu_erf", "tanh", "relu", "silu"]
+
+#: What models other than BERT need of `Operations`. A back end lists those that it has, and gets no others.
+Feature: TypeAlias = Literal[
+    "no_bias",  # None for a bias, a norm's shift, and their gradients
+    "rms_norm",  # `Norm.centred`
+    "silu",
+    "gated",  # `linear_gated` and `linear_grad_gated`
+    "rotary",  # `linear_rotary` and `Attention.rotary`
+    "head_norm",  # `HeadNorm` and `head_norm_backward`
+    "window",  # `Attention.window`
+    "grouped_heads",  # `Attention.group`
+    "distance_bias",  # `Attention.distance_bias`
+    "distance_qk",  # `Attention.distance_qk`
+]
+FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 
 #: Rows of a prepared mask are padded with -inf to a multiple of this, so that tiles need no bounds.
 MASK_PADDING = 128
@@ -21,8 +36,8 @@ MASK_PADDING = 128
 class Extent(NamedTuple):
     """The sizes that decide how much scratch memory one block of operations may need.
 
-    Products in the block have at most `tokens` rows, and map between `hidden` and at most
-    max(3 * hidden, inner) columns.
+    Products in the block have at most `tokens` rows, and map between at most `hidden` and at most
+    max(3 * hidden, inner) columns. So `hidden` covers all heads, and `inner` both halves of a gated product.
     """
 
     tokens: int
@@ -32,6 +47,12 @@ class Extent(NamedTuple):
     heads: int
     inner: int
     dtype: DType
+    head_size: int = 0  # if it is not hidden / heads
+    features: frozenset[Feature] = frozenset()  # those that the block uses
+
+    @property
+    def head(self) -> int:
+        return self.head_size or self.hidden // self.heads
 
 
 class Dropout(NamedTuple):
@@ -57,8 +78,34 @@ def dropout_key(seed: int, step: int) -> NDArray[np.uint32]:
     return np.frombuffer(digest, "<u4").copy()
 
 
+class Rotary(NamedTuple):
+    """Rotary positions, for heads of an even size d. For c < d / 2, and (u, w) = (x[c], x[c + d / 2]):
+
+        (u, w) becomes (u cos a - w sin a, w cos a + u sin a),  a = position · frequencies[c]
+
+    The angle is rounded to float32, as in Transformers. It is below 2²¹.
+    """
+
+    positions: Array  # int32[tokens]
+    frequencies: Array  # float32[d / 2]
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm of each head of q and of k."""
+
+    query_gain: Array  # [head size]
+    key_gain: Array
+    eps: float
+
+
 class Attention(NamedTuple):
-    """Who attends to whom among packed tokens."""
+    """Who attends to whom among packed tokens.
+
+    For query i and key j of a sequence, the two arrays by distance are read at row r = max_length + i - j.
+    They have 2 · max_length rows and the activations' type. Buckets are thus the caller's affair, and a
+    tile of scores needs one band of rows. Either comes without the other, `causal`, `window`, `group`
+    and `rotary`.
+    """
 
     offsets: Array  # int32[sequences + 1], from 0 to the number of tokens; sequences may be empty
     max_length: int  # no sequence is longer; it need not be reached
@@ -66,14 +113,27 @@ class Attention(NamedTuple):
     causal: bool = False
     mask: Array | None = None  # from `Operations.prepare_mask`; all lengths then equal `max_length`
     dropout: Dropout | None = None
+    window: int | None = None  # a query sees the keys with |i - j| ≤ window
+    group: int = 1  # head h uses key-value head h // group
+    rotary: Rotary | None = None  # by which `linear_rotary` turns q and k, and backward turns back
+    distance_bias: Array | None = None  # [rows, heads], added to the scaled scores
+    distance_qk: Array | None = None  # [rows, 2 · heads · d], Q and then K: see `Operations.attention`
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads // self.group
+
+    def head_size(self, qkv: Array) -> int:
+        return int(qkv.shape[1]) // (self.heads + 2 * self.kv_heads)
 
 
 class Norm(NamedTuple):
     """A LayerNorm over the last axis: biased variance, `eps` inside the root."""
 
     gain: Array
-    shift: Array
+    shift: Array | None
     eps: float
+    centred: bool = True  # otherwise the mean counts as 0, which makes it an RMS norm
 
 
 #: Named as in Sentence Transformers. A mode's position is its code in kernels.

@@ -1,10 +1,11 @@
-"""GELU in both forms, tanh and ReLU."""
+"""GELU in both forms, SiLU, tanh and ReLU, alone or as a gate."""
 
 import math
 
 import numpy as np
 
-from .._records import Activation
+from .._records import Activation, Dropout
+from .add_norm import drop
 from .arrays import Values, load, store
 
 _LINEAR = math.sqrt(2 / math.pi)
@@ -12,12 +13,14 @@ _CUBIC = 0.044715 * _LINEAR
 
 
 def _gate(x: Values, activation: Activation) -> Values:
-    """Φ(x), or its tanh approximation: GELU is x times this."""
+    """Φ(x), its tanh approximation, or σ(x): GELU and SiLU are x times this."""
     gate: Values
     if activation == "gelu_erf":
         from scipy.special import ndtr  # importing SciPy is slow, and few users need it
 
         gate = ndtr(x)
+    elif activation == "silu":
+        gate = 1 / (1 + np.exp(-x))
     else:
         gate = 0.5 + 0.5 * np.tanh(x * (_LINEAR + _CUBIC * x * x))
     return gate
@@ -43,6 +46,8 @@ def _value_and_slope(x: Values, activation: Activation) -> tuple[Values, Values]
     gate = _gate(x, activation)
     if activation == "gelu_erf":
         gate_slope = np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    elif activation == "silu":
+        gate_slope = gate * (1 - gate)
     else:
         gate_slope = gate * (1 - gate) * (2 * _LINEAR + 6 * _CUBIC * x * x)
     return x * gate, gate + x * gate_slope
@@ -53,7 +58,7 @@ def activation_backward(
     preactivation: Values,
     activation: Activation,
     out: Values,
-    dbias: Values,
+    dbias: Values | None,
     accumulate: bool,
     rebuilt: Values | None = None,
 ) -> None:
@@ -62,3 +67,14 @@ def activation_backward(
     store(out, dpre)
     store(dbias, dpre.sum(axis=0), accumulate)
     store(rebuilt, value)
+
+
+def gated(preactivation: Values, activation: Activation, dropout: Dropout | None) -> Values:
+    gate, up = np.hsplit(preactivation, 2)
+    return drop(activate(gate, activation) * up, dropout)
+
+
+def gated_backward(dy: Values, preactivation: Values, activation: Activation) -> Values:
+    gate, up = np.hsplit(preactivation, 2)
+    value, slope = _value_and_slope(gate, activation)
+    return np.hstack([dy * up * slope, dy * value])

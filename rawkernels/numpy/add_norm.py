@@ -15,12 +15,12 @@ def drop(x: Values, dropout: Dropout | None) -> Values:
 
 
 def normalize(x: Values, norm: Norm, stats: Values | None) -> Values:
-    mean = x.mean(axis=1, keepdims=True)
+    mean = x.mean(axis=1, keepdims=True) if norm.centred else np.zeros_like(x[:, :1])
     centred = x - mean
     inverse_deviation = 1 / np.sqrt((centred * centred).mean(axis=1, keepdims=True) + norm.eps)
     store(stats, np.hstack([mean, inverse_deviation]))
-    result: Values = centred * inverse_deviation * load(norm.gain) + load(norm.shift)
-    return result
+    result: Values = centred * inverse_deviation * load(norm.gain)
+    return result if norm.shift is None else result + load(norm.shift)
 
 
 def add_norm(
@@ -67,7 +67,8 @@ def add_norm_backward(
         store(dshift, gradient.sum(axis=0), accumulate)
         dnormed = gradient * load(norm.gain)
         along_normed = normed * (dnormed * normed).mean(axis=1, keepdims=True)
-        gradient = (dnormed - dnormed.mean(axis=1, keepdims=True) - along_normed) * inverse_deviation
+        along_ones = dnormed.mean(axis=1, keepdims=True) if norm.centred else 0
+        gradient = (dnormed - along_ones - along_normed) * inverse_deviation
     if dskip is not None:
         gradient = gradient + load(dskip)
     store(dtotal, gradient)

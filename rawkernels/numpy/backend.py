@@ -12,7 +12,7 @@ from .._checks import as_allocation, locate
 from .._dtypes import FLOATS, DType, as_dtype
 from .._host import borrow_host
 from .._operations import Operations
-from .._records import Extent
+from .._records import FEATURES, Extent
 from . import (
     activation,
     adam,
@@ -24,6 +24,7 @@ from . import (
     cross_entropy,
     embed,
     grad_norm,
+    heads,
     l2_normalize,
     lamb,
     linear,
@@ -40,10 +41,13 @@ class NumpyOperations:
     take_rows = staticmethod(copy.take_rows)
     copy = staticmethod(copy.copy)
     linear_activation = staticmethod(linear.linear_activation)
+    linear_gated = staticmethod(linear.linear_gated)
+    linear_rotary = staticmethod(linear.linear_rotary)
     linear_add_norm = staticmethod(linear.linear_add_norm)
     linear_grad_input = staticmethod(linear.linear_grad_input)
     linear_grad_weight = staticmethod(linear.linear_grad_weight)
     linear_grad_activation = staticmethod(linear.linear_grad_activation)
+    linear_grad_gated = staticmethod(linear.linear_grad_gated)
     column_sum = staticmethod(linear.column_sum)
     linear = staticmethod(linear.linear)
     activation_backward = staticmethod(activation.activation_backward)
@@ -51,6 +55,7 @@ class NumpyOperations:
     attention_bits = staticmethod(attention.attention_bits)
     attention_backward = staticmethod(attention.attention_backward)
     attention = staticmethod(attention.attention)
+    head_norm_backward = staticmethod(heads.head_norm_backward)
     add_norm_backward = staticmethod(add_norm.add_norm_backward)
     add_norm = staticmethod(add_norm.add_norm)
     embed_grad_tables = staticmethod(embed.embed_grad_tables)
@@ -71,6 +76,7 @@ class NumpyBackend:
     name = spec = "numpy"
     device = f"{platform.machine()} CPU".strip()
     dtypes: tuple[DType, ...] = FLOATS
+    features = FEATURES
 
     def __repr__(self) -> str:
         return f"<numpy back end on {self.device}>"

@@ -1,5 +1,7 @@
 """Three embedding tables with their LayerNorm, and their gradients."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .._records import Dropout, Norm
@@ -22,9 +24,7 @@ def embed(
     store(out, drop(normalize(values, norm, stats), dropout))
 
 
-def embed_grad_tables(
-    dtotal: Values, ids: Values, order: Values, dtables: tuple[Values, Values, Values]
-) -> None:
+def embed_grad_tables(dtotal: Values, ids: Values, order: Values, dtables: Sequence[Values]) -> None:
     for table_ids, table_order, dtable in zip(ids, order, dtables, strict=True):
         counted = table_order[table_ids[table_order] >= 0]
         if len(counted):

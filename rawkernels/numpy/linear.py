@@ -1,9 +1,10 @@
 """Matrix products and their gradients."""
 
-from .._records import Activation, Dropout, Norm
-from .activation import activate, activation_backward
-from .add_norm import add_norm
+from .._records import Activation, Attention, Dropout, HeadNorm, Norm
+from .activation import activate, activation_backward, gated, gated_backward
+from .add_norm import add_norm, drop
 from .arrays import Values, load, rounded, store
+from .heads import normalize_heads, turn
 
 
 def _product(a: Values, b: Values, add: Values | None = None) -> Values:
@@ -18,17 +19,53 @@ def linear(x: Values, weight: Values, bias: Values | None, out: Values) -> None:
 
 
 def linear_activation(
-    x: Values, weight: Values, bias: Values, activation: Activation, preactivation: Values | None, out: Values
+    x: Values,
+    weight: Values,
+    bias: Values | None,
+    activation: Activation,
+    preactivation: Values | None,
+    out: Values,
 ) -> None:
     values = rounded(_product(x, weight.T, bias), out.dtype)  # as backward will see them
     store(preactivation, values)
     store(out, activate(values, activation))
 
 
+def linear_gated(
+    x: Values,
+    weight: Values,
+    bias: Values | None,
+    activation: Activation,
+    dropout: Dropout | None,
+    preactivation: Values | None,
+    out: Values,
+) -> None:
+    values = rounded(_product(x, weight.T, bias), out.dtype)
+    store(preactivation, values)
+    store(out, gated(values, activation, dropout))
+
+
+def linear_rotary(
+    x: Values,
+    weight: Values,
+    bias: Values | None,
+    spec: Attention,
+    qkv: Values,
+    norm: HeadNorm | None = None,
+    unnormed: Values | None = None,
+) -> None:
+    values = _product(x, weight.T, bias)
+    if norm is not None:
+        values = rounded(values, qkv.dtype)
+        normalize_heads(values, spec, norm, unnormed)
+    turn(values, spec)
+    store(qkv, values)
+
+
 def linear_add_norm(
     x: Values,
     weight: Values,
-    bias: Values,
+    bias: Values | None,
     dropout: Dropout | None,
     residual: Values,
     total: Values,
@@ -56,11 +93,29 @@ def linear_grad_activation(
     preactivation: Values,
     activation: Activation,
     out: Values,
-    dbias: Values,
+    dbias: Values | None,
     accumulate: bool,
     rebuilt: Values | None = None,
 ) -> None:
     activation_backward(_product(dy, weight), preactivation, activation, out, dbias, accumulate, rebuilt)
+
+
+def linear_grad_gated(
+    dy: Values,
+    weight: Values,
+    preactivation: Values,
+    activation: Activation,
+    dropout: Dropout | None,
+    out: Values,
+    dbias: Values | None,
+    accumulate: bool,
+    rebuilt: Values | None = None,
+) -> None:
+    gradient = gated_backward(drop(_product(dy, weight), dropout), load(preactivation), activation)
+    store(out, gradient)
+    store(dbias, gradient.sum(axis=0), accumulate)
+    if rebuilt is not None:
+        store(rebuilt, gated(load(preactivation), activation, dropout))
 
 
 def column_sum(dy: Values, dbias: Values, accumulate: bool) -> None:

@@ -19,6 +19,6 @@ def add_norm(
 ) -> None:
     if total is None and out is None:
         return
-    rows, (gain, shift, eps) = block.rows(*x.shape), norm or (None, None, 0)
+    rows, (gain, shift, eps, _) = block.rows(*x.shape), norm or (None, None, 0, True)
     values = x, bias, dropout_bytes(dropout), residual, total, gain, shift, float(eps), out, stats
     block.launch("add_norm.add_norm", rows.teams, rows.packed, *values, keep=dropout)

@@ -15,7 +15,7 @@ from .._checks import as_allocation
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype, is_real
 from .._host import DLPACK_ONEAPI, as_host, borrow_host, detached
 from .._operations import Operations
-from .._records import Array, Extent
+from .._records import Array, Extent, Feature
 from ..numpy.arrays import at_address
 from . import (
     activation_backward,
@@ -81,6 +81,7 @@ class SyclOperations(Block):
 class SyclBackend:
     name = "sycl"
     dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16)
+    features: frozenset[Feature] = frozenset()
 
     def __init__(self, device: Any, spec: str, as_gpu: bool) -> None:
         """`as_gpu` chooses the GPU's kernels, shapes and ordering, which a CPU can run too, slowly."""
@@ -217,7 +218,7 @@ class SyclBackend:
         return 0
 
     def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
-        return nullcontext(SyclOperations(self.stream, scratch))
+        return nullcontext(SyclOperations(self.stream, scratch))  # type: ignore[arg-type]
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return self.stream.record(work)

@@ -1,5 +1,7 @@
 """Embeddings and their tables' gradients."""
 
+from collections.abc import Sequence
+
 from .._records import Array, Dropout, Norm
 from .block import Block
 from .stream import dropout_bytes
@@ -21,7 +23,7 @@ def embed(
 
 
 def embed_grad_tables(
-    block: Block, dtotal: Array, ids: Array, order: Array, dtables: tuple[Array, Array, Array]
+    block: Block, dtotal: Array, ids: Array, order: Array, dtables: Sequence[Array]
 ) -> None:
     rows = block.rows(*dtotal.shape)
     for k, dtable in enumerate(dtables):

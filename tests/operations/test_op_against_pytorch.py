@@ -1,4 +1,4 @@
-"""The reference's pooling and losses, to which the other back ends are held, against PyTorch's autograd."""
+"""The reference's pooling, losses and attention, to which the other back ends are held, against PyTorch."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,9 @@ from support.closeness import assert_close
 from support.packages import needs
 
 import rawkernels as rk
-from rawkernels._records import POOLING_MODES, Spans
+from rawkernels._records import POOLING_MODES, Attention, Dropout, Spans, dropout_key
+from rawkernels.numpy import attention
+from rawkernels.numpy.dropout import keep_scores
 
 torch = needs("torch")
 functional = torch.nn.functional
@@ -81,3 +83,36 @@ def test_cosent(ops):
     loss, dx = np.empty(1), np.empty_like(x)
     ops.cosent(*x, targets, np.ones(1), loss, *dx)
     assert_follows(cosent, x, loss, dx)
+
+
+@pytest.mark.parametrize("option", ["window", "group", "distance_bias", "distance_qk"])
+def test_attention_with_dropout(ops, monkeypatch, option):
+    monkeypatch.setattr(attention, "_BLOCK_SCORES", 4 * 140 * 50)  # several blocks of queries
+    length, heads, size, longest = 140, 4, 6, 150
+    dropout, group = Dropout(0.2, dropout_key(1, 2), 3), 2 if option == "group" else 1
+    table = normal(2 * longest, 2 * heads * size if option == "distance_qk" else heads)
+    value = {"window": 9, "group": group}.get(option, table)
+    spec = Attention(np.array([0, length]), longest, heads, dropout=dropout, **{option: value})
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+
+    def attend(qkv, table):
+        parts = qkv.reshape(length, -1, size).transpose(0, 1).split([heads, *[heads // group] * 2])
+        q, k, v = (part.repeat_interleave(heads // len(part), 0) for part in parts)
+        scores, rows = q @ k.mT / size**0.5, table[longest + distance]
+        if option == "distance_qk":
+            by_q, by_k = rows.reshape(length, length, 2, heads, size).unbind(2)
+            terms = torch.einsum("hic,ijhc->hij", q, by_k) + torch.einsum("hjc,ijhc->hij", k, by_q)
+            scores = (q @ k.mT + terms) / (3 * size) ** 0.5
+        scores = scores + (option == "distance_bias") * rows.permute(2, 0, 1)[:heads]
+        scores = scores.masked_fill(distance.abs() > (spec.window or length), -torch.inf)
+        kept = torch.tensor(keep_scores(dropout, range(heads), range(length), length))
+        return (scores.softmax(-1) * kept * dropout.scale @ v).transpose(0, 1).flatten(1)
+
+    qkv, dout = normal(length, (heads + 2 * heads // group) * size), normal(length, heads * size)
+    out, lse, dqkv = np.empty_like(dout), np.empty((heads, length)), np.empty_like(qkv)
+    dtable = np.zeros_like(table) if value is table else None
+    ops.attention(qkv, spec, out, lse, None)
+    ops.attention_backward(dout, qkv, out, lse, None, spec, dqkv, None, False, dtable)
+    assert_follows(lambda x: attend(x, torch.tensor(table)), qkv, out, dqkv, dout)
+    if dtable is not None:
+        assert_follows(lambda x: attend(torch.tensor(qkv), x), table, out, dtable, dout)

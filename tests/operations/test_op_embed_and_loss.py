@@ -29,7 +29,9 @@ def test_embed(backend, dtype, rows, columns, training):
 @pytest.mark.parametrize(
     ("rows", "columns"), [(1, 4), (50, 21), (700, 128), pytest.param(9000, 768, marks=gpu)]
 )
-@pytest.mark.parametrize("patterns", [("spread", "skewed", "one id"), ("one id", "none", "spread")], ids=str)
+@pytest.mark.parametrize(
+    "patterns", [("spread", "skewed", "one id"), ("one id", "none", "spread"), ("skewed",)], ids=str
+)
 def test_embed_grad_tables(backend, dtype, rows, columns, patterns):
     def case(rig):
         choices = {

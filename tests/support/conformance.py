@@ -7,15 +7,21 @@ as NaN, so a stray read, a stray write and a missing write all show.
 import math
 
 import numpy as np
+import pytest
 
 import rawkernels as rk
 from rawkernels._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, wide
-from rawkernels._records import Dropout, Extent, Norm, dropout_key
+from rawkernels._records import Dropout, Extent, Norm, Rotary, dropout_key
 from support.closeness import assert_close, assert_same_bits
 
 TOLERANCES = {FLOAT64: 1e-12, FLOAT32: 1e-5, FLOAT16: 1.5e-3, BFLOAT16: 1e-2}
 GUARD = 4096
 POISON = 0xFF  # NaN in every floating-point type
+
+
+def needs_features(backend, *features):
+    if missing := set(features) - backend.features:
+        pytest.skip(f"The {backend.name} back end has no kernels for {', '.join(sorted(missing))}")
 
 
 class Rig:
@@ -77,8 +83,14 @@ class Rig:
     def norm(self, columns, eps=1e-5):
         return Norm(self.normal(columns, mean=1, scale=0.3), self.normal(columns, scale=0.3), eps)
 
-    def row_operations(self, rows, hidden, inner=1):
-        return self.operations(Extent(rows, rows, 1, hidden, 1, inner, self.dtype))
+    def rotary(self, lengths, head_size):
+        """Positions do not start at 0, and reach angles that need all of float32."""
+        positions = np.concatenate([np.arange(length) + 1000 * i for i, length in enumerate(lengths)])
+        frequencies = 1e4 ** -(np.arange(0, head_size, 2) / head_size)
+        return Rotary(self.indices(positions), self.given(frequencies, FLOAT32))
+
+    def row_operations(self, rows, hidden, inner=1, features=()):
+        return self.operations(Extent(rows, rows, 1, hidden, 1, inner, self.dtype, 0, frozenset(features)))
 
     def operations(self, extent=None):
         if extent is None:

@@ -38,5 +38,5 @@ def add_norm(
         RESIDUAL=residual is not None,
         NORM=norm is not None,
     )
-    inputs = x, bias, residual, *(norm or (None, None, 0.0))
+    inputs = x, bias, residual, *(norm[:3] if norm else (None, None, 0.0))
     block.launch(entry, ceil_div(rows, teams), *inputs, total, out, stats, rows, *dropout_fields(dropout))

@@ -23,5 +23,5 @@ def embed(
         "embed", out.dtype, columns, values_per_thread(rows), None, DROPOUT=dropout is not None
     )
     addresses = (table.data.ptr for table in tables)  # a profile should not count them as read whole
-    arguments = ids, *addresses, *norm, total, out, stats, rows, *dropout_fields(dropout)
+    arguments = ids, *addresses, *norm[:3], total, out, stats, rows, *dropout_fields(dropout)
     block.launch(entry, ceil_div(rows, teams), *arguments, moved=[out])

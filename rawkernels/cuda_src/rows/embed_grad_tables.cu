@@ -1,4 +1,4 @@
-// dtable[ids[i]] += dtotal[i] for three tables, in a fixed order and with even work however ids repeat.
+// dtable[ids[i]] += dtotal[i] for up to three tables, in a fixed order and with even work however ids repeat.
 //
 // Rows are visited in sorted order, in spans of 32. A run of equal ids inside a span goes straight to
 // the table. A run that crosses spans leaves its part in `edges`, and the second kernel adds the
@@ -6,6 +6,7 @@
 //
 // Constants
 //     ELEMENT    the type of dtotal
+//     TABLES     how many there are
 //     VECTOR     neighbouring values that a thread moves at once
 #include "common/common.cuh"
 
@@ -27,7 +28,7 @@ struct OneTable {
     int rows, columns, column;
 
     DEVICE OneTable(const Tables& all, u32 threads, u32 y) : rows(all.rows), columns(all.columns) {
-        u32 across = gridDim.y / 3, k = y / across;
+        u32 across = gridDim.y / TABLES, k = y / across;
         column = (y % across * threads + threadIdx.x % threads) * VECTOR;
         ids = all.ids + i64(k) * rows;
         order = all.order + i64(k) * rows;
