@@ -6,7 +6,7 @@ own nothing, and are used only while the tensor at that address is alive.
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import ParamSpec, TypeVar, cast
 
 from rawkernels._backend import Backend
@@ -99,9 +99,17 @@ def _views(backend: Backend, block: Block, layers: int, dtype: DType, address: i
     ]
 
 
-def bind_weights(layout: Layout, weights: int, grads: int | None = None) -> list[BlockWeights]:
-    """Each layer's records, on the flat weights and gradients at these addresses."""
+def bind_weights(
+    layout: Layout, weights: int, grads: int | None = None, frozen: Container[str] = ()
+) -> list[BlockWeights]:
+    """Each layer's records, on the flat weights and gradients at these addresses.
+
+    A `frozen` matrix gets no gradient. A vector's is a by-product of a kernel, and is written all the same.
+    """
     stack = layout.backend, layout.block, layout.layers, layout.dtype
-    dlayers = [{}] * layout.layers if grads is None else _views(*stack, grads)
+    dlayers = [
+        {name: grad for name, grad in layer.items() if grad.ndim == 1 or name not in frozen}
+        for layer in ([{}] * layout.layers if grads is None else _views(*stack, grads))
+    ]
     pairs = zip(_views(*stack, weights), dlayers, strict=True)
     return [Tensors(*pair).block(layout.block) for pair in pairs]

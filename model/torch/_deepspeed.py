@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -104,6 +105,13 @@ def _given_parameters(
     return dict(zip(names, parameters, strict=True))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_of_mask() -> bool:
+    """The compiler runs it while tracing. From its one place, Python shows it once for all layers."""
+    warnings.warn("attention_mask requires a gradient, but gets none, as in DeepSpeed", stacklevel=1)
+    return True
+
+
 class DeepSpeedTransformerLayer(nn.Module):
     """One fused transformer layer.
 
@@ -112,6 +120,7 @@ class DeepSpeedTransformerLayer(nn.Module):
     """
 
     layer_id = 0  # how many have been made
+    _warned_of_mask = False
 
     def __init__(
         self,
@@ -187,6 +196,9 @@ class DeepSpeedTransformerLayer(nn.Module):
         check_strided("hidden_states", hidden_states)
         if attention_mask is not None:
             check_strided("attention_mask", attention_mask)
+            if attention_mask.requires_grad and torch.is_grad_enabled():
+                self._warned_of_mask = self._warned_of_mask or _warn_of_mask()
+                attention_mask = attention_mask.detach()
         parameters, dtype = self._checked_parameters(), compute_dtype(hidden_states)
         own = parameters[0].dtype
         if not hidden_states.is_floating_point() or dtype not in (
@@ -227,7 +239,7 @@ class DeepSpeedTransformerLayer(nn.Module):
 def _refuse_unsupported(**arguments: Any) -> None:
     """DeepSpeed ignores these. A value that ought to change the result is refused instead."""
     for name, value in arguments.items():
-        if name.endswith("head_mask") and isinstance(value, list | tuple):
+        if name.endswith("head_mask") and isinstance(value, (list, tuple)):
             harmless = all(item is None for item in value)
         elif name.endswith("head_mask") and isinstance(value, Tensor):
             harmless = not value.requires_grad and bool((value == 1).all())

@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     sequences: int
     max_length: int
     dropout: bool
+    frozen: str = ""  # as for `backward`
 
     @property
     def header_size(self) -> int:
@@ -85,7 +86,7 @@ def _work(problem: Problem, addresses: Sequence[int]) -> Work:
     if len(results) == 1:
         records = bind_weights(layout, weights)
         return lambda: stack.forward(records, tokens, rows[0], rows[1])
-    records = bind_weights(layout, weights, results[2])
+    records = bind_weights(layout, weights, results[2], problem.frozen.split())
     return lambda: stack.backward(records, tokens, rows[0], rows[1], rows[2], accumulate=False)
 
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import reprlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -53,8 +53,12 @@ def run_layers(
     mask: Tensor | None = None,
     offsets: Tensor | None = None,
     max_length: int = 0,
+    frozen: str = "",
 ) -> Tensor:
-    """The operator, with a dropout key from PyTorch's generator and autograd's say on what to keep."""
+    """The operator, with a dropout key from PyTorch's generator and autograd's say on what to keep.
+
+    `frozen` names the tensors whose gradients nobody will read, so that an eager backward may skip them.
+    """
     _refuse_forward_mode()
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         raise ValueError("attention_mask: got one that requires a gradient, expected a constant")
@@ -63,8 +67,9 @@ def run_layers(
         x.requires_grad or weights.requires_grad or torch._C._are_functorch_transforms_active()
     )  # under vmap a tensor does not say whether it requires a gradient
     arguments = x, weights, mask, offsets, key, config, max_length, for_backward
-    y: Tensor = layers(*arguments)[0] if _is_watched(x, weights) else _Direct.apply(*arguments)  # type: ignore[no-untyped-call]
-    return y
+    if _is_watched(x, weights):
+        return cast("Tensor", layers(*arguments)[0])
+    return cast("Tensor", _Direct.apply(frozen, *arguments))  # type: ignore[no-untyped-call]
 
 
 def tune_layers(x: Tensor, weights: Tensor, config: str) -> None:
@@ -155,9 +160,12 @@ class _Direct(torch.autograd.Function):
     """The operator without the dispatcher, which costs the host as much as all a layer's launches."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, frozen: str, *inputs: Any) -> Tensor:
         output = _passes.forward(*inputs)
         _keep(ctx, inputs, output)
+        ctx.options += (frozen,)
         return output[0]
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, *dy: Any) -> tuple[Tensor | None, ...]:
+        return None, *_differentiate(ctx, *dy)

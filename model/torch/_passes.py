@@ -148,8 +148,9 @@ def backward(
     key: Tensor | None,
     config: str,
     max_length: int,
+    frozen: str = "",
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `x` and `weights`."""
+    """The gradients of `x` and `weights`. Matrices named in `frozen`, between spaces, get zeros."""
     problem = prepare(x, weights, mask, offsets, key, config, max_length, True)
     check_shape("dy", dy, x.shape)
     if problem is None:
@@ -162,14 +163,14 @@ def backward(
             f" expected the {problem.saved_size} bytes that forward kept on {x.device}"
         )
     block = problem.layout.block
-    has_gaps = gap_after(block.hidden) or gap_after(block.feed_forward.inner)
+    has_gaps = frozen or gap_after(block.hidden) or gap_after(block.feed_forward.inner)
     try:
         dx = x.new_empty(x.shape)
         dweights = (weights.new_zeros if has_gaps else weights.new_empty)(weights.shape)
         inputs = plain("hidden_states", x), plain("weights", weights), plain("saved", saved)
         tensors = *inputs, plain("dy", dy.to(x.device, x.dtype)), dx, dweights
         read = (0, 1, 2, 3, 5) if has_gaps else (0, 1, 2, 3)
-        launch(problem, mask, offsets, key, tensors, read, written=(4, 5))
+        launch(problem._replace(frozen=frozen), mask, offsets, key, tensors, read, written=(4, 5))
     except (RuntimeError, MemoryError) as error:
         _explain(error, problem, "backward", x.nbytes + weights.nbytes)
         raise

@@ -1,4 +1,4 @@
-"""`patch`: a Transformers BERT, RoBERTa or XLM-R on the fused layers.
+"""`patch`: Transformers' encoders of the BERT kind on the fused layers.
 
 A patched module's class becomes a subclass of the same name with another `forward`. Its submodules and
 parameters stay as they are, and so does everything that saves, loads or wraps them.
@@ -7,61 +7,86 @@ parameters stay as they are, and so does everything that saves, loads or wraps t
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from rawkernels._checks import as_flag, check_shape
 
+from ._masked_lm import is_plain_head, logits_and_loss
 from ._operator import compute_dtype, flatten_weights, run_layers
 from ._packing import Batch, read_batch
-from ._transformers_layers import LayerReading, from_family, is_intercepted, read_layer, refuse
+from ._padding_readers import read_at_padding
+from ._refusals import is_intercepted, refuse
+from ._transformers_families import FAMILIES, family_of, is_transformers_own, role_of
+from ._transformers_layers import LayerReading, read_layer
 
 Model = TypeVar("Model", bound=nn.Module)
 Forward = Callable[[Any, dict[str, Any]], Any]
 
-_EMBEDDING_INPUTS = "input_ids", "token_type_ids", "position_ids", "inputs_embeds"
+_OLDEST_TRANSFORMERS = 4, 57
 _UNSUPPORTED = "encoder_hidden_states", "past_key_values", "cache", "head_mask", "cu_seq_lens_q"
-_BATCH = "rawkernels_batch"  # the keyword by which a head hands its reading of the batch to the encoder
+
+#: While a head runs: its encoder, and its reading of the batch, which knows the labels.
+_HEADS_BATCH: ContextVar[tuple[Any, Batch | None]] = ContextVar("heads_batch", default=(None, None))
 
 
 def patch(model: Model, *, skip_padding: bool = True) -> Model:
-    """Run every BERT, RoBERTa or XLM-R in `model` on the fused layers. Changes `model`, and returns it.
+    """Run every encoder of a known family in `model` on the fused layers. Changes `model`, and returns it.
 
     Hidden states at skipped padding are zeros. Pass `skip_padding=False` if a head of your own reads
     them. What the fused layers cannot honour raises ValueError, here or in the call that asks for it.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model: got a {type(model).__name__}, expected a torch.nn.Module")
+    _check_module(model)
     skip_padding = as_flag("skip_padding", skip_padding)
-    encoders = [module for module in model.modules() if _role(module) == "Model"]
+    encoders = [module for module in model.modules() if role_of(module) == "Model"]
     if not encoders:
-        refuse("model", f"a {type(model).__name__}", "one that holds a Transformers BERT, RoBERTa or XLM-R")
+        known = ", ".join(f"{family.name}Model" for family in FAMILIES.values())
+        refuse("model", f"a {type(model).__name__}", f"one that holds one of Transformers' {known}")
+    if _transformers_version() < _OLDEST_TRANSFORMERS:
+        refuse("transformers", "version {}.{}".format(*_transformers_version()), "4.57 or later")
     for encoder in encoders:
-        _read_layers(encoder, {})
+        with torch.no_grad():
+            _read_layers(encoder, {})
         if "forward" in vars(encoder):
             refuse("model", "one whose forward is already wrapped", "to be patched first")
 
+    padding_is_read = read_at_padding(model)
     for encoder in encoders:
-        vars(encoder)["skip_padding"] = skip_padding
+        vars(encoder)["skip_padding"] = skip_padding and encoder not in padding_is_read
     for module in model.modules():
-        role = _role(module)
-        if role in _FORWARDS and not hasattr(module, "_unpatched_class"):
+        role = role_of(module)
+        if role and role in ("Model", *family_of(module).token_heads) and not _is_patched(module):
             original: Any = type(module)
             module.__class__ = _patched_class(original, role)
-        if role == "ForQuestionAnswering":  # its softmax runs over all positions, padding included
-            vars(module.base_model)["skip_padding"] = False
     return model
 
 
-def _role(module: nn.Module) -> str:
-    """The name of the Transformers class whose `forward` the module has, without its family."""
-    forward = type(module).forward
-    owner = forward.__qualname__.partition(".")[0] if from_family(forward) else ""
-    return owner.removeprefix("XLM").removeprefix("Roberta").removeprefix("Bert")
+def unpatch(model: Model) -> Model:
+    """Undo `patch` on all of `model`, and return it. Its parameters keep their present values."""
+    _check_module(model)
+    for module in model.modules():
+        if _is_patched(module):
+            module.__class__ = cast("Any", module)._unpatched_class
+            vars(module).pop("skip_padding", None)
+    return model
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: got a {type(model).__name__}, expected a torch.nn.Module")
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return hasattr(type(module), "_unpatched_class")
+
+
+def _transformers_version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
 
 
 def _restore(original: type, role: str) -> Any:
@@ -70,10 +95,13 @@ def _restore(original: type, role: str) -> Any:
 
 @functools.cache
 def _patched_class(original: Any, role: str) -> Any:
-    names = list(inspect.signature(original.forward).parameters)[1:-1]
+    parameters = list(inspect.signature(original.forward).parameters.values())[1:]
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(original.forward)  # Trainer picks a data set's columns by the signature
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_patched(self):  # any more: Accelerate's wrapper holds on to this method
+            return original.forward(self, *args, **kwargs)
         return _call(
             _FORWARDS[role], self, dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
         )
@@ -91,7 +119,11 @@ def _call(forward: Forward, model: Any, arguments: dict[str, Any]) -> Any:
     """Packing depends on the mask's values, so `torch.compile` leaves it alone."""
     return_dict = arguments.pop("return_dict", None)
     output = forward(model, arguments)
-    return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+    if model.config.return_dict if return_dict is None else return_dict:
+        return output
+    if getattr(output, "pooler_output", True) is None and _transformers_version() < (5,):
+        return output[0], None, *output[1:]  # its heads count on the pooler's place
+    return output.to_tuple()
 
 
 def _option(model: Any, arguments: dict[str, Any], name: str) -> Any:
@@ -109,9 +141,13 @@ def _read_layers(encoder: Any, arguments: dict[str, Any]) -> list[LayerReading]:
     for name in _UNSUPPORTED:
         if arguments.get(name) is not None:
             refuse(name, "a value", "None")
-    if not from_family(type(encoder.encoder)) or is_intercepted(encoder.encoder):
-        refuse("encoder", "a replaced module or one with hooks", "Transformers' own")
-    return [read_layer(f"encoder.layer.{i}", layer) for i, layer in enumerate(encoder.encoder.layer)]
+    family = family_of(encoder)
+    stack = getattr(encoder, family.stack)
+    if not is_transformers_own(type(stack)) or is_intercepted(stack):
+        refuse(family.stack, "a replaced module or one with hooks", "Transformers' own")
+    return [
+        read_layer(f"{family.stack}.layer.{i}", layer, family.layer) for i, layer in enumerate(stack.layer)
+    ]
 
 
 def _batch(encoder: Any, arguments: dict[str, Any], labels: Tensor | None = None) -> Batch:
@@ -130,18 +166,21 @@ def _batch(encoder: Any, arguments: dict[str, Any], labels: Tensor | None = None
 
 
 def _encode(encoder: Any, arguments: dict[str, Any]) -> Any:
-    from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+    from transformers import modeling_outputs
 
-    readings = _read_layers(encoder, arguments)
-    batch: Batch = arguments.get(_BATCH) or _batch(encoder, arguments)
-    embedded = encoder.embeddings(**{name: arguments.get(name) for name in _EMBEDDING_INPUTS})
+    family, readings = family_of(encoder), _read_layers(encoder, arguments)
+    owner, batch = _HEADS_BATCH.get()
+    if batch is None or owner is not encoder:
+        batch = _batch(encoder, arguments)
+    embedded = family.embed(encoder, arguments)
     packing, dtype = batch.packing, compute_dtype(embedded)
     x = (packing.pack(embedded) if packing else embedded).to(dtype)
-    who_sees_whom = (None, packing.offsets, packing.max_length) if packing else (batch.mask,)
+    offsets, max_length = (packing.offsets, packing.max_length) if packing else (None, 0)
 
     def run(x: Tensor, group: list[LayerReading]) -> Tensor:
         weights = flatten_weights([blocks for layer in group for blocks in layer.parameters], dtype)
-        return run_layers(x, weights, group[0].config, group[0].dropout, *who_sees_whom)
+        block, dropout, frozen, _ = group[0]
+        return run_layers(x, weights, block, dropout, batch.mask, offsets, max_length, frozen)
 
     def padded(x: Tensor) -> Tensor:
         return (packing.unpack(x, embedded.shape) if packing else x).to(embedded.dtype)
@@ -150,7 +189,7 @@ def _encode(encoder: Any, arguments: dict[str, Any]) -> Any:
     # output is wanted, where each is checkpointed, or where ranks send gradients as they appear.
     wanted = _option(encoder, arguments, "output_hidden_states")
     keep_states = wanted is not None and wanted is not False
-    layers = encoder.encoder.layer
+    layers = list(getattr(encoder, family.stack).layer)
     checkpointed = [layer.training and getattr(layer, "gradient_checkpointing", False) for layer in layers]
     singly = (
         keep_states
@@ -159,12 +198,8 @@ def _encode(encoder: Any, arguments: dict[str, Any]) -> Any:
     )
 
     def kind(depth: int) -> object:
-        config, dropout, parameters = readings[depth]
-        return (
-            depth
-            if singly
-            else (config, dropout, any(p.requires_grad for blocks in parameters for p in blocks))
-        )
+        block, dropout, frozen, _ = readings[depth]
+        return depth if singly else (block, dropout, frozen)
 
     states = [embedded]
     for _, run_of in itertools.groupby(range(len(readings)), kind):
@@ -174,11 +209,12 @@ def _encode(encoder: Any, arguments: dict[str, Any]) -> Any:
         if keep_states or depths[-1] == len(readings) - 1:
             states.append(padded(x))
 
-    return BaseModelOutputWithPoolingAndCrossAttentions(
-        last_hidden_state=states[-1],
-        pooler_output=None if encoder.pooler is None else encoder.pooler(states[-1]),
-        hidden_states=_selected(states, wanted) if keep_states else None,
-    )
+    outputs = {"last_hidden_state": states[-1]}
+    if getattr(encoder, "pooler", None) is not None:
+        outputs["pooler_output"] = encoder.pooler(states[-1])
+    if keep_states:
+        outputs["hidden_states"] = _selected(states, wanted)
+    return getattr(modeling_outputs, family.output)(**outputs)
 
 
 def _selected(states: list[Tensor], wanted: Any) -> Any:
@@ -191,41 +227,34 @@ def _selected(states: list[Tensor], wanted: Any) -> Any:
     )
 
 
+def _run_on(batch: Batch, encoder: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Call `forward`, in which `encoder` will see the batch in this way."""
+    token = _HEADS_BATCH.set((encoder, batch))
+    try:
+        return forward(**arguments, return_dict=True)
+    finally:
+        _HEADS_BATCH.reset(token)
+
+
 def _label_tokens(model: Any, arguments: dict[str, Any]) -> Any:
     """A head with a label for each token: padding that has a label cannot be skipped."""
-    batch = _batch(model.base_model, arguments, arguments.get("labels"))
-    return model._unpatched_class.forward(model, **arguments | {_BATCH: batch, "return_dict": True})
+    encoder, forward = model.base_model, functools.partial(model._unpatched_class.forward, model)
+    return _run_on(_batch(encoder, arguments, arguments.get("labels")), encoder, forward, arguments)
 
 
 def _masked_lm(model: Any, arguments: dict[str, Any]) -> Any:
     """All logits are returned, but the loss and its gradient use only the labelled rows."""
     from transformers.modeling_outputs import MaskedLMOutput
 
-    head = model.cls.predictions if hasattr(model, "cls") else model.lm_head
-    decoder, labels = head.decoder, arguments.get("labels")
-    bypassed = getattr(model, "cls", head), head, decoder
-    if type(decoder) is not nn.Linear or not from_family(type(head)) or any(map(is_intercepted, bypassed)):
+    encoder, head = model.base_model, family_of(model).masked_lm
+    if not is_plain_head(model, head):
         return _label_tokens(model, arguments)  # the user's own head runs as it is
-    batch = _batch(model.base_model, arguments, arguments.pop("labels", None))
-    encoded = model.base_model(**arguments | {_BATCH: batch, "return_dict": True})
-    hidden = encoded.last_hidden_state
-    if hasattr(head, "transform"):
-        hidden = head.transform(hidden)
-    else:
-        hidden = head.layer_norm(functional.gelu(head.dense(hidden)))
-
-    # Products are several times slower on a vocabulary that leaves their rows unaligned.
-    dtype, size = compute_dtype(hidden), decoder.weight.shape[0]
-    weight = functional.pad(decoder.weight.to(dtype), (0, 0, 0, -size % 64))
-    bias = None if decoder.bias is None else functional.pad(decoder.bias.to(dtype), (0, -size % 64))
-    logits, loss = functional.linear(hidden, weight, bias)[..., :size], None
-    if labels is not None:
-        scores, targets = logits.flatten(0, 1), labels.to(logits.device).flatten()
-        if batch.scored is not None:
-            rows = hidden.flatten(0, 1).index_select(0, batch.scored)
-            scores, targets = functional.linear(rows, weight, bias)[:, :size], targets[batch.scored]
-        loss = functional.cross_entropy(scores, targets)
-    return MaskedLMOutput(loss=loss, logits=logits, hidden_states=encoded.hidden_states)
+    labels = arguments.pop("labels", None)
+    batch = _batch(encoder, arguments, labels)
+    encoded = _run_on(batch, encoder, encoder, arguments)
+    logits, loss = logits_and_loss(model, head, encoded.last_hidden_state, labels, batch.scored)
+    outputs: dict[str, Any] = {"loss": loss, "logits": logits, "hidden_states": encoded.hidden_states}
+    return MaskedLMOutput(**outputs)
 
 
 _FORWARDS: dict[str, Forward] = {

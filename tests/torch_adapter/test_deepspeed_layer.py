@@ -170,7 +170,6 @@ def test_an_empty_batch(device, shape):
         ("hidden_states", torch.ones(2, 5, 16).half()),
         ("attention_mask", torch.ones(2, 5)),
         ("attention_mask", torch.ones(2, 1, 1, 4)),
-        ("attention_mask", torch.ones(2, 1, 1, 5, requires_grad=True)),
         ("head_mask", torch.tensor([1.0, 0])),
         ("layer_head_mask", torch.tensor([1.0, 0])),
         ("encoder_hidden_states", torch.ones(2, 5, 16)),
@@ -198,3 +197,15 @@ def test_test_gemm_tunes_once_and_leaves_the_result_alone(backend, device, monke
         results.append([step(layer, x, dy), step(layer, x, dy)][1])
     assert len(tuned) == 1
     assert_tensors_close(*results, 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_mask_that_requires_a_gradient_gets_one_warning_and_no_gradient(device, batch, compiled):
+    layer, (x, dy, mask) = make_layer(device), batch
+    expected = step(layer, x, dy, mask)
+    torch.compiler.reset()
+    call = torch.compile(layer, backend="eager", fullgraph=True) if compiled else layer
+    with pytest.warns(UserWarning, match="attention_mask requires a gradient") as warned:
+        for _ in range(2):
+            assert_tensors_close(step(layer, x, dy, mask.requires_grad_(), call), expected, 0)
+    assert sum("attention_mask" in str(each.message) for each in warned) == 1 and mask.grad is None

@@ -2,82 +2,34 @@
 
 import copy
 import inspect
+import itertools
 import pickle
+import re
 
 import pytest
 import torch
 import transformers
 from support.packages import needs
 from support.torch_tensors import assert_tensors_close
+from support.transformers_models import (
+    IS_VERSION_4,
+    MASKS,
+    VOCABULARY,
+    assert_like_unpatched,
+    make_batch,
+    make_model,
+    results,
+)
 
-from rawkernels.model.torch import _patch, patch
+from rawkernels.model.torch import patch, unpatch
 
-VOCABULARY = 53
-MASKS = {
-    "none": None,
-    "full": [[1] * 7] * 4,
-    "right": [[1] * n + [0] * (7 - n) for n in (7, 3, 1, 6)],
-    "holes": [[1, 0, 1, 1, 0, 1, 0], [1] * 7, [1, 0, 0, 0, 0, 0, 1], [1, 1, 0, 1, 1, 1, 1]],
-    "left": [[0] * (7 - n) + [1] * n for n in (7, 3, 1, 6)],
-}
-
-
-def make_model(device, family="Bert", head="ForMaskedLM", **fields):
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 44, "num_hidden_layers": 3}
-    rest = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "max_position_embeddings": 16}
-    config = getattr(transformers, f"{family}Config")(vocab_size=VOCABULARY, **sizes | rest | fields)
-    model = getattr(transformers, family + head)(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.15 * torch.randn_like(parameter)
-    return model.to(device)
-
-
-def make_batch(device, mask="right", head="ForMaskedLM"):
-    ids = torch.randint(2, VOCABULARY, (4, 7))
-    batch = {"input_ids": ids, "token_type_ids": ids % 2}
-    real = torch.tensor(MASKS[mask] or MASKS["full"])
-    if MASKS[mask]:
-        batch["attention_mask"] = real
-    scored = (real == 1) & (ids % 3 > 0)
-    if head == "ForMultipleChoice":
-        batch = {name: tensor.view(2, 2, 7) for name, tensor in batch.items()}
-    batch |= {
-        "ForMaskedLM": {"labels": ids.where(scored, -100)},
-        "ForPreTraining": {"labels": ids.where(scored, -100), "next_sentence_label": ids[:, 0] % 2},
-        "ForTokenClassification": {"labels": (ids % 2).where(scored, -100)},
-        "ForSequenceClassification": {"labels": ids[:, 0] % 2},
-        "ForMultipleChoice": {"labels": ids[:2, 0] % 2},
-        "ForQuestionAnswering": {"start_positions": ids[:, 0] * 0, "end_positions": ids[:, 0] * 0},
-        "Model": {},
-    }[head]
-    return {name: tensor.to(device) for name, tensor in batch.items()}
-
-
-def results(model, batch, loss_of=lambda output: output.loss, **options):
-    """The outputs on real tokens, and the gradients."""
-    model.zero_grad()
-    output, found = model(**batch, **options), {}
-    loss_of(output).backward()
-    real = batch.get("attention_mask", torch.ones_like(batch["token_type_ids"])) != 0
-    for name, value in output.items():
-        for i, tensor in enumerate(value if isinstance(value, tuple) else [value]):
-            found[f"{name} {i}"] = tensor[real] if tensor.shape[:2] == real.shape else tensor
-    return found | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-
-def assert_like_unpatched(model, batch, tolerance=1e-4, **options):
-    expected = results(model, batch, **options)
-    actual = results(patch(copy.deepcopy(model)), batch, **options)
-    assert_tensors_close(actual, expected, tolerance, floor=1e-2)  # some gradients are 0 but for rounding
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The shape of the input of each call of the operator."""
-    shapes, run_layers = [], _patch.run_layers
-    monkeypatch.setattr(_patch, "run_layers", lambda x, *rest: shapes.append(x.shape) or run_layers(x, *rest))
-    return shapes
+HEADS = [
+    "ForMaskedLM",
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "ForMultipleChoice",
+    "ForQuestionAnswering",
+]
 
 
 @pytest.mark.parametrize(
@@ -93,11 +45,13 @@ def calls(monkeypatch):
         ("Roberta", "ForSequenceClassification"),
         ("XLMRoberta", "ForMaskedLM"),
         ("XLMRoberta", "ForQuestionAnswering"),
+        ("Electra", "ForPreTraining"),
+        *itertools.product(["Camembert", "DistilBert", "Electra"], HEADS),
     ],
 )
 @pytest.mark.parametrize("mask", ["right", "left"])
 def test_every_head(device, family, head, mask, calls):
-    assert_like_unpatched(make_model(device, family, head), make_batch(device, mask, head))
+    assert_like_unpatched(make_model(device, family, head), make_batch(device, mask, head, family))
     packed = mask == "right" and head != "ForQuestionAnswering"
     assert [len(shape) for shape in calls] == [2 if packed else 3]
 
@@ -110,10 +64,54 @@ def test_hidden_states(device, mask):
     )
 
 
+@pytest.mark.parametrize("family", ["Camembert", "DistilBert", "Electra"])
+def test_other_families_return_what_they_did(device, family):
+    model, batch = make_model(device, family, "Model"), make_batch(device, "full", "Model", family)
+    patched = patch(copy.deepcopy(model))
+    assert type(patched(**batch)) is type(model(**batch))
+    assert_like_unpatched(model, batch, loss_of=lambda out: out[0].sin().sum(), output_hidden_states=True)
+
+
+@pytest.mark.parametrize("head", ["Model", "ForSequenceClassification"])
+def test_tuples_have_the_same_members(device, head):
+    model, batch = make_model(device, "Roberta", head), make_batch(device, "full", head)
+    model.base_model.pooler = None
+    options = {"return_dict": False, "output_hidden_states": True}
+    expected = model(**batch, **options)
+    torch.testing.assert_close(patch(model)(**batch, **options), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Electra"])
 @pytest.mark.parametrize("head", ["ForMaskedLM", "ForTokenClassification"])
-def test_labels_on_padding(device, head):
-    batch = make_batch(device, head=head)
-    assert_like_unpatched(make_model(device, head=head), batch | {"labels": batch["token_type_ids"]})
+def test_labels_on_padding(device, family, head):
+    batch = make_batch(device, head=head, family=family)
+    assert_like_unpatched(make_model(device, family, head), batch | {"labels": batch["input_ids"] % 2})
+
+
+def test_electras_summary_of_all_positions(device):
+    model = make_model(device, "Electra", "ForMultipleChoice", summary_type="mean")
+    assert_like_unpatched(model, make_batch(device, head="ForMultipleChoice"))
+
+
+def test_distilberts_own_loss_function(device):
+    model = make_model(device, "DistilBert")
+    model.mlm_loss_fct.label_smoothing = 0.3
+    assert_like_unpatched(model, make_batch(device, family="DistilBert"))
+
+
+@pytest.mark.parametrize(("family", "drops"), [("Bert", True), ("DistilBert", False)])
+def test_only_distilbert_has_no_dropout_on_the_attention_branch(device, family, drops):
+    model = make_model(
+        device, family, "Model", **{"dropout" if family == "DistilBert" else "hidden_dropout_prob": 0.5}
+    )
+    model.embeddings.eval()
+    batch = make_batch(device, head="Model", family=family)
+    patch(model)
+    assert not torch.equal(model(**batch)[0], model(**batch)[0])
+    for name, parameter in model.named_parameters():
+        if re.search(r"ffn\.lin2|\d\.output\.dense", name):  # leaves the feed-forward nothing to drop
+            parameter.data.zero_()
+    assert torch.equal(model(**batch)[0], model(**batch)[0]) != drops
 
 
 def test_a_loss_of_one_s_own_on_the_logits(device):
@@ -124,6 +122,7 @@ def test_a_loss_of_one_s_own_on_the_logits(device):
     )
 
 
+@pytest.mark.skipif(IS_VERSION_4, reason="Unpatched, it takes no 4-D mask")
 def test_embeddings_and_a_4d_mask_as_input(device):
     model = make_model(device, head="Model")
     inputs = {
@@ -132,6 +131,9 @@ def test_embeddings_and_a_4d_mask_as_input(device):
     }
     expected = dict(model(**inputs))
     assert_tensors_close(dict(patch(model)(**inputs)), expected, 1e-4)
+    inputs["attention_mask"].requires_grad_()  # unpatched, it would get one
+    with pytest.raises(ValueError, match="attention_mask: got one that requires a gradient"):
+        model(**inputs)
 
 
 def test_padding_is_zeros_unless_it_is_not_skipped(device):
@@ -156,6 +158,15 @@ def test_frozen_lower_layers_get_no_backward_pass(device, calls):
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("frozen", ["dense.weight", "self.", "key.", "LayerNorm", "layer.1.intermediate"])
+def test_frozen_weights_leave_the_other_gradients_right(device, frozen):
+    model = make_model(device)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(frozen not in name)
+    with torch.autograd.set_detect_anomaly(True):
+        assert_like_unpatched(model, make_batch(device))
+
+
 def test_gradient_checkpointing(device, calls):
     model, batch = patch(make_model(device, hidden_dropout_prob=0.3)), make_batch(device)
     torch.manual_seed(1)
@@ -166,13 +177,18 @@ def test_gradient_checkpointing(device, calls):
     assert len(calls) == 3 + 6
 
 
-def test_dropout_follows_the_modules(device):
-    model, batch = patch(make_model(device)), make_batch(device)
-    model.bert.encoder.layer[1].attention.self.dropout.p = 0.5
-    assert model(**batch).loss != model(**batch).loss
-    assert model.eval()(**batch).loss == model(**batch).loss
-    model.bert.encoder.layer[1].attention.self.dropout.train()  # Transformers asks the attention's own mode
-    assert model(**batch).loss == model(**batch).loss
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_dropout_follows_the_modules(device, implementation):
+    model, batch = make_model(device, attn_implementation=implementation), make_batch(device)
+
+    def is_random(model):
+        attention = model.bert.encoder.layer[1].attention.self
+        attention.dropout.p = 0.5
+        changes = model.train, model.eval, attention.dropout.train, attention.train
+        return [change() and bool(model(**batch).loss != model(**batch).loss) for change in changes]
+
+    assert is_random(patch(copy.deepcopy(model))) == is_random(model)
+    assert implementation == "sdpa" or is_random(patch(model))[:2] == [True, False]
 
 
 def test_saving_copying_and_calling_conventions(device, tmp_path, calls):
@@ -193,6 +209,20 @@ def test_saving_copying_and_calling_conventions(device, tmp_path, calls):
         )
         assert type(output) is tuple and output[0].item() == pytest.approx(loss.item(), rel=1e-5)
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("head", ["ForMaskedLM", "ForTokenClassification"])
+def test_unpatch(device, head, calls):
+    model, batch = make_model(device, head=head), make_batch(device, head=head)
+    kinds, attributes = list(map(type, model.modules())), set(vars(model.bert))
+    expected = model(**batch).logits
+    held = patch(model).forward  # as by Accelerate's wrapper
+    assert unpatch(unpatch(model)) is model
+    assert list(map(type, model.modules())) == kinds and set(vars(model.bert)) == attributes
+    assert torch.equal(model(**batch).logits, expected) and torch.equal(held(**batch).logits, expected)
+    assert not calls and b"rawkernels" not in pickle.dumps(model)
+    patch(model)(**batch)
+    assert len(calls) == 1
 
 
 def test_compiled(device):
@@ -227,15 +257,38 @@ def test_trainer(device, tmp_path):
     assert_tensors_close(models[1].state_dict(), model.state_dict(), 1e-4)
 
 
-def test_sentence_transformer(device, tmp_path, calls):
+@pytest.fixture
+def sentence_model(device, tmp_path):
     library = needs("sentence_transformers")
     make_model("cpu", head="Model").save_pretrained(tmp_path)
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
-    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
-    model, texts = library.SentenceTransformer(str(tmp_path), device=str(device)), ["a b c a b", "c"]
+    (tmp_path / "vocab.txt").write_text(
+        "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"])
+    )
+    transformers.BertTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    return library.SentenceTransformer(str(tmp_path), device=str(device))
+
+
+def test_sentence_transformer(sentence_model, calls):
+    model, texts = sentence_model, ["a b c a b", "c"]
     expected = model.encode(texts, convert_to_tensor=True)
     assert_tensors_close({"y": patch(model).encode(texts, convert_to_tensor=True)}, {"y": expected}, 1e-4)
     assert [len(shape) for shape in calls] == [2]
+
+
+class MixesNeighbours(torch.nn.Module):
+    def forward(self, features):
+        return features | {"token_embeddings": features["token_embeddings"].roll(-1, 1)}
+
+
+@pytest.mark.parametrize("change", ["no pooling", "a module before it"])
+def test_a_sentence_transformer_that_reads_masked_tokens(device, sentence_model, change):
+    model, batch = sentence_model, make_batch(device, head="Model")
+    if change == "no pooling":  # as in ColBERT
+        del model[1]
+    else:
+        model.insert(1, MixesNeighbours())
+    expected = model(dict(batch))["token_embeddings"]
+    assert_tensors_close({"y": patch(model)(dict(batch))["token_embeddings"]}, {"y": expected}, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -248,6 +301,13 @@ def test_a_refused_model_is_left_as_it_was(fields):
     with pytest.raises(ValueError, match=f"cannot honour {next(iter(fields))}"):
         patch(models)
     assert type(models[0].bert) is transformers.BertModel
+
+
+def test_an_old_transformers_is_refused_by_its_version(monkeypatch):
+    model = make_model("cpu")
+    monkeypatch.setattr("transformers.__version__", "4.46.0.dev0")
+    with pytest.raises(ValueError, match=r"got version 4\.46, expected 4\.57 or later"):
+        patch(model)
 
 
 def test_other_models_are_refused():
