@@ -23,6 +23,7 @@ PACKAGES = (
     "torch",
     "triton",
     "transformers",
+    "peft",
     "deepspeed",
     "jax",
     "cupy-cuda12x",

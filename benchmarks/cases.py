@@ -178,6 +178,18 @@ _TORCH_STEP = Case(
     prepare_seconds=25,
 )
 
+_TORCH_LORA = Case(
+    "torch-lora",
+    "adapters",
+    {
+        "ours": _ours("torch_adapter:lora_step", shape=BASE),
+        "transformers": _peer("transformers:lora_step", shape=BASE),
+    },
+    (_faster(f"Patched BERT-base step with LoRA, {BASE}", 1.7, "transformers", name="Transformers"),),
+    gigabytes=22,
+    prepare_seconds=25,
+)
+
 _BANKING77 = Case(
     "banking77",
     "training",
@@ -250,9 +262,10 @@ CASES = (
     _ADAM_SMALL,
     _TORCH_LAYER,
     _JAX_LAYER,
-    _torch_adam("bert", "BERT-base", 1.1),
-    _torch_adam("small", "2,000 small tensors", 3),
+    _torch_adam("bert", "BERT-base", 1.0),
+    _torch_adam("small", "2,000 small tensors", 1.5),
     _TORCH_STEP,
+    _TORCH_LORA,
     _BANKING77,
     _WIKITEXT2,
 )

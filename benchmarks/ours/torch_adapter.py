@@ -57,31 +57,46 @@ def adam(bench: Bench, tensors: str) -> Loop:
 def _gradients_by_part(model: Any) -> Arrays:
     """One array a layer, since some tensors, such as the keys' biases, have gradients of zero."""
     parts: dict[str, list[Any]] = {}
-    for name, gradient in sorted(fetch({n: p.grad for n, p in model.named_parameters()}).items()):
-        parts.setdefault(".".join(name.split(".")[:4]), []).append(gradient.ravel())
+    trained = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    for name, gradient in sorted(fetch(trained).items()):
+        part = name.removeprefix("base_model.model.").split(".")[:4]  # PEFT adds that prefix
+        parts.setdefault(".".join(part), []).append(gradient.ravel())
     return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+
+def _expect_like_unpatched(bench: Bench, model: Any, ids: Any, labels: Any) -> None:
+    model.eval()
+    losses = []
+    for part, targets in zip(ids.split(4), labels.split(4), strict=True):  # all of it is large in fp32
+        losses.append(model(input_ids=part, labels=targets).loss * len(part) / len(ids))
+        losses[-1].backward()
+    expected = fetch({"loss": torch.stack(losses).sum()}) | _gradients_by_part(model)
+    model.zero_grad()
+    adapter.patch(model)
+    with autocast(bench):
+        loss = model(input_ids=ids, labels=labels).loss
+    loss.backward()
+    expect_same_step(bench, "Transformers' fp32", fetch({"loss": loss}) | _gradients_by_part(model), expected)
 
 
 def masked_lm_step(bench: Bench, shape: Shape) -> Loop:
     def check() -> None:
         scaled = shape.scaled(bench.smoke)
         ids, labels = (put(bench, array) for array in inputs.masked_batch(scaled))
-        model, losses = transformers.new_masked_lm(bench, scaled).eval(), []
-        for part, targets in zip(ids.split(4), labels.split(4), strict=True):  # all of it is large in fp32
-            losses.append(model(input_ids=part, labels=targets).loss * len(part) / len(ids))
-            losses[-1].backward()
-        expected = fetch({"loss": torch.stack(losses).sum()}) | _gradients_by_part(model)
-        model.zero_grad()
-        adapter.patch(model)
-        with autocast(bench):
-            loss = model(input_ids=ids, labels=labels).loss
-        loss.backward()
-        expect_same_step(
-            bench, "Transformers' fp32", fetch({"loss": loss}) | _gradients_by_part(model), expected
-        )
+        _expect_like_unpatched(bench, transformers.new_masked_lm(bench, scaled), ids, labels)
 
     bench.check(check)
     return transformers.masked_lm_step(bench, shape, adapter.patch, adapter.FusedAdam)
+
+
+def lora_step(bench: Bench, shape: Shape) -> Loop:
+    def check() -> None:
+        scaled = shape.scaled(bench.smoke)
+        model = transformers.new_lora_classifier(bench, scaled)
+        _expect_like_unpatched(bench, model, *transformers.classified_batch(bench, scaled))
+
+    bench.check(check)
+    return transformers.lora_step(bench, shape, adapter.patch, adapter.FusedAdam)
 
 
 def banking77(bench: Bench) -> Job:

@@ -28,15 +28,17 @@ def new_masked_lm(bench: Bench, shape: Shape) -> Any:
         return library.BertForMaskedLM(library.BertConfig(**shape.bert_config())).train()
 
 
-def masked_lm_step(
-    bench: Bench, shape: Shape, prepare: Prepare | None = None, make_optimizer: MakeOptimizer = fused_adamw
+def _step(
+    bench: Bench,
+    model: Any,
+    ids: Tensor,
+    labels: Tensor,
+    prepare: Prepare | None,
+    make_optimizer: MakeOptimizer,
 ) -> Loop:
-    shape = shape.scaled(bench.smoke)
-    model = new_masked_lm(bench, shape)
     if prepare:
         prepare(model)
-    ids, labels = (put(bench, array) for array in inputs.masked_batch(shape))
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = make_optimizer(parameters, lr=inputs.LEARNING_RATE, weight_decay=inputs.WEIGHT_DECAY)
 
     def step() -> Tensor:
@@ -47,6 +49,42 @@ def masked_lm_step(
 
     first = float(step())
     return loop(bench, step, lambda: bench.expect("last loss / first loss", float(step()) / first, 0.999))
+
+
+def masked_lm_step(
+    bench: Bench, shape: Shape, prepare: Prepare | None = None, make_optimizer: MakeOptimizer = fused_adamw
+) -> Loop:
+    shape = shape.scaled(bench.smoke)
+    ids, labels = (put(bench, array) for array in inputs.masked_batch(shape))
+    return _step(bench, new_masked_lm(bench, shape), ids, labels, prepare, make_optimizer)
+
+
+def new_lora_classifier(bench: Bench, shape: Shape) -> Any:
+    """Adapters of rank 8 on queries and values. B starts at random, so that A has a gradient to check."""
+    import peft
+
+    torch.manual_seed(0)
+    library: Any = transformers
+    adapters = peft.LoraConfig(
+        task_type="SEQ_CLS", r=8, target_modules=["query", "value"], init_lora_weights=False
+    )
+    with torch.device(device_of(bench)):
+        model = library.BertForSequenceClassification(library.BertConfig(**shape.bert_config()))
+        return peft.get_peft_model(model, adapters).train()
+
+
+def classified_batch(bench: Bench, shape: Shape) -> tuple[Tensor, Tensor]:
+    """One class for all, so that a few steps lower the loss."""
+    ids = put(bench, inputs.masked_batch(shape)[0])
+    return ids, torch.zeros_like(ids[:, 0], dtype=torch.int64)
+
+
+def lora_step(
+    bench: Bench, shape: Shape, prepare: Prepare | None = None, make_optimizer: MakeOptimizer = fused_adamw
+) -> Loop:
+    shape = shape.scaled(bench.smoke)
+    model = new_lora_classifier(bench, shape)
+    return _step(bench, model, *classified_batch(bench, shape), prepare, make_optimizer)
 
 
 def _read(path: Path) -> tuple[list[str], list[str]]:
