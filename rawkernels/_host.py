@@ -1,6 +1,7 @@
 """Seeing any library's host arrays as NumPy arrays, bfloat16 included."""
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ DLPACK_HOST, DLPACK_CUDA, DLPACK_ONEAPI = (1, 3), (2, 13), 14
 _UNSIGNED, _BFLOAT = 1, 4  # DLPack's type codes
 _VERSIONED = b"dltensor_versioned"
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, _VERSIONED: 52}
+_FLAGS_OFFSET, _READ_ONLY = 24, 1  # only a versioned capsule has flags
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -22,11 +24,14 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class Relabelled:
-    """Exports bfloat16 as uint16, because NumPy and dpnp refuse DLPack's code for it."""
+    """Exports bfloat16 as uint16, because NumPy and dpnp refuse DLPack's code for it.
+
+    It also notes whether the owner forbids writing, which only NumPy 2.2.5 and later pass on.
+    """
 
     def __init__(self, array: Any) -> None:
         self.array = array
-        self.was_bfloat16 = False
+        self.was_bfloat16 = self.is_writable = False
 
     def __dlpack_device__(self) -> Any:
         return self.array.__dlpack_device__()
@@ -37,6 +42,8 @@ class Relabelled:
         address = _capsule_pointer(capsule, name)
         if name == _VERSIONED and ctypes.c_uint32.from_address(address).value != 1:
             return capsule  # another major version has another layout, which the consumer refuses
+        flags = ctypes.c_uint64.from_address(address + _FLAGS_OFFSET).value if name == _VERSIONED else 0
+        self.is_writable = not flags & _READ_ONLY
         code = ctypes.c_uint8.from_address(address + _TYPE_CODE_OFFSETS[name])
         if code.value == _BFLOAT:
             code.value, self.was_bfloat16 = _UNSIGNED, True
@@ -69,6 +76,9 @@ def borrow_host(array: Any) -> NDArray[Any] | None:
         return None
     source = Relabelled(detached(array))
     result = np.from_dlpack(source)
+    if source.is_writable and not result.flags.writeable:  # an older NumPy, or an owner with no flags to give
+        interface = result.__array_interface__ | {"data": (result.ctypes.data, False)}
+        result = np.asarray(SimpleNamespace(__array_interface__=interface, owner=result))
     return result.view(BFLOAT16) if source.was_bfloat16 else result
 
 

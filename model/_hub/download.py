@@ -18,7 +18,7 @@ def take_hub_options(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explained(name: str, error: Exception, options: dict[str, Any]) -> OSError:
-    from huggingface_hub import errors, is_offline_mode
+    from huggingface_hub import constants, errors
 
     start = f"model: {name!r} is not a folder, and"
     if isinstance(error, errors.GatedRepoError):  # a kind of the next
@@ -35,7 +35,7 @@ def _explained(name: str, error: Exception, options: dict[str, Any]) -> OSError:
     if isinstance(error, errors.HFValidationError):
         return FileNotFoundError(f"model: got {name!r}, which is neither a folder nor a name on the Hub")
     if isinstance(error, errors.LocalEntryNotFoundError):
-        if options.get("local_files_only") or is_offline_mode():
+        if options.get("local_files_only") or constants.HF_HUB_OFFLINE:
             setting = "local_files_only" if options.get("local_files_only") else "HF_HUB_OFFLINE"
             return FileNotFoundError(
                 f"{start} is not wholly in the Hugging Face cache, while {setting} is set"

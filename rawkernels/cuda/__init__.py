@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -64,8 +65,24 @@ def _open(index: int) -> Backend:
     return CudaBackend(open_device(index))
 
 
+def _installed_cuda() -> int | None:
+    """The major version that PyTorch, or else CuPy, was built for. Reading it imports neither."""
+    from importlib import metadata  # slow to import
+
+    if version := getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None):
+        return int(version.partition(".")[0])
+    for name in "torch", "cupy-cuda12x", "cupy-cuda13x":
+        for package in metadata.distributions(name=name):
+            # As in "cupy-cuda12x", "2.11.0+cu128" or "nvidia-cudnn-cu12".
+            about = " ".join([name, package.version, *(package.requires or ())])
+            if found := re.search(r"\bcu(?:da)?(1[23])", about):
+                return int(found[1])
+    return None
+
+
 def _install_advice() -> str:
-    major = 13 if (_driver_version() or 0) >= 13000 else 12
+    """A driver also runs older versions of CUDA, and the libraries of two cannot share an environment."""
+    major = 13 if (_driver_version() or 0) >= 13000 and _installed_cuda() != 12 else 12
     return f'run `pip install ".[cuda{major}]"` in the project folder'
 
 
@@ -83,7 +100,8 @@ def _advice_for(error: Exception) -> str:
 def _require_libraries() -> None:
     if _driver_version() is None:
         raise BackendUnavailableError(
-            'CUDA needs an NVIDIA GPU and its driver, which was not found, and `pip install ".[cuda13]"`'
+            "CUDA needs an NVIDIA GPU and its driver, which was not found,"
+            f' and `pip install ".[cuda{_installed_cuda() or 13}]"`'
         )
     for name in _MODULES:
         try:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,36 @@ def test_it_installs_what_suits_the_machine(rk, machine, extras):
     assert (result.returncode, result.stdout) == (0, "<train><my data.csv>")
     assert f"-e {rk.root}{extras} \n" in result.stderr
     assert ("GB" in result.stderr) == (extras == "[sycl]")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "extras"),
+    [
+        ("torch/version.py", "cuda: Optional[str] = '12.8'", "[cuda12]"),
+        ("torch/version.py", "cuda: Optional[str] = '13.0'", "[cuda13]"),
+        ("torch/version.py", "cuda: Optional[str] = None", "[cuda13]"),
+        ("cupy_cuda12x-14.0.1.dist-info/METADATA", "", "[cuda12]"),
+    ],
+)
+def test_a_new_driver_keeps_the_cuda_that_is_installed(rk, file, text, extras):
+    script(rk.root / ".venv/lib/python3.12/site-packages" / file, text)
+    assert f"-e {rk.root}{extras} \n" in rk("info", DRIVERS="580.1\n").stderr
+
+
+def test_it_sets_itself_up_on_a_python_without_ensurepip(rk, tmp_path):
+    """This Python's pip leaves the stand-in environment in the real one's place."""
+    shutil.move(rk.root / ".venv/bin", tmp_path / "bin")
+    script(
+        tmp_path / "python",
+        f"""case "$*" in
+        "-m pip install "*"--target {rk.root}/.venv/lib/"*" pip")
+            rm -r "{rk.root}/.venv/bin"; mv "{tmp_path}/bin" "{rk.root}/.venv" ;;
+        "-m venv --without-pip "* | -c*) exec "{sys.executable}" "$@" ;;
+        *) exit 1 ;;
+        esac""",
+    )
+    result = rk("info", PYTHON=str(tmp_path / "python"))
+    assert (result.returncode, result.stdout) == (0, "<info>")
 
 
 def test_it_installs_again_only_when_something_has_changed(rk):
