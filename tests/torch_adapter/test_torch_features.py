@@ -32,9 +32,10 @@ def test_gradcheck_in_float64():
     assert torch.autograd.gradcheck(layer, x.requires_grad_())
 
 
-def test_compiled_whole_with_any_shape(device, monkeypatch):
-    if torch.__version__ < "2.11":  # later, `fullgraph` implies it
-        monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
+@torch._dynamo.config.patch(
+    capture_dynamic_output_shape_ops=torch.__version__ < "2.11"
+)  # later, `fullgraph` does
+def test_compiled_whole_with_any_shape(device):
     torch.compiler.reset()
     layer, graphs = make_layer(device, 0.1), []
 
