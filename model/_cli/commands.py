@@ -3,10 +3,14 @@
 import argparse
 import dataclasses
 import io
+import itertools
 import logging
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +18,9 @@ import rawkernels
 from rawkernels._files import writing
 
 from .._core.messages import InputError, counted, explaining_memory, explaining_writes, log, report
-from .._data.files import encoding_named
+from .._data.columns import Reading
+from .._data.files import Origin, bounded_lines, encoding_named
+from .._data.tables import doubt_lines
 from .._inference.inference import Texts, embed, output_file, predict
 from .._inference.predictions import write_predictions
 from .._tasks.settings import Settings, flag
@@ -77,9 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     embedding = add("embed", _embed, "Write a vector for each text of a file.")
     for command in (predicting, embedding):
         command.add_argument("model", metavar="MODEL", help="a folder or hub name")
-        command.add_argument(
-            "texts", metavar="FILE", help="CSV, TSV, JSONL or lines of text; - for lines on stdin"
-        )
+        command.add_argument("texts", metavar="FILE", help="a table or lines of text; - for standard input")
         if command is predicting:
             command.add_argument(
                 "--out", type=Path, help="a .csv, .tsv or .jsonl file (default: CSV on stdout)"
@@ -113,19 +117,35 @@ def _add_setting(parser: Any, name: str) -> None:
         )
 
 
-def _source(texts: str, options: dict[str, Any]) -> Texts:
-    """The file, or for "-" the lines of standard input."""
+@contextmanager
+def _source(texts: str, options: dict[str, Any]) -> Iterator[Texts]:
+    """The file, or for "-" standard input: its lines as they come, or a table if a flag names a column."""
     if texts != "-":
-        return texts
-    encoding = options.pop("encoding", None)
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict")
-    return _input_lines()
+        yield texts
+    elif options.keys() & {"text_column", "pair_column", "header", "keep"}:
+        with tempfile.TemporaryDirectory() as folder:  # a table is read more than once
+            with open(path := Path(folder, "stdin"), "wb") as file:
+                shutil.copyfileobj(sys.stdin.buffer, file)
+            yield path
+    else:
+        encoding = options.pop("encoding", None)
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict")
+        yield _input_lines()
 
 
 def _input_lines() -> Iterator[str]:
+    origin = Origin("standard input")
+    lines = bounded_lines(sys.stdin, origin)
     try:
-        yield from (line.strip() for line in sys.stdin)
+        first = []
+        for line in itertools.islice(
+            lines, 5
+        ):  # each goes on at once, since its writer may wait for an answer
+            first.append(line)
+            yield line.strip()
+        doubt_lines(origin, first, Reading())
+        yield from map(str.strip, lines)
     except UnicodeError as error:
         raise InputError(f"standard input cannot be read ({error}); see --encoding") from None
 
@@ -138,23 +158,23 @@ def _predict(
     quiet: bool = False,
     **options: Any,
 ) -> None:
-    source = _source(texts, options)
-    if out is not None:
-        out = output_file(out, (".csv", ".tsv", ".jsonl"), overwrite, source)
-    predictions = predict(model, source, **options)
-    if out is None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
-        with explaining_writes("standard output", "--out"):
-            count = write_predictions(predictions, sys.stdout, ".csv")
-            sys.stdout.flush()
-    else:
-        with explaining_writes(out, "--out"), writing(out, "w") as file:
-            count = write_predictions(predictions, file, out.suffix.lower())
+    with _source(texts, options) as source:
+        if out is not None:
+            out = output_file(out, (".csv", ".tsv", ".jsonl"), overwrite, source)
+        predictions = predict(model, source, **options)
+        if out is None:
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8")
+            with explaining_writes("standard output", "--out"):
+                count = write_predictions(predictions, sys.stdout, ".csv")
+                sys.stdout.flush()
+        else:
+            with explaining_writes(out, "--out"), writing(out, "w") as file:
+                count = write_predictions(predictions, file, out.suffix.lower())
     log.info(f"Labelled {counted(count, 'text')}" + (f" in {out}" if out else ""))
 
 
 def _embed(model: str, texts: str, out: Path, quiet: bool = False, **options: Any) -> None:
-    source = _source(texts, options)
-    rows, width = embed(model, source, out=out, **options).shape
+    with _source(texts, options) as source:
+        rows, width = embed(model, source, out=out, **options).shape
     log.info(f"Wrote {counted(rows, 'vector')} of {width} values to {out}")

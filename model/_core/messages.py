@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from rawkernels._select import BackendUnavailableError
 #: Warnings say what was assumed about the input; information says how a run is going.
 log = logging.getLogger("rawkernels")
 
+# What a terminal obeys: control characters, and those that turn the direction of writing.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
@@ -29,13 +32,26 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def escaped(text: str) -> str:
+    """Users' text as it may be shown on a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = escaped(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_escape_record)
+
+
 def report(error: BaseException, speaker: str = "rawkernels") -> None:
     """One line for what the user can mend, and a traceback for what may be our own fault."""
     expected = ValueError, TypeError, OSError, MemoryError, TrainingError, BackendUnavailableError
     if os.environ.get("RAWKERNELS_TRACEBACK") or not isinstance(error, expected):
-        traceback.print_exception(error)
+        print(escaped("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     else:
-        print(f"{speaker}: error: {error}", file=sys.stderr)
+        print(escaped(f"{speaker}: error: {error}"), file=sys.stderr)
     sys.stderr.flush()
 
 

@@ -1,11 +1,12 @@
-"""Which columns of a table hold the texts and the label."""
+"""Which columns of a table a task reads: their roles, their usual names, and the flags that name others."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-#: The first name of each list wins over the others. Two of the others together are ambiguous.
+MAX_COLUMNS = 2**16
+
 TEXT_NAMES = (
     *("text", "texts", "sentence", "content", "body", "message", "review", "comment", "utterance"),
     *("question", "query", "document", "description", "tweet", "input", "review_text", "comment_text"),
@@ -28,14 +29,56 @@ PAIR_NAMES = (
 
 
 class Example(NamedTuple):
+    """A text or a pair of texts, with what its task reads beside it."""
+
     line: int  # where it starts in its file
     text: str
     pair: str | None = None
     label: str | None = None
+    labels: tuple[str, ...] = ()
+    score: float | None = None
+    negatives: tuple[str, ...] = ()
+    kept: Mapping[str, str] | None = None  # the columns of `Reading.keep`
+
+
+class Record(NamedTuple):
+    """A row as any format gives it."""
+
+    line: int
+    names: Sequence[str]
+    values: Sequence[Any]
 
 
 class ColumnError(Exception):
-    """These names are not a usable header."""
+    """These names are not a usable header, or this value does not suit its column. The caller knows where."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user said about a table. A column left as None is found by its usual names."""
+
+    text: str | None = None
+    pair: str | None = None
+    label: str | None = None
+    header: str | None = None  # comma-separated names, for a file that has none
+    encoding: str | None = None
+    label_separator: str | None = None
+    keep: tuple[str, ...] = ()  # columns to carry along
+    #: The text columns that a model was trained on. They win over the usual names, where a table has them.
+    trained: tuple[str, ...] = ()
+    #: Read and split as the first release did, so that a run which it stopped resumes on the same rows.
+    first_rules: bool = False
+
+    def __post_init__(self) -> None:
+        flags = "text-column", "pair-column", "label-column", "header", "encoding", "label-separator"
+        values = self.text, self.pair, self.label, self.header, self.encoding, self.label_separator
+        for flag, value in zip(flags, values, strict=True):
+            if not isinstance(value, str | None):
+                raise TypeError(f"--{flag}: got {value!r:.80}, expected a string")
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.text or self.pair or self.label or self.header or self.keep)
 
 
 def plain(name: str) -> str:
@@ -43,69 +86,105 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold()) or name.strip()
 
 
+def listed(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",")]
+
+
+class Role(NamedTuple):
+    """What a column is for. Of its usual names, the `best` win; two of one rank are ambiguous."""
+
+    name: str
+    flag: str
+    best: Sequence[str] = ()
+    others: Sequence[str] = ()
+
+    def is_among(self, names: Sequence[str]) -> bool:
+        return not set(map(plain, names)).isdisjoint(map(plain, (*self.best, *self.others)))
+
+    def find(self, names: Sequence[str], given: str | None = None) -> int:
+        for wanted in ([given],) if given else (self.best, self.others):
+            keys = set(map(plain, wanted))
+            matches = [i for i, name in enumerate(names) if plain(name) in keys]
+            if len(matches) > 1 and given:
+                matches = [i for i in matches if names[i] == given] or matches
+            if len(matches) == 1:
+                return matches[0]
+            if matches:
+                choices = " or ".join(repr(names[i]) for i in matches[:20])
+                raise ColumnError(
+                    f"the {self.name} could be {choices}; rename one or choose with {self.flag}"
+                )
+        shown = ", ".join(repr(name[:40]) for name in names[:20])
+        if given:
+            raise ColumnError(f"no column is called {given!r}; found {shown}")
+        raise ColumnError(f"no {self.name} column among {shown}; name it with {self.flag}")
+
+
+TEXT = Role("text", "--text-column", TEXT_NAMES[:1], TEXT_NAMES[1:])
+PAIR = Role("pair", "--pair-column")
+LABEL = Role("label", "--label-column", LABEL_NAMES[:1], LABEL_NAMES[1:])
+
+
+class Schema(NamedTuple):
+    """The columns that a task reads."""
+
+    #: From a table's names to the position of each role, the text's first.
+    choose: Callable[[Sequence[str], Reading], dict[str, int]]
+    usual: Sequence[str] = ()  # the names that mark a header, beside those of texts and labels
+    labelled: bool = True
+    #: Says which further columns are read, where a row may have any number of them.
+    open_ended: Callable[[str], bool] | None = None
+
+
 def pairs_among(names: Sequence[str]) -> list[tuple[str, str]]:
     present = set(map(plain, names))
     return [both for both in PAIR_NAMES if present.issuperset(map(plain, both))]
 
 
-@dataclass(frozen=True)
-class Columns:
-    """What the user said about a table. A name left as None is found among the common ones."""
+def text_columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
+    """The text, and the second text if the table holds pairs."""
+    text, pair = reading.text, reading.pair
+    if text is None and pair is None:
+        present, pairs = set(map(plain, names)), pairs_among(names)
+        if reading.trained and present.issuperset(map(plain, reading.trained)):
+            text, pair = (*reading.trained, None)[:2]
+        elif len(pairs) > 1:
+            choices = " or ".join(" with ".join(both) for both in pairs)
+            raise ColumnError(f"the texts could be {choices}; pass --text-column and --pair-column")
+        elif pairs:
+            text, pair = pairs[0]
+    return {"text": TEXT.find(names, text)} | ({"pair": PAIR.find(names, pair)} if pair else {})
 
-    text: str | None = None
-    pair: str | None = None
-    label: str | None = None
-    header: str | None = None  # comma-separated names, for a file that has none
-    #: The text columns that a model was trained on. They win over the common names, where a file has them.
-    trained: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
-    def __post_init__(self) -> None:
-        flags = "--text-column", "--pair-column", "--label-column", "--header"
-        for flag, value in zip(flags, (self.text, self.pair, self.label, self.header), strict=True):
-            if not isinstance(value, str | None):
-                raise TypeError(f"{flag}: got {value!r:.80}, expected a string")
+def texts_and(label: Role) -> Schema:
+    def choose(names: Sequence[str], reading: Reading) -> dict[str, int]:
+        return text_columns(names, reading) | {"label": label.find(names, reading.label)}
+
+    return Schema(choose, (*label.best, *label.others))
+
+
+TEXTS = Schema(text_columns, labelled=False)
+
+
+class Wanted:
+    """A schema, with what the user said."""
+
+    def __init__(self, schema: Schema, reading: Reading) -> None:
+        self.schema, self.reading = schema, reading
+        given = reading.text, reading.pair, reading.label, *listed(reading.label or ""), *reading.trained
+        self.given = {plain(name) for name in given if name}
+        self.known = self.given | set(
+            map(plain, (*TEXT_NAMES, *LABEL_NAMES, *sum(PAIR_NAMES, ()), *schema.usual))
+        )
 
     def recognised(self, names: Sequence[str]) -> int:
         """How many of `names` look like a header's."""
-        given = self.text, self.pair, self.label, *self.trained
-        known = (*given, *TEXT_NAMES, *LABEL_NAMES, *sum(PAIR_NAMES, ()))
-        return len({plain(name) for name in names} & {plain(name) for name in known if name})
+        return len({plain(name) for name in names[:MAX_COLUMNS] if len(name) < 1000} & self.known)
 
-    def locate(self, names: Sequence[str], labelled: bool) -> tuple[int, int | None, int | None]:
-        """The positions of the text, the second text of a pair, and the label."""
-        text, pair = self.text, self.pair
-        if text is None and pair is None:
-            present, pairs = set(map(plain, names)), pairs_among(names)
-            if self.trained and present.issuperset(map(plain, self.trained)):
-                text, pair = (*self.trained, None)[:2]
-            elif len(pairs) > 1:
-                choices = " or ".join(" with ".join(both) for both in pairs)
-                raise ColumnError(f"the texts could be {choices}; pass --text-column and --pair-column")
-            elif pairs:
-                text, pair = pairs[0]
-        found = (
-            _position(names, "text", text, TEXT_NAMES),
-            _position(names, "pair", pair, ()) if pair else None,
-            _position(names, "label", self.label, LABEL_NAMES) if labelled else None,
-        )
-        for position in found:
-            if position is not None and found.count(position) > 1:
+    def locate(self, names: Sequence[str]) -> dict[str, int]:
+        found = self.schema.choose(names, self.reading)
+        positions = list(found.values())
+        for position in positions:
+            if positions.count(position) > 1:
                 raise ColumnError(f"the column {names[position]!r} was chosen for two purposes")
         return found
-
-
-def _position(names: Sequence[str], role: str, given: str | None, common: Sequence[str]) -> int:
-    for wanted in ([given],) if given else (common[:1], common[1:]):
-        keys = {plain(name) for name in wanted}
-        matches = [i for i, name in enumerate(names) if plain(name) in keys]
-        if len(matches) > 1 and given:
-            matches = [i for i in matches if names[i] == given] or matches
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            choices = " or ".join(repr(names[i]) for i in matches)
-            raise ColumnError(f"the {role} could be {choices}; rename one or choose with --{role}-column")
-    shown = ", ".join(repr(name[:40]) for name in names[:20])
-    if given:
-        raise ColumnError(f"no column is called {given!r}; found {shown}")
-    raise ColumnError(f"no {role} column among {shown}; name it with --{role}-column")

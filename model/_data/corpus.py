@@ -1,5 +1,6 @@
 """Unlabelled text from files and folders, in pieces of bounded size."""
 
+from collections import deque
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import NamedTuple
 
 from .._core.messages import InputError, counted, log
 from .._hub.run_record import RECORD
-from .columns import Columns
+from .columns import Reading
 from .files import PathLike, TextFile, digest_files, text_suffix
-from .tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, is_table, read_examples
+from .sources import is_frame
+from .tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, Source, Table, doubt_lines, is_table, read_texts
 
 _SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", *JSON_SUFFIXES, *DELIMITED_SUFFIXES)
 _PIECE = 1 << 14  # characters
@@ -23,42 +25,49 @@ class Piece(NamedTuple):
 class Corpus:
     """Documents: a table's rows, or a text file's blocks between blank lines (its lines, if it has none)."""
 
-    def __init__(
-        self,
-        path: PathLike,
-        columns: Columns,
-        encoding: str | None = None,
-        without: Collection[PathLike] = (),
-    ) -> None:
+    def __init__(self, source: Source, reading: Reading, without: Collection[PathLike] = ()) -> None:
         """`without` names files and folders that are no part of the corpus, even if they lie in it."""
-        self.path = Path(path)
-        if not self.path.exists():
-            raise InputError(f"{self.path} does not exist")
-        self._paths = _files_under(self.path, without) if self.path.is_dir() else [self.path]
-        self._columns, self._encoding = columns, encoding
+        self._frame, self._reading = source if is_frame(source) else None, reading
+        self._paths: list[Path] = []
+        self.name = "the data" if self._frame is not None else str(source)
+        if self._frame is None:
+            if not (path := Path(source)).exists():
+                raise InputError(f"{path} does not exist")
+            self._paths = _files_under(path, without) if path.is_dir() else [path]
 
     @cached_property
     def digest(self) -> str:
-        """Changes with the files' contents, but not when they are moved together."""
-        return digest_files(self._paths)
+        """Changes with the contents, but not when the files are moved together."""
+        if self._frame is None:
+            return digest_files(self._paths)
+        table = Table(self._frame, self._reading)
+        deque(read_texts(table), maxlen=0)
+        return table.digest
+
+    @property
+    def place(self) -> str:
+        """The same for a corpus that has been edited."""
+        return str(Path(self.name).resolve()) if self._frame is None else self.digest
 
     @property
     def reading(self) -> str:
         """Everything beside the contents that decides which documents come out."""
-        return repr((self._columns, self._encoding, [text_suffix(path) for path in self._paths]))
+        return repr((self._reading, [text_suffix(path) for path in self._paths]))
 
     @cached_property
-    def _files(self) -> list[TextFile]:
-        return [TextFile(path, self._encoding) for path in self._paths]
+    def _tables(self) -> list[Table]:
+        return [Table(source, self._reading) for source in self._paths or [self._frame]]
 
     def pieces(self) -> Iterator[Piece]:
-        for file in self._files:
-            if is_table(file, self._columns):
-                for example in read_examples(file, self._columns, labelled=False):
-                    yield from _split(example.text)
-                    yield from _split(example.pair or "")
-            else:
+        for table in self._tables:
+            if isinstance(file := table.origin, TextFile) and not is_table(file, self._reading):
+                if file.suffix != ".md":  # whose tables are part of its prose
+                    doubt_lines(file, file.start().split("\n"), self._reading, "name the file .csv or .tsv")
                 yield from _text_pieces(file)
+                continue
+            for example in read_texts(table):
+                yield from _split(example.text)
+                yield from _split(example.pair or "")
 
 
 def _walk(folder: Path, without: set[Path]) -> Iterator[Path]:

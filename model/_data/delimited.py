@@ -1,180 +1,198 @@
-"""Examples from CSV and TSV files."""
+"""Records from CSV and TSV files: which separator they have, and what their quotes mean."""
 
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from .._core.messages import InputError, counted, log
-from .columns import ColumnError, Columns, Example, plain
-from .files import TextFile
+from .._core.messages import InputError
+from .columns import Record, Wanted, listed
+from .files import MAX_CHARACTERS, TOO_LONG, TextFile
+from .grid import HEAD_ROWS, Header, Line, check_width, find_header, grid_records, trimmed
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are then part of the text
-_HEADER_SEARCH_ROWS = 30
-_OPEN_QUOTE = re.compile(f'(^|[{_SEPARATORS}]) *"([^"]|"")*$')
+_NAME_LINES = 5  # that a name in a header may span
 
 
-class _Header(NamedTuple):
-    line: int  # 0 if the user gave the names
-    separator: str
-    names: list[str]
-    above: Sequence[tuple[int, str]] = ()  # the lines before it that are not blank, with their numbers
+def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    filled = (
+        (n, line[: 1 << 20]) for n, line in enumerate(file.lines(), 1) if line.strip(f" \n{_SEPARATORS}")
+    )
+    lines = list(itertools.islice(filled, HEAD_ROWS))
+    separators = "\t,;|" if file.suffix == ".tsv" else _SEPARATORS
+    if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0][1], re.IGNORECASE)):  # Excel's
+        separators, lines = hint[1], lines[1:]
+    elif lines and _is_r_header(lines[0][1]):
+        separators = " "
+    elif lines and wanted.reading.header:
+        separators = _best_separator(file, lines, separators, wanted)
+    head = list(_head(lines, separators, joins=not wanted.reading.header))
+    header = find_header(file, head, wanted)
+    numbered = not wanted.reading.header and _has_row_names(lines, head, header)
+    if numbered:
+        header = header._replace(names=["", *header.names])
+    rows = _Rows(file, header, from_r=numbered or header.separator == " ")
+    quoted = rows.separator != "\t" or _quotes_are_syntax(rows, wanted.reading.first_rules)
+    spaced = any(f"{header.separator} " in line for number, line in lines if number == header.line)
+    warned = False
+    for record in grid_records(file, head, header, rows.read(quoted), wanted):
+        if not warned and (warned := _holds_rows(record.values, rows.separator, spaced)):
+            file.warn(
+                record.line,
+                "a quoted cell starts here whose lines look like rows; they are read as one text. "
+                'If its quote is part of a text, put the text in quotes and write that one as ""',
+            )
+        yield record
 
 
-def reads_as_header(line: str, columns: Columns) -> bool:
-    for separator in _SEPARATORS:
-        names = _cells(line, separator)
-        if len(names) > 1 and columns.recognised(names) and (separator == "\t" or " " not in line):
-            return True
-    return False
+def header_in(line: str, wanted: Wanted, separators: str = _SEPARATORS) -> tuple[str, list[str]] | None:
+    """The separator and the names, if a line could be the header of several columns."""
+    for separator in " " if _is_r_header(line) and not wanted.reading.first_rules else separators:
+        names = trimmed(split(line, separator))
+        if len(names) > 1 and wanted.recognised(names):
+            return separator, names
+    return None
 
 
-def delimited_examples(file: TextFile, columns: Columns, labelled: bool) -> Iterator[Example]:
-    csv.field_size_limit(2**31 - 1)
-    header = _find_header(file, columns, labelled)
-    try:
-        positions = columns.locate(header.names, labelled)
-    except ColumnError as error:
-        advice = "" if columns.recognised(header.names) else ". If there is no header, pass --header"
-        raise file.error(max(header.line, 1), f"{error}{advice}") from None
-    _pass_over_titles(file, header, [position for position in positions if position is not None])
-    quoted = header.separator != "\t" or _quotes_are_syntax(file, header)
-    width, keys = len(header.names), [plain(name) for name in header.names]
-    blank = gap = 0
-    for line, cells in _rows(file, header, quoted):
-        if not cells:
-            gap += 1
-            continue
-        blank, gap = blank + gap, 0
-        if any(cells[width:]):
-            cause = f"{len(cells)} cells under a header of {width}"
-            raise file.error(line, f"{cause}; put quotes around a text that holds {header.separator!r}")
-        like_header = width > 1 and len(cells[0]) < 100 and plain(cells[0]) == keys[0]
-        if like_header and list(map(plain, cells[:width])) == keys:
-            log.warning(f"{file.path}, line {line}: passed over a repeat of the header")
-            continue
-        for position in positions:
-            if position is not None and position >= len(cells):
-                raise file.error(line, f"the row ends before its {header.names[position]!r} cell")
-        text, pair, label = (None if position is None else cells[position] for position in positions)
-        yield Example(line, text or "", pair, label)
-    if blank and not labelled:  # results no longer line up with the file's rows
-        log.warning(f"{file.path}: passed over {counted(blank, 'blank row')}")
+def split(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _rows(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    """The rows under the header, each with the line on which it starts. A blank one has no cells."""
-    with file.open() as lines:
+class _Rows:
+    """The rows under a header, each with the line on which it starts. A blank one has no cells."""
+
+    def __init__(self, file: TextFile, header: Header, from_r: bool) -> None:
+        self.file, self.width, self._after, self._from_r = file, len(header.names), header.line, from_r
+        self.separator = header.separator if self.width > 1 else _NO_SEPARATOR
+
+    def read(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+        # Files that were joined end to end have byte-order marks inside.
+        lines = (
+            line.removeprefix("\ufeff") for line in itertools.islice(self.file.lines(), self._after, None)
+        )
         reader = csv.reader(
-            # Files that were joined end to end have byte-order marks inside.
-            (line.removeprefix("\ufeff") for line in itertools.islice(lines, header.line, None)),
-            delimiter=header.separator,
+            (line.replace('\\"', '""') for line in lines) if self._from_r else lines,
+            delimiter=self.separator,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
             skipinitialspace=True,
             strict=True,
         )
-        line = header.line + 1
+        line = self._after + 1
         try:
             for row in reader:
+                check_width(self.file, line, row)
                 cells = [cell.strip(" \t\n\xa0\x1a") for cell in row]
-                empty_text = row == [""] and len(header.names) == 1  # written as ""
+                empty_text = row == [""] and self.width == 1  # written as ""
                 yield line, cells if any(cells) or empty_text else []
-                line = header.line + reader.line_num + 1
-        except csv.Error:
+                line = self._after + reader.line_num + 1
+        except csv.Error as error:
             cause = 'a quoted cell does not end properly; write a quote inside a cell as ""'
-            raise file.error(line, cause) from None
+            raise self.file.error(line, TOO_LONG if "limit" in str(error) else cause) from None
+
+    def is_whole(self, cells: list[str]) -> bool:
+        return not cells or (len(cells) >= self.width and not any(cells[self.width :]))
 
 
-def _quotes_are_syntax(file: TextFile, header: _Header) -> bool:
+def _head(lines: Sequence[tuple[int, str]], separators: str, joins: bool) -> Iterator[Line]:
+    """A name in a header may hold a line break too. A joined row takes the number of its last line."""
+    start = 0
+    while start < len(lines):
+        texts, span = [line for _, line in lines[start : start + _NAME_LINES]], 1
+        for separator in separators if joins and '"' in texts[0] else "":
+            reader = csv.reader([*texts, ""], delimiter=separator, skipinitialspace=True)
+            next(reader)
+            if reader.line_num <= len(texts):  # or else its quote never closes
+                span = max(span, reader.line_num)
+        text = " ".join(line.rstrip("\n") for line in texts[:span])
+        start += span
+        yield Line(lines[start - 1][0], {separator: split(text, separator) for separator in separators})
+
+
+def _marks(text: str, separator: str) -> int:
+    """How often `separator` stands as it would between cells, and not as in a sentence or a number."""
+    in_prose = 0 if separator == "\t" else text.count(f"{separator} ") + text.endswith(separator)
+    in_numbers = len(re.findall(r"(?<![^\s;|])[-$€£]?\d+,\d+(?![^\s;|.])", text)) if separator == "," else 0
+    return text.count(separator) - in_prose - in_numbers
+
+
+def _best_separator(file: TextFile, lines: Sequence[tuple[int, str]], separators: str, wanted: Wanted) -> str:
+    """For a file with no header: the one that gives most lines as many cells as --header has names."""
+    width = len(listed(wanted.reading.header or ""))
+
+    def rank(separator: str) -> tuple[int, int]:
+        fitting = [line for _, line in lines if len(trimmed(split(line, separator))) == width]
+        marks = sum(_marks(line, separator) >= width - 1 for line in fitting)
+        return len(fitting), 0 if wanted.reading.first_rules else marks
+
+    if file.suffix != ".csv" and not wanted.reading.first_rules:
+        separators = "\t,;|"
+    best, second = sorted(separators, key=rank, reverse=True)[:2]
+    if width > 1 and best != "\t" and rank(best) == rank(second) > (0, 0):
+        advice = f"if that is wrong, put sep={second} on a line above it"
+        file.warn(lines[0][0], f"split at {best!r}, though {second!r} fits --header as well; {advice}")
+    return best
+
+
+def _is_r_header(line: str) -> bool:
+    """R's write.table quotes every name, and puts spaces between them."""
+    return re.fullmatch(r'"[^",;|\t]+"( "[^",;|\t]+")+\n?', line[:4096]) is not None
+
+
+def _has_row_names(lines: Sequence[tuple[int, str]], head: Sequence[Line], header: Header) -> bool:
+    """R starts each row with a name of its own, and gives that column no name in the header."""
+    starts = [text[0] for number, text in lines if number >= header.line][:2]
+    rows = [line.splits[header.separator] for line in head if line.number > header.line]
+    rows = [cells for cells in rows if len(cells) >= len(header.names)]  # not the later lines of a text
+    wider = [cells[0] for cells in rows if len(cells) > len(header.names) and cells[-1]]
+    if not wider or len(set(wider)) < len(wider):
+        return False
+    if starts == ['"', '"']:
+        return len(rows[0]) > len(header.names) and 2 * len(wider) > len(rows)
+    return len(header.names) > 1 and wider == [str(number) for number in range(1, len(rows) + 1)]
+
+
+def _quotes_are_syntax(rows: _Rows, first_rules: bool) -> bool:
     """Spreadsheets quote cells in TSV files; most other programs leave quotes as part of the text."""
-    width = len(header.names)
-    if any(0 < len(cells) < width or any(cells[width:]) for _, cells in _rows(file, header, quoted=False)):
+    if not all(rows.is_whole(cells) for _, cells in rows.read(quoted=False)):
         return True
+    joined = None  # the first cell that takes in other cells
     try:
-        # Every line is a whole row, so a quote that joins lines or cells is a stray one.
-        rows = _rows(file, header, quoted=True)
-        return not any("\n" in cell or "\t" in cell for _, cells in rows for cell in cells)
+        for line, cells in rows.read(quoted=True):
+            if not rows.is_whole(cells):
+                return False
+            for column, cell in enumerate(cells):
+                if "\n" in cell or "\t" in cell:
+                    joined = joined or (line, column)
     except InputError:
         return False
+    if joined is None or first_rules:
+        return joined is None
 
+    # Both readings give whole rows. The quotes are stray if what they would take in is like its column.
+    def kinds(cells: list[str]) -> list[tuple[int, str]]:
+        return [(i, "0" if re.search(r"^\S*\d\S*$", cell[:40]) else cell) for i, cell in enumerate(cells)]
 
-def _find_header(file: TextFile, columns: Columns, labelled: bool) -> _Header:
-    """The first line that reads as a header, under the separator that suits it best."""
-    with file.open() as text:
-        filled = ((number, line) for number, line in enumerate(text, 1) if line.strip(f" \n{_SEPARATORS}"))
-        lines = list(itertools.islice(filled, _HEADER_SEARCH_ROWS))
-    separators = "\t,;|" if file.suffix == ".tsv" else _SEPARATORS
-    if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0][1], re.IGNORECASE)):  # Excel's
-        separators, lines = hint[1], lines[1:]
-    if not lines:
-        raise InputError(f"{file.path} is empty")
-    if columns.header:
-        names = [name.strip() for name in columns.header.split(",")]
-        separator = max(separators, key=lambda s: sum(len(_cells(x, s)) == len(names) for _, x in lines))
-        return _Header(lines[0][0] - 1, separator if len(names) > 1 else _NO_SEPARATOR, names)
-
-    lines = _with_line_breaks_joined(lines)
-
-    def rank(header: _Header) -> tuple[int, int]:
-        return columns.recognised(header.names), len(header.names)
-
-    readings = [max((_Header(n, s, _cells(line, s)) for s in separators), key=rank) for n, line in lines]
-    header = next((reading for reading in readings if rank(reading)[0]), readings[0])
-    wanted = plain(columns.text or "text")
-    if sum(map(bool, header.names)) == 1 and (labelled or wanted not in map(plain, header.names)):
-        # Perhaps only a title, such as "Review".
-        wider = (r for r in readings if len(r.names) > 1)
-        header = next((r for r in wider if rank(r)[0] > 1 or wanted in map(plain, r.names)), header)
-    above = readings[: readings.index(header)]
-    if rank(header)[0] == 1 and any(len(other.names) == len(header.names) > 1 for other in above):
-        return readings[0]  # a row of data that happens to hold such a word
-    separator = header.separator if len(header.names) > 1 else _NO_SEPARATOR
-    return header._replace(separator=separator, above=lines[: len(above)])
-
-
-def _pass_over_titles(file: TextFile, header: _Header, positions: list[int]) -> None:
-    """Sorting a file, or joining two, puts rows above its header. They must not be taken for titles."""
-
-    def could_be_row(line: str) -> bool:
-        filled, width = list(map(bool, _split(line, header.separator))), len(header.names)
-        return len(filled) >= width and sum(filled) >= min(width, 2) and all(filled[i] for i in positions)
-
-    numbers = [*(number for number, _ in header.above), header.line]
-    # A first line with a blank one under it is a title, even if it has a comma.
-    set_apart = len(numbers) > 1 and numbers[1] > numbers[0] + 1
-    if doubtful := [number for number, line in header.above[set_apart:] if could_be_row(line)]:
-        raise file.error(
-            doubtful[0],
-            f"this could be a row of data, but line {header.line} reads as the header; "
-            "remove what stands above it, move it to the top, or pass --header if there is none",
+    line, column = joined
+    near = (cells for number, cells in rows.read(quoted=False) if number >= line and cells)
+    taken = {*kinds(next(near))[column + 1 :], *kinds(next(near, []))[:column]}
+    seen = Counter(kind for _, cells in rows.read(quoted=False) for kind in kinds(cells) if kind in taken)
+    if stray := max(seen.values(), default=0) > 1:
+        rows.file.warn(
+            line, "the quote that opens here is read as part of its text, since each line is a row"
         )
-    if header.above:
-        lines, first = counted(len(header.above), "line"), header.above[0][1].strip()
-        log.warning(f"{file.path}: passed over {lines} above the header, starting with {first!r:.80}")
+    return not stray
 
 
-def _with_line_breaks_joined(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    """A name in a header may hold a line break too. A joined row takes the number of its last line."""
-    rows, start = [], 0
-    while start < len(lines):
-        end = start + 1
-        if _OPEN_QUOTE.search(lines[start][1]):
-            quotes = itertools.accumulate(line.count('"') for _, line in lines[start : start + 5])
-            end = start + next((n for n, count in enumerate(quotes, 1) if count % 2 == 0), 1)
-        rows.append((lines[end - 1][0], " ".join(line.rstrip("\n") for _, line in lines[start:end])))
-        start = end
-    return rows
-
-
-def _split(line: str, separator: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    """Without the empty ones that a spreadsheet leaves at the end."""
-    cells = _split(line, separator)
-    while len(cells) > 2 and not cells[-1]:
-        cells.pop()
-    return cells
+def _holds_rows(cells: Sequence[str], separator: str, spaced: bool) -> bool:
+    """Whether a cell's lines have the separators that rows would, as when a stray quote has joined them."""
+    for column, cell in enumerate(cells):
+        if "\n" in cell and separator in cell and separator != " ":
+            lines = [line for line in cell.split("\n") if line]
+            needs = [len(cells) - 1 - column, *[len(cells) - 1] * (len(lines) - 2), column]
+            found = (line.count(separator) if spaced else _marks(line, separator) for line in lines)
+            if all(count >= need for count, need in zip(found, needs, strict=False)):
+                return True
+    return False

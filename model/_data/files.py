@@ -1,56 +1,62 @@
-"""Reading text in whatever form it was saved."""
+"""Where data comes from, and text files in whatever encoding they were saved."""
 
 import codecs
 import gzip
 import hashlib
 import io
 import os
-import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TypeAlias, cast
+
+import chardet
 
 from .._core.messages import InputError, log
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+MAX_CHARACTERS = 2**26  # in a line, a cell or a text
+TOO_LONG = f"more than {MAX_CHARACTERS:,} characters, the limit for a line, a cell or a text"
 _BLOCK = 1 << 18
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or a spreadsheet",
-    rb"\xd0\xcf\x11\xe0": "a spreadsheet",
-    rb"PAR1": "a Parquet file",
-    rb"%PDF-": "a PDF",
-    rb"(?s).{257}ustar(\x00|  \x00)": "a tar archive",
-    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "compressed, and not with gzip",
-}
+
+# A lone surrogate, which no valid text decodes to.
+_BAD, _MARK_BAD_BYTES = "\udc80", "rawkernels.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD, cast(UnicodeDecodeError, error).end))
 
 
-class TextFile:
+class Origin:
+    """How messages name a source of data, and a place in it."""
+
+    def __init__(self, name: object, unit: str = "line") -> None:
+        self.name, self.unit = str(name), unit
+
+    def at(self, line: int) -> str:
+        return f"{self.name}, {self.unit} {line}"
+
+    def error(self, line: int, cause: str) -> InputError:
+        return InputError(f"{self.at(line)}: {cause}")
+
+    def warn(self, line: int, note: str) -> None:
+        log.warning(f"{self.at(line)}: {note}")
+
+
+class TextFile(Origin):
     """A text file, perhaps gzipped, that can be read any number of times.
 
     Making one checks that the whole file decodes, so that no error comes halfway through a job.
     """
 
-    def __init__(self, path: PathLike, encoding: str | None = None) -> None:
-        self.path = Path(path)
-        if not self.path.is_file():
-            found = "is not a regular file" if self.path.exists() else "does not exist"
-            raise InputError(f"{self.path} {found}")
+    def __init__(self, path: PathLike, encoding: str | None = None, first_rules: bool = False) -> None:
+        self.path = regular_file(path)
+        super().__init__(self.path)
         self.suffix = text_suffix(self.path)
         try:
-            start = self._start()
-            self.encoding = (
-                self._checked(encoding_named(encoding)) if encoding else self._detect_encoding(start)
-            )
+            self.encoding = encoding_named(encoding or self._guess())
+            guessed = not encoding and not self.encoding.startswith("utf")
+            if guessed and first_rules:
+                self.encoding = "cp1252"
+            self._check(guessed)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{self.path}: the gzip data is damaged ({error})") from None
 
@@ -58,65 +64,65 @@ class TextFile:
         """Lines end in \\n, however they were saved."""
         return io.TextIOWrapper(self._open_bytes(), self.encoding)
 
-    def error(self, line: int, cause: str) -> InputError:
-        return InputError(f"{self.path}, line {line}: {cause}")
+    def lines(self) -> Iterator[str]:
+        with self.open() as text:
+            yield from bounded_lines(text, self)
+
+    def start(self) -> str:
+        with self.open() as text:
+            return text.read(4096)
 
     def _open_bytes(self) -> IO[bytes]:
         with self.path.open("rb") as file:
             zipped = file.read(2) == b"\x1f\x8b"
         return cast(IO[bytes], gzip.open(self.path)) if zipped else self.path.open("rb")
 
-    def _start(self) -> bytes:
-        """The first bytes, unless they are those of a format that is not text."""
+    def _guess(self) -> str:
+        # A corpus may not fit in memory, and its first accent may come late.
         with self._open_bytes() as file:
-            start = file.read(4096)
-        for magic, kind in _NOT_TEXT.items():
-            if re.match(magic, start):
-                raise InputError(f"{self.path} is {kind}; save it as CSV, JSONL or plain text")
-        return start
+            sample = bytearray(file.read(2048) + file.readline(_BLOCK))
+            while len(sample) <= _BLOCK and (line := file.readline(_BLOCK)):
+                if not line.isascii() or 0 in line:
+                    sample += line
+        found = chardet.detect(
+            sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, max_bytes=_BLOCK
+        )
+        if not found["encoding"] and found["mime_type"] != "application/octet-stream":
+            raise InputError(f"{self.path} is {found['mime_type']}; save it as CSV, JSONL or plain text")
+        return found["encoding"] or "utf-8"  # it names none for a text with many control characters
 
-    def _detect_encoding(self, start: bytes) -> str:
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return self._checked(encoding)
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if even + odd > len(start) // 16:
-            if 4 * min(even, odd) > max(even, odd):  # UTF-16 has its zeros on one side
-                raise InputError(f"{self.path} does not look like text; if it is, pass --encoding")
-            return self._checked("utf-16-le" if odd > even else "utf-16-be")
-        line, has_utf8 = self._scan("utf-8")
-        if not line:
-            return "utf-8"
-        if has_utf8:
-            advice = "save the file in one encoding, or name it with --encoding"
-            raise self.error(line, f"this is not UTF-8, but other lines are; {advice}")
-        # Western text has accents here and there. Long runs of them are another alphabet.
-        if re.search(rb"[\xa1-\xff]{6}", start) or self._scan("cp1252")[0]:
-            raise self.error(line, "this is neither UTF-8 nor Windows-1252; name it with --encoding")
-        log.warning(f"{self.path}, line {line}: not UTF-8, so read as Windows-1252 (see --encoding)")
-        return "cp1252"
-
-    def _checked(self, encoding: str) -> str:
-        if line := self._scan(encoding)[0]:
-            raise self.error(line, f"this is not valid {encoding.removesuffix('-sig')}; see --encoding")
-        return encoding
-
-    def _scan(self, encoding: str) -> tuple[int, bool]:
-        """The first line that does not decode, or 0; and whether anything beyond ASCII does decode."""
-        first_bad, line, beyond_ascii = 0, 1, False
-        with io.TextIOWrapper(self._open_bytes(), encoding, _MARK_BAD_BYTES) as file:
+    def _check(self, guessed: bool) -> None:
+        line, name = 1, self.encoding.removesuffix("-sig")
+        with io.TextIOWrapper(self._open_bytes(), self.encoding, _MARK_BAD_BYTES) as file:
             while block := file.read(_BLOCK):
-                if not block.isascii():
-                    if not first_bad and _BAD in block:
-                        first_bad = line + block.count("\n", 0, block.index(_BAD))
-                    beyond_ascii = beyond_ascii or not block.replace(_BAD, "").isascii()
+                if _BAD in block:
+                    line += block.count("\n", 0, block.index(_BAD))
+                    raise self.error(line, f"this is not valid {name}; name the encoding with --encoding")
+                if guessed and not block.isascii():
+                    at, text = next(
+                        each for each in enumerate(block.split("\n"), line) if not each[1].isascii()
+                    )
+                    word = next(word for word in text.split(" ") if not word.isascii())
+                    self.warn(
+                        at, f"not UTF-8, so read as {name}: {word!r:.60}. If that is wrong, pass --encoding"
+                    )
+                    guessed = False
                 line += block.count("\n")
-        return first_bad, beyond_ascii
 
 
-# A lone surrogate, which no valid text decodes to.
-_BAD, _MARK_BAD_BYTES = "\udc80", "rawkernels.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD, cast(UnicodeDecodeError, error).end))
+def regular_file(path: PathLike) -> Path:
+    if not os.path.isfile(path):
+        raise InputError(f"{path} {'is not a regular file' if os.path.exists(path) else 'does not exist'}")
+    return Path(path)
+
+
+def bounded_lines(text: IO[str], origin: Origin) -> Iterator[str]:
+    number = 0
+    while line := text.readline(MAX_CHARACTERS + 2):
+        number += 1
+        if len(line) - line.endswith("\n") > MAX_CHARACTERS:
+            raise origin.error(number, TOO_LONG)
+        yield line
 
 
 def encoding_named(encoding: str) -> str:

@@ -1,74 +1,126 @@
-"""Examples from JSONL and JSON files."""
+"""Records from JSONL and JSON files, in the shapes that programs and pandas write."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from .columns import ColumnError, Columns, Example, pairs_among
+from .cells import JSON, is_nested
+from .columns import ColumnError, Record, Wanted, listed
 from .files import TextFile
 
-# Numbers keep their spelling, so that the labels 1.10 and 1.1 stay apart.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+MAX_DOCUMENT = 2**29  # characters of JSON that is not one record to a line, and so is read whole
+_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_WRAPPERS = "data", "rows", "records", "items", "results", "examples"
 
 
-def json_examples(file: TextFile, columns: Columns, labelled: bool) -> Iterator[Example]:
-    keys: list[str | None] = []
-    seen: set[str] = set()
-    guessed = columns.text is None and not columns.trained
-    for line, record in _records(file):
-        if not isinstance(record, dict):
-            raise file.error(line, 'expected an object such as {"text": "..."}')
+def json_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
+    values = _values(file)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and isinstance(first[0][1], dict):
         try:
-            if not keys:
-                names = list(record)
-                keys = [None if i is None else names[i] for i in columns.locate(names, labelled)]
-            elif guessed and keys[1] is None and not seen.issuperset(record) and pairs_among(list(record)):
-                raise ColumnError("this record holds a pair of texts, but the first one does not")
-            seen.update(record)
-            text, pair, label = (None if key is None else _value(record, key) for key in keys)
+            if (rows := _rows_in(first[0][1], wanted)) is not None:
+                file.unit, first = "record", list(enumerate(rows, 1))
         except ColumnError as error:
-            raise file.error(line, str(error)) from None
-        yield Example(line, text or "", pair, label)
+            raise file.error(first[0][0], str(error)) from None
+    names = listed(wanted.reading.header) if wanted.reading.header else None
+    for line, value in itertools.chain(first, values):
+        if type(value) is not type(first[0][1]) or not isinstance(value, dict | list | str):
+            raise file.error(line, 'expected an object such as {"text": "..."}')
+        if isinstance(value, dict):
+            yield Record(line, list(value), list(value.values()))
+        elif isinstance(value, str):
+            yield Record(line, ["text"], [value])
+        elif names is None and wanted.recognised(cells := list(map(str, value))):
+            names = cells
+        elif names is None or len(value) != len(names):
+            raise file.error(line, f"a list of {len(value)} values; name each with --header")
+        else:
+            yield Record(line, names, value)
 
 
-def _value(record: dict[str, Any], key: str) -> str:
-    if key not in record:
-        key = list(record)[Columns(text=key).locate(list(record), labelled=False)[0]]
-    value = record[key]
-    if isinstance(value, list | dict):
-        raise ColumnError(f"{key!r} holds several values, expected one text or number")
-    if isinstance(value, bool):
-        return str(value).lower()
-    # Half of an escaped emoji is common in text that was cut to length.
-    return _SURROGATE.sub("\ufffd", value or "").strip()
+def _rows_in(whole: dict[str, Any], wanted: Wanted) -> list[Any] | None:
+    """The rows of a table that is written as one object. None if the object is itself a row."""
+    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):  # pandas' "split"
+        if not all(isinstance(row, list) and len(row) == len(whole["columns"]) for row in whole["data"]):
+            raise ColumnError("each row of 'data' must have a value for each of 'columns'")
+        return [dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"]]
+    tables = [
+        key for key, rows in whole.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+    ]
+    try:
+        role, position = next(iter(wanted.locate(list(whole)).items()))
+    except ColumnError:
+        if len(tables) > 1 and len(tables := [key for key in tables if key in _WRAPPERS] or tables) > 1:
+            raise ColumnError(
+                f"the rows could be {' or '.join(map(repr, tables))}; save one of them"
+            ) from None
+        if tables:
+            return list(whole[tables[0]])
+        if len(whole) == 1 and isinstance(inner := next(iter(whole.values())), list | dict):
+            return inner if isinstance(inner, list) else _rows_in(inner, wanted) or [inner]
+        if whole and all(isinstance(row, dict) for row in whole.values()):
+            by_index = wanted.recognised(list(next(iter(whole.values())))) > wanted.recognised(list(whole))
+            return list(whole.values()) if by_index else None
+        return None
+    texts = list(whole.values())[position]
+    if isinstance(texts, dict):  # pandas' default: each column maps the index to its values
+        columns = {name: column for name, column in whole.items() if isinstance(column, dict)}
+        return [{name: column.get(index) for name, column in columns.items()} for index in texts]
+    if isinstance(texts, list) and texts and isinstance(texts[0], dict):
+        return texts
+    if isinstance(texts, list) and (role == "text" or any(map(is_nested, texts))):  # not one row's words
+        columns = {name: column for name, column in whole.items() if isinstance(column, list)}
+        if len(set(map(len, columns.values()))) > 1:
+            raise ColumnError(f"the columns {', '.join(map(repr, columns))} differ in length")
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return next((whole[key] for key in tables if key in _WRAPPERS), None)
 
 
-def _records(file: TextFile) -> Iterator[tuple[int, Any]]:
-    """Each value, whether they stand one to a line, spread over lines or in one array."""
-    with file.open() as text:
-        buffer, at, line, ended, open_arrays = "", 0, 1, False, 0
-        while True:
-            gap = _BETWEEN_RECORDS.match(buffer, at)
-            assert gap
-            line, at = line + gap[0].count("\n"), gap.end()
-            open_arrays += gap[0].count("[") - gap[0].count("]")
-            try:
-                record, end = _DECODER.raw_decode(buffer, at)
-            except RecursionError:
-                raise file.error(line, "this record is nested too deeply") from None
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
-                if ended and at == len(buffer):
-                    if open_arrays > 0:
-                        raise file.error(line, "the file ends before its array does") from None
-                    return
-                if ended or not cut_short:
-                    raise file.error(line, f"this record is not valid JSON ({error.msg})") from None
-                more = text.read(max(1 << 16, len(buffer) - at))
-                buffer, at, ended = buffer[at:] + more, 0, not more
-                continue
-            yield line, record
-            line, at = line + buffer.count("\n", at, end), end
+def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
+    """Each value with its line. JSONL streams; from the first line that is no object, all is read at once."""
+    for number, line in enumerate(file.lines() if file.start().lstrip()[:1] == "{" else ["["], 1):
+        if line.isspace():
+            continue
+        try:
+            value = JSON.decode(line)
+        except (ValueError, RecursionError):
+            value = None
+        if not isinstance(value, dict):
+            yield from _spread_values(file, number)
+            return
+        yield number, value
+
+
+def _spread_values(file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
+    """The values from `line` on, and in place of an array its items, each with the line where it starts."""
+    with file.open() as lines:
+        for _ in range(line - 1):
+            lines.readline()
+        text = "".join(itertools.islice(iter(lambda: lines.read(1 << 20), ""), (MAX_DOCUMENT >> 20) + 1))
+    at, counted, arrays, inside = 0, 0, 0, False
+    while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        if len(text) > MAX_DOCUMENT:
+            raise file.error(
+                line, f"more than {MAX_DOCUMENT:,} characters of JSON; write one record on each line"
+            )
+        if text[at] == ("]" if inside else "["):
+            at, arrays, inside = at + 1, arrays + (not inside), not inside
+            continue
+        try:
+            value, at = JSON.raw_decode(text, at)
+        except RecursionError:
+            raise file.error(
+                line, "this record is nested too deeply; the limit is about 900 levels"
+            ) from None
+        except json.JSONDecodeError as error:
+            raise file.error(
+                line, f"this record is not valid JSON ({error.msg}, at column {error.colno})"
+            ) from None
+        if arrays > 1 and not isinstance(value, dict):  # each array may be meant as one row
+            raise file.error(line, 'expected an object such as {"text": "..."}')
+        yield line, value
+    if inside:
+        raise file.error(line + text.count("\n", counted), "the file ends before its array does")

@@ -1,94 +1,139 @@
-"""Labelled examples, checked and split before any training starts."""
+"""Examples with one label each, checked before any training starts."""
 
+import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-import numpy as np
+from .._core.messages import InputError, counted
+from .cells import as_list, as_name, is_nested
+from .columns import LABEL, ColumnError, Example, Reading, Schema, plain, texts_and
+from .files import Origin, TextFile
+from .split import HeldOut, Split, read_split
+from .tables import Row, Source, Table, all_rows
 
-from .._core.messages import InputError, counted, log
-from .._tasks.settings import Settings
-from .batches import SPLIT
-from .columns import Example
-from .files import PathLike, TextFile
-from .tables import read_examples
-
-
-class Labelled(NamedTuple):
-    train: list[Example]
-    held_out: list[Example]
-    names: list[str]
-
-
-def read_labelled(path: PathLike, settings: Settings) -> Labelled:
-    file = TextFile(path, settings.encoding)
-    train = _read(file, settings)
-    names = _label_names(file, train)
-    if not settings.eval:
-        share = 0.1 if settings.held_out is None else settings.held_out
-        train, held_out = _split(train, share, settings.seed)
-        if share and not held_out:
-            raise InputError(f"{path}: no label has an example to spare; pass --eval, or --held-out 0")
-        return Labelled(train, held_out, names)
-    file = TextFile(settings.eval, settings.encoding)
-    held_out, known = _read(file, settings), set(names)
-    if (train[0].pair is None) != (held_out[0].pair is None):
-        raise InputError(f"one of {path} and {file.path} holds pairs of texts, and the other single texts")
-    for example in held_out:
-        if example.label not in known:
-            raise file.error(example.line, f"the label {example.label!r} is not in {path}")
-    return Labelled(train, held_out, names)
+_UNLABELLED = re.compile(
+    r"[-–—?_.]+|#?n/a|na|nan|null|<na>|(?-i:None)|unlabell?ed|tbd|todo|-(1|99+|100)(\.0)?", re.I
+)
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+#: Columns that another task reads, for the message when a table has no text or no label.
+_OTHER_TASKS = {
+    "tag": ("tokens", "nertags", "entities"),
+    "multilabel": ("tags",),
+    "regress": ("score", "rating", "value"),
+    "embed": ("anchor", "positive", "negative", "passage", "answer"),
+}
 
 
-def _read(file: TextFile, settings: Settings) -> list[Example]:
+def read_labelled(source: Source, reading: Reading, held_out: HeldOut) -> Split[Example]:
+    split = read_split(labelled_examples, source, reading, held_out, label=lambda example: example.label)
+    origin, own = split.origins[0], split.own
+    split.names = label_names(origin, [(example.line, str(example.label)) for example in own])
+    if len(split.names) < 2:
+        raise InputError(f"{origin.name}: every label is {split.names[0]!r}, expected at least two kinds")
+    _note_other_tasks(origin, own, split.names)
+    check_known(split, ((example.line, str(example.label)) for example in split.held_out))
+    return split
+
+
+def labelled_examples(table: Table) -> list[Example]:
     try:
-        examples = list(read_examples(file, settings.columns, labelled=True))
+        examples = all_rows(table, Schema(_columns), _example)
     except InputError as error:
-        if file.suffix != ".txt" or settings.header:
+        file = table.origin
+        if not isinstance(file, TextFile) or table.reading.header or "--task" in str(error):
             raise
-        raise InputError(f"{error}. For text without labels, pass --task mlm") from None
-    empty = [example for example in examples if not example.text]
-    if len(empty) == len(examples):
-        raise InputError(f"{file.path} holds no texts")
-    if empty:
-        log.warning(
-            f"{file.path}, line {empty[0].line}: kept {counted(len(empty), 'row')} with an empty text"
+        if re.search(r"[ \t][BI]-\w+\n", file.start()):
+            raise InputError(f"{error}. For words and their tags, pass --task tag") from None
+        if file.suffix == ".txt":
+            raise InputError(f"{error}. For text without labels, pass --task mlm") from None
+        raise
+    is_search = [plain(table.columns.get(role, "")) for role in ("text", "pair")] == ["query", "passage"]
+    if is_search and {example.label for example in examples} == {"0", "1"}:
+        table.origin.warn(
+            examples[0].line, "these are read as two classes; to rank passages, pass --task rerank"
         )
     return examples
 
 
-def _label_names(file: TextFile, examples: Sequence[Example]) -> list[str]:
-    first_lines = {str(example.label): example.line for example in reversed(examples)}
-    if len(first_lines) < 2:
-        raise InputError(f"{file.path}: every label is {examples[0].label!r}, expected at least two kinds")
+def _columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
+    try:
+        return texts_and(LABEL).choose(names, reading)
+    except ColumnError as error:
+        keys = set(map(plain, names))
+        tasks = [task for task, columns in _OTHER_TASKS.items() if keys.intersection(columns)]
+        raise ColumnError(f"{error}. These columns suit --task {tasks[0]}" if tasks else error) from None
+
+
+def _example(row: Row) -> Example:
+    column = row.columns["label"]
+    if is_nested(row.cells["label"]):
+        raise ColumnError(
+            f"{column!r} holds several values; to give a text several labels, pass --task multilabel"
+        )
+    if not (label := as_name(row.cells["label"], column)):
+        raise ColumnError("the label is empty; give one or remove the row")
+    return row.example(label=label)
+
+
+def label_names(origin: Origin, uses: Sequence[tuple[int, str]]) -> list[str]:
+    """The names in order, from each use of one with its line. Those that may be slips are reported."""
+    lines = {name: line for line, name in reversed(uses)}
+    names = sorted(lines, key=lines.__getitem__)
     spellings: dict[str, str] = {}
-    for name in sorted(first_lines, key=first_lines.__getitem__):
-        key = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
+    alike = []
+    for name in names:
+        key = unicodedata.normalize("NFKC", name[:1000]).casefold().removesuffix(".0").rstrip(".")
         if (other := spellings.setdefault(" ".join(key.split()), name)) != name:
-            log.warning(
-                f"{file.path}, line {first_lines[name]}: the label {name!r} counts apart from {other!r} "
-                f"on line {first_lines[other]}; spell them alike if they are one"
-            )
-    counts = Counter(example.label for example in examples)
-    if lone := [example for example in examples if counts[example.label] == 1]:  # a slip, or a row of totals
-        log.warning(
-            f"{file.path}, line {lone[0].line}: kept {counted(len(lone), 'label')} with only one example, "
-            f"starting with {lone[0].label!r}"
+            alike.append((name, other))
+    for name, other in alike[:10]:
+        apart = f"the label {name!r:.80} counts apart from {other!r:.80} on {origin.unit} {lines[other]}"
+        origin.warn(lines[name], f"{apart}; spell them alike if they are one")
+    counts = Counter(name for _, name in uses)
+    if lone := [name for name in names if counts[name] == 1]:  # a slip, or a row of totals
+        labels = counted(len(lone), "label")
+        origin.warn(lines[lone[0]], f"kept {labels} with only one example, starting with {lone[0]!r:.80}")
+    marks = [name for name in names if _UNLABELLED.fullmatch(name)]
+    others = set(names).difference(marks)
+    if any(name == "+" or re.match(r"-\d", name) for name in others):  # then a minus is part of a scale
+        marks = [name for name in marks if name[0] != "-"]
+    for name in marks if len(others) > 1 else ():
+        rows = counted(counts[name], "row")
+        origin.warn(
+            lines[name], f"{name!r} is read as a label, on {rows}; remove them if it means unlabelled"
         )
     # Whole numbers go in their own order, so that the labels 0 to 11 keep those numbers.
-    return sorted(first_lines, key=lambda name: (len(name) if name.isdecimal() else 0, name))
+    return sorted(names, key=lambda name: (len(name) if name.isdecimal() else 0, name))
 
 
-def _split(examples: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
-    """Hold out `share` of each label, but never its last example."""
-    rows = defaultdict(list)
-    for row in np.random.default_rng([seed, SPLIT]).permutation(len(examples)).tolist():
-        rows[examples[row].label].append(row)
-    held: set[int] = set()
-    seen = 0
-    for group in rows.values():
-        seen += len(group)  # what rounding takes from one label goes to the next
-        held.update(group[: min(int(np.ceil(share * seen - 1e-9)) - len(held), len(group) - 1)])
-    kept = [each for row, each in enumerate(examples) if row not in held]
-    return kept, [examples[row] for row in sorted(held)]
+def check_known(split: Split[Example], uses: Iterable[tuple[int, str]]) -> None:
+    known = set(split.names)
+    for line, name in uses:
+        if name not in known:
+            raise split.origins[1].error(line, f"the label {name!r:.80} is not in {split.origins[0].name}")
+
+
+def _note_other_tasks(origin: Origin, examples: Sequence[Example], names: Sequence[str]) -> None:
+    def warn(name: str, advice: str) -> None:
+        line = next(example.line for example in examples if example.label == name)
+        origin.warn(line, f"{name!r:.80} is read as one class of {len(names):,}; {advice}")
+
+    parts = Counter(part.strip() for name in names for part in set(re.split("[,;|]", name)))
+    joined = [
+        name
+        for name in names
+        if re.search("[;|]", name)
+        or as_list(name) is not None
+        or ("," in name and all(parts[part.strip()] > 1 for part in name.split(",")))
+    ]
+    if len(names) > 2 and all(map(_NUMBER.fullmatch, names)):
+        values = [float(name.replace(",", ".")) for name in names]
+        fractions = [name for name, value in zip(names, values, strict=True) if value % 1]
+        if fractions and set(fractions) <= set(joined):  # "3,5" is a score, or two labels
+            return warn(
+                fractions[0], "for several labels, pass --task multilabel; for scores, --task regress"
+            )
+        if fractions or (len(names) > 20 and max(values) - min(values) > 2 * len(names)):
+            return warn((fractions or names)[0], "to learn a number, pass --task regress")
+    if joined := joined or [name for name in names if re.search(r"[^\d\s],\S", name)]:
+        warn(joined[0], "to give a text several labels, pass --task multilabel")

@@ -1,58 +1,260 @@
-"""Examples from tables and lines of text, as people save them. Every value stays text."""
+"""One way to read every table: from any source to the cells that a task wants, each row with its line."""
 
+import hashlib
+import os
 import re
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from .._core.messages import counted, log
-from .columns import Columns, Example
-from .delimited import delimited_examples, reads_as_header
-from .files import TextFile
-from .json_records import json_examples
+from .._core.messages import InputError, counted, log
+from . import sources
+from .cells import as_text, as_written
+from .columns import (
+    TEXT,
+    TEXT_NAMES,
+    TEXTS,
+    ColumnError,
+    Example,
+    Reading,
+    Record,
+    Role,
+    Schema,
+    Wanted,
+    pairs_among,
+    plain,
+)
+from .delimited import delimited_records, header_in, split
+from .files import Origin, TextFile, digest_files, regular_file
+from .grid import HEAD_ROWS, check_width
+from .json_records import json_records
+
+#: A path, a pandas or Polars frame, a datasets.Dataset or a list of dictionaries.
+Source: TypeAlias = Any
+T = TypeVar("T")
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DELIMITED_SUFFIXES = (".csv", ".tsv")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_SECOND_TEXTS = {*TEXT_NAMES, "answer", "response", "reply", "passage", "context", "title", "subject"}
+_ONE_TEXT = ("text",)  # the columns of a file of lines
+_KEPT = Role("column to keep", "--keep")
 
 
-def read_examples(file: TextFile, columns: Columns, labelled: bool) -> Iterator[Example]:
-    """The file's examples in order. Only blank rows, titles and repeated headers are passed over."""
-    if _is_json(file):
-        examples = json_examples(file, columns, labelled)
-    elif labelled or columns != Columns() or is_table(file, columns):
-        examples = delimited_examples(file, columns, labelled)
-    else:
-        examples = _line_examples(file)
-    for example in examples:
-        if labelled:
-            if not example.label:
-                raise file.error(example.line, "the label is empty; give one or remove the row")
-            example = example._replace(label=unicodedata.normalize("NFC", example.label))
+class Row(NamedTuple):
+    line: int
+    cells: Mapping[str, Any]  # by role, as the source holds them
+    columns: Mapping[str, str]  # the name of each role's column
+    kept: Mapping[str, str] | None
+    further: Mapping[str, Any]  # the cells of the schema's open-ended columns, by name
+
+    def text(self, role: str) -> str:
+        return as_text(self.cells[role], self.columns[role])
+
+    def example(self, **fields: Any) -> Example:
+        pair = self.text("pair") if "pair" in self.cells else None
+        return Example(self.line, self.text("text"), pair, kept=self.kept, **fields)
+
+
+class Table:
+    """A source of rows. `name` stands in messages for one that is in memory."""
+
+    def __init__(self, source: Source, reading: Reading, name: str = "the data") -> None:
+        self.reading, self._source = reading, source
+        self.columns: dict[str, str] = {}  # by role, once a row has been read
+        self._path, self._contents = None, hashlib.sha256()
+        self.origin = Origin(name, "row")
+        if sources.is_frame(source):
+            return
+        if not isinstance(source, str | os.PathLike):
+            expected = "a path, a data frame, a datasets.Dataset or a list of dictionaries"
+            raise TypeError(f"{name}: got {source!r:.80}, expected {expected}")
+        if os.path.isdir(path := Path(source).expanduser()):
+            self.origin = sources.LabelFolders(path)
+            return
+        self._path = regular_file(path)
+        if path.suffix.lower() in (*sources.PARQUET_SUFFIXES, *sources.WORKBOOK_SUFFIXES):
+            self.origin = Origin(path, "row")
+        else:
+            self.origin = TextFile(path, reading.encoding, reading.first_rules)
+
+    @property
+    def digest(self) -> str:
+        """Of a file's bytes, or else of the cells that have been read."""
+        return digest_files([self._path]) if self._path else self._contents.hexdigest()[:32]
+
+    def read(self, schema: Schema, make: Callable[[Row], T]) -> Iterator[T]:
+        """What `make` gives for each row, in order. Its ColumnError is reported with the row's line."""
+        wanted = Wanted(schema, self.reading)
+        names: Sequence[str] | None = None
+        for record in self._records(wanted):
+            try:
+                if record.names != names:
+                    check_width(self.origin, record.line, record.names)
+                    positions = self._positions(record, wanted, is_first=names is None)
+                    keep = self._kept_positions(record, is_first=names is None)
+                    names, is_read = record.names, schema.open_ended
+                    further = [i for i, name in enumerate(names) if is_read and is_read(name)]
+                row = self._row(record, positions, keep, further)
+                if not self._path:
+                    self._contents.update(as_written([row.cells, row.further]).encode())
+                made = make(row)
+            except ColumnError as error:
+                raise self.origin.error(record.line, str(error)) from None
+            yield made
+
+    def _records(self, wanted: Wanted) -> Iterator[Record]:
+        origin = self.origin
+        if isinstance(origin, sources.LabelFolders):
+            return origin.records(self.reading)
+        if not self._path:
+            return sources.frame_records(self._source, origin)
+        if not isinstance(origin, TextFile):
+            if self._path.suffix.lower() in sources.PARQUET_SUFFIXES:
+                return sources.parquet_records(self._path, origin)
+            return sources.workbook_records(self._path, origin, wanted)
+        if is_json(origin):
+            return json_records(origin, wanted)
+        if wanted.schema.labelled or self.reading.names_columns or is_table(origin, self.reading):
+            return delimited_records(origin, wanted)
+        return _line_records(origin, self.reading)
+
+    def _positions(self, record: Record, wanted: Wanted, is_first: bool) -> dict[str, int]:
+        """The first row decides the columns. Later ones may have them in another order or letter case."""
+        names, reading = record.names, self.reading
+        guessed = reading.text is None and not reading.trained
+        if is_first:
+            positions = wanted.locate(names)
+            self.columns = {role: names[position] for role, position in positions.items()}
+            self._note_columns(record, positions, wanted)
+            return positions
+        if guessed and "pair" not in self.columns and pairs_among(names):
+            raise ColumnError("this record holds a pair of texts, but the first one does not")
+        return {role: TEXT.find(names, name) for role, name in self.columns.items()}
+
+    def _kept_positions(self, record: Record, is_first: bool) -> dict[str, int | None]:
+        present = set(map(plain, record.names)) if self.reading.keep else set()
+        return {
+            name: _KEPT.find(record.names, name) if is_first or plain(name) in present else None
+            for name in self.reading.keep
+        }
+
+    def _row(
+        self,
+        record: Record,
+        positions: Mapping[str, int],
+        keep: Mapping[str, int | None],
+        further: Sequence[int],
+    ) -> Row:
+        values = record.values
+        for role, position in positions.items():
+            if position >= len(values):
+                raise ColumnError(f"the row ends before its {self.columns[role]!r} cell")
+        kept = {
+            name: "" if i is None or i >= len(values) else as_written(values[i]) for name, i in keep.items()
+        }
+        cells = {role: values[i] for role, i in positions.items()}
+        others = {
+            record.names[i]: values[i] for i in further if i < len(values) and i not in positions.values()
+        }
+        return Row(record.line, cells, self.columns, kept or None, others)
+
+    def _note_columns(self, first: Record, positions: Mapping[str, int], wanted: Wanted) -> None:
+        """Say so where the columns that were chosen may not be those that were meant."""
+        reading, name = self.reading, self.origin.name
+        if reading.text or reading.pair or "text" not in positions:
+            return
+        text = self.columns["text"]
+        if reading.trained:
+            missing = [each for each in reading.trained if plain(each) not in map(plain, first.names)]
+            if missing and first.names is not _ONE_TEXT:
+                cause = f"the model was trained on the column {missing[0]!r}, which is not here"
+                log.warning(f"{name}: {cause}, so {text!r} is read; --text-column names another")
+            return
+        for position, (column, value) in enumerate(zip(first.names, first.values, strict=False)):
+            wordy = wanted.schema.labelled and isinstance(value, str) and len(value.split(maxsplit=4)) > 4
+            unused = (
+                "pair" not in positions and position not in positions.values() and column not in reading.keep
+            )
+            if unused and (wordy or column.casefold() in _SECOND_TEXTS):
+                log.warning(
+                    f"{name}: the texts are in {text!r}, and {column!r:.60} is not read. To read both "
+                    "as a pair, pass --text-column and --pair-column; --text-column alone settles it"
+                )
+                return
+
+
+def read_texts(table: Table, as_vectors: bool = False) -> Iterator[Example]:
+    """The texts or pairs in order. Only blank rows, titles and repeated headers are passed over."""
+    doubtful = as_vectors and not table.reading.pair
+    for example in table.read(TEXTS, Row.example):
+        if doubtful and example.pair is not None:
+            both, doubtful = f"{table.columns['text']!r} and {table.columns['pair']!r}", False
+            advice = "for the vectors of one column, name it with --text-column"
+            log.warning(f"{table.origin.name}: {both} are joined into one vector for each row; {advice}")
         yield example
 
 
-def is_table(file: TextFile, columns: Columns) -> bool:
-    """By its name, or else by its first line: Excel's "Unicode Text" is a TSV file named .txt."""
-    if file.suffix in DELIMITED_SUFFIXES or _is_json(file):
-        return True
-    with file.open() as text:
-        first = text.read(4096).lstrip("\n").partition("\n")[0]
-    return reads_as_header(first, columns)
+def all_rows(table: Table, schema: Schema, make: Callable[[Row], Example]) -> list[Example]:
+    """A table to learn from or to be judged on, which must hold some text."""
+    examples = list(table.read(schema, make))
+    empty = [example for example in examples if not example.text]
+    if len(empty) == len(examples):
+        raise InputError(f"{table.origin.name} holds no texts")
+    if empty:
+        table.origin.warn(empty[0].line, f"kept {counted(len(empty), 'row')} with an empty text")
+    return examples
 
 
-def _is_json(file: TextFile) -> bool:
+def is_json(file: TextFile) -> bool:
     if file.suffix in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES):
         return file.suffix in JSON_SUFFIXES
-    with file.open() as text:
-        return re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096)) is not None
+    return _JSON_START.match(file.start()) is not None
 
 
-def _line_examples(file: TextFile) -> Iterator[Example]:
+def is_table(file: TextFile, reading: Reading) -> bool:
+    """By its name, or else by its first line: Excel's "Unicode Text" is a TSV file named .txt."""
+    if file.suffix in DELIMITED_SUFFIXES or is_json(file):
+        return True
+    first = file.start().lstrip("\n").partition("\n")[0]
+    # With a space in it, a line that has a comma is more often a sentence.
+    return header_in(first, Wanted(TEXTS, reading), "\t" if " " in first else ",\t;|") is not None
+
+
+def doubt_lines(origin: Origin, first: Iterable[str], reading: Reading, remedy: str = "") -> None:
+    """Warn if the `first` lines of what is read as one text to a line look like a table's."""
+    lines = [(number, line[:4096].strip()) for number, line in enumerate(first, 1) if line.strip()]
+    wanted = Wanted(TEXTS, reading)
+    for index, (number, line) in enumerate(lines[:5]):
+        separator, names = header_in(line, wanted) or ("\x1f", [line])
+        texts = [name for name in names if plain(name) in wanted.known]
+        below = [len(split(text, separator)) >= len(names) for _, text in lines[index + 1 :]]
+        if len(names) > 1:
+            is_header = bool(below) and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
+        else:
+            is_header = index == 0 and plain(line) in ("text", "texts", "sentence")
+        if is_header or (index == 0 and _JSON_START.match(line)):
+            name = next((each for each in texts if TEXT.is_among([each])), "NAME")
+            advice = f"to read one column, {remedy or f'pass --text-column {name!r}'}"
+            origin.warn(number, f"this looks like part of a table, but each line is read as a text; {advice}")
+            return
+    if (
+        len(lines) > 1
+        and len(tabs := {line.count("\t") for _, line in lines}) == 1
+        and tabs != {0}
+        and not remedy
+    ):
+        advice = "if it is a table, name its columns with --header"
+        origin.warn(lines[0][0], f"the lines have tabs in them, but each is read as one text; {advice}")
+
+
+def _line_records(file: TextFile, reading: Reading) -> Iterator[Record]:
+    doubt_lines(file, file.start().split("\n")[:HEAD_ROWS], reading)
     blank, last = 0, 0
-    with file.open() as lines:
-        for number, line in enumerate(lines, 1):
-            if text := line.strip():
-                blank += number - last - 1
-                last = number
-                yield Example(number, text)
+    for number, line in enumerate(file.lines(), 1):
+        if not line.isspace():
+            blank += number - last - 1
+            last = number
+            yield Record(number, _ONE_TEXT, [line])
     if blank:
         log.warning(f"{file.path}: passed over {counted(blank, 'blank line')}")

@@ -28,10 +28,10 @@ def cached_tokens(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> NDArray[
     """All documents end to end, each followed by the closing token."""
     dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
     # The first half of the name says whose file it is, so that a new version replaces the old one.
-    slot = _short_hash(corpus.path.resolve(), corpus.reading, tokenizer.digest)
+    slot = _short_hash(corpus.place, corpus.reading, tokenizer.digest)
 
     def blocks() -> Iterator[bytes]:
-        log.info(f"Tokenizing {corpus.path}")
+        log.info(f"Tokenizing {corpus.name}")
         closing, tokens = tokenizer.brackets()[1], None
         for pieces in _groups(corpus.pieces()):
             tokens = []
@@ -41,7 +41,7 @@ def cached_tokens(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> NDArray[
                     tokens.append(closing)
             yield np.array(tokens, dtype).tobytes()
         if tokens is None:
-            raise InputError(f"{corpus.path} holds no text")
+            raise InputError(f"{corpus.name} holds no text")
 
     return _entry(cache, slot, f"{_short_hash(_FORMAT, corpus.digest)}.tokens", blocks).view(dtype)
 

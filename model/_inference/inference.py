@@ -16,9 +16,10 @@ from rawkernels._records import Array
 
 from .._api.bert import Bert
 from .._core.messages import InputError, counted, explaining_memory, explaining_writes, log
-from .._data.columns import Columns, Example
-from .._data.files import PathLike, TextFile
-from .._data.tables import read_examples
+from .._data.columns import Example, Reading
+from .._data.files import PathLike
+from .._data.sources import is_frame
+from .._data.tables import Table, read_texts
 from .._hub.folder import CONFIG, read_json
 from .._hub.run_record import trained_on
 from .._hub.sentence import Floats, SentenceModel
@@ -27,8 +28,8 @@ from .._tasks.settings import flag
 from .pooling import sentence_vectors
 from .scores import log_softmax
 
-#: A file's path, or the texts themselves, each a string or a pair of strings.
-Texts: TypeAlias = PathLike | Iterable[str | tuple[str, str]]
+#: A file's path, a table in memory, or the texts themselves, each a string or a pair of strings.
+Texts: TypeAlias = PathLike | Iterable[str | tuple[str, str]] | Iterable[Mapping[str, Any]]
 
 _READING = "text_column", "pair_column", "header", "encoding"
 _SMALLER_MODEL = "choose a smaller model or another --backend"
@@ -98,7 +99,7 @@ def embed(
 
     With `out` the rows stream into that .npy file, and the result is mapped from it.
     """
-    examples = _examples(texts, reading)
+    examples = _examples(texts, reading, as_vectors=True)
     if out is not None:
         out = output_file(out, (".npy",), overwrite, texts)
     with explaining_memory("the model", _SMALLER_MODEL):
@@ -209,13 +210,13 @@ class _Batcher:
 
 
 def _examples(
-    texts: Texts, reading: Mapping[str, str | None], trained: tuple[str, ...] = ()
+    texts: Texts, reading: Mapping[str, str | None], trained: tuple[str, ...] = (), as_vectors: bool = False
 ) -> Iterator[Example]:
     for name in reading:
         as_choice("keyword", name, _READING)
     text, pair, header, encoding = map(reading.get, _READING)
-    if not isinstance(texts, str | os.PathLike):
-        # A mapping or a data frame would give its column names as the texts.
+    if not isinstance(texts, str | os.PathLike) and not is_frame(texts):
+        # A mapping would give its column names as the texts.
         if not isinstance(texts, Iterable) or isinstance(texts, Mapping | Set) or hasattr(texts, "columns"):
             raise TypeError(
                 f"texts: got a {type(texts).__name__}, expected a path or texts in order, as a list"
@@ -225,11 +226,9 @@ def _examples(
                 f"{flag(named[0])}: got one for texts that are in no file, expected a file's path"
             )
         return itertools.starmap(_example, enumerate(texts, 1))
-    path = os.path.expanduser(texts)
-    if not os.path.exists(path):
+    if isinstance(texts, str | os.PathLike) and not os.path.exists(path := os.path.expanduser(texts)):
         raise InputError(f"{path[:200]} does not exist (to give texts in Python, pass a list)")
-    file, columns = TextFile(path, encoding), Columns(text, pair, None, header, trained)
-    return read_examples(file, columns, labelled=False)
+    return read_texts(Table(texts, Reading(text, pair, None, header, encoding, trained=trained)), as_vectors)
 
 
 def _example(position: int, item: object) -> Example:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import IO, Any
 
+from .._core.messages import escaped
 from .inference import Prediction
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -18,7 +19,7 @@ def write_predictions(predictions: Iterable[Prediction], file: IO[str], suffix: 
     table = csv.writer(
         file, delimiter="\t" if suffix == ".tsv" else ",", quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
     )
-    count = 0
+    count, shown = 0, escaped if file.isatty() else str
     for count, each in enumerate(predictions, 1):
         row: dict[str, Any] = {"text": each.text} | ({} if each.pair is None else {"text_pair": each.pair})
         row |= {"label": each.label, "probability": round(each.probability, 6), "line": each.line}
@@ -27,7 +28,7 @@ def write_predictions(predictions: Iterable[Prediction], file: IO[str], suffix: 
             continue
         if count == 1:
             table.writerow(row)
-        table.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in row.values())
+        table.writerow(shown(_inert(cell)) if isinstance(cell, str) else cell for cell in row.values())
     if not count and suffix != ".jsonl":
         table.writerow(["text", "label", "probability", "line"])
     return count

@@ -11,9 +11,8 @@ from .._api.config import BertConfig
 from .._api.heads import stored_labels
 from .._core.messages import InputError, counted, log
 from .._data.batches import SPLIT, Dataset, LabelledTexts, MaskedText
-from .._data.columns import Example
+from .._data.columns import Example, Reading
 from .._data.corpus import Corpus
-from .._data.files import digest_files
 from .._data.labelled import read_labelled
 from .._data.token_cache import cached_tokenizer, cached_tokens
 from .._hub.folder import CONFIG, read_json
@@ -31,10 +30,13 @@ class Data:
     label_names: list[str] | None = None
 
 
-def labelled_data(settings: Settings, config: BertConfig, tokenizer: Tokenizer | None) -> Data:
-    assert settings.data and settings.max_length
+def labelled_data(
+    settings: Settings, reading: Reading, config: BertConfig, tokenizer: Tokenizer | None
+) -> Data:
+    assert settings.max_length
     length = settings.max_length
-    train, held_out, names = read_labelled(settings.data, settings)
+    split = read_labelled(settings.data, reading, settings.evaluation)
+    train, held_out, names = split.train, split.held_out, split.names
     if tokenizer is None:
         texts = [f"{example.text} {example.pair or ''}" for example in train]
         tokenizer = Tokenizer.train(lambda: texts, settings.vocab_size or config.vocab_size)
@@ -66,21 +68,20 @@ def labelled_data(settings: Settings, config: BertConfig, tokenizer: Tokenizer |
     if held_out_set:
         commonest = np.bincount(train_set.labels).argmax()
         baseline["majority_accuracy"] = float(np.mean(held_out_set.labels == commonest))
-    digests = (
-        digest_files([Path(settings.data)]),
-        digest_files([Path(settings.eval)]) if settings.eval else None,
-    )
-    return Data(tokenizer, train_set, held_out_set, digests, facts | baseline, names)
+    return Data(tokenizer, train_set, held_out_set, split.digests, facts | baseline, names)
 
 
-def masked_data(settings: Settings, config: BertConfig, tokenizer: Tokenizer | None) -> Data:
-    assert settings.data and settings.max_length and settings.cache_dir
-    reading = settings.columns, settings.encoding
+def masked_data(
+    settings: Settings, reading: Reading, config: BertConfig, tokenizer: Tokenizer | None
+) -> Data:
+    assert settings.max_length and settings.cache_dir
     others = [
-        path for path in (settings.eval, settings.cache_dir, settings.model, settings.tokenizer) if path
+        path
+        for path in (settings.eval, settings.cache_dir, settings.model, settings.tokenizer)
+        if isinstance(path, str | Path)
     ]
-    corpus = Corpus(settings.data, *reading, without=others)
-    other = Corpus(settings.eval, *reading) if settings.eval else None
+    corpus = Corpus(settings.data, reading, without=others)
+    other = Corpus(settings.eval, reading) if settings.eval is not None else None
     cache = Path(settings.cache_dir)
     if tokenizer is None:
         tokenizer = cached_tokenizer(corpus, settings.vocab_size or config.vocab_size, cache)
@@ -97,7 +98,7 @@ def masked_data(settings: Settings, config: BertConfig, tokenizer: Tokenizer | N
         )
     if not len(train):
         raise InputError(
-            f"{corpus.path} has only {counted(len(stream), 'token')}; lower --max-length or pass --held-out 0"
+            f"{corpus.name} has only {counted(len(stream), 'token')}; lower --max-length or pass --held-out 0"
         )
     facts = {"train_examples": len(train), "eval_examples": len(held_out or ()), "corpus_tokens": len(stream)}
     log.info(

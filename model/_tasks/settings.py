@@ -10,8 +10,11 @@ from typing import Any, Literal
 from rawkernels._backend import Backend
 from rawkernels._checks import as_choice, as_flag, as_integer, as_number
 
-from .._data.columns import Columns
+from .._data.columns import Reading
 from .._data.files import PathLike
+from .._data.sources import is_frame
+from .._data.split import HeldOut
+from .._data.tables import Source
 from .._hub.tokenizer import SHORTEST
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -40,13 +43,13 @@ def flag(name: str) -> str:
 @dataclass(frozen=True)
 class Settings:
     # Data. Files are compared by their contents, so their paths are free.
-    data: PathLike | None = _option(
-        None, str, "a CSV, TSV or JSONL file; for mlm also text or a folder", free=True
+    data: Source = _option(
+        None, str, "a CSV, TSV, JSONL, Parquet or xlsx file, or a folder; for mlm also text", free=True
     )
     task: str = _option(
         "classify", ("classify", "mlm"), "label texts, or pretrain as a masked language model"
     )
-    eval: PathLike | None = _option(None, str, "data to evaluate on, in place of a held-out part", free=True)
+    eval: Source = _option(None, str, "data to evaluate on, in place of a held-out part", free=True)
     held_out: float | None = _option(
         None, float, "the share of DATA to evaluate on (default: 0.1, for mlm 0.01)", minimum=0, below=1
     )
@@ -54,7 +57,7 @@ class Settings:
     pair_column: str | None = _option(None, str, "the column or key of the second text of each pair")
     label_column: str | None = _option(None, str, "the column or key of the labels")
     header: str | None = _option(None, str, "column names for a file that has none, such as label,text")
-    encoding: str | None = _option(None, str, "the files' encoding, if not Unicode or Windows-1252")
+    encoding: str | None = _option(None, str, "the files' encoding (default: Unicode, or else a guess)")
     max_length: int | None = _option(
         None, int, "tokens in a sequence (default: the model's limit)", minimum=SHORTEST
     )
@@ -129,12 +132,14 @@ class Settings:
             object.__setattr__(self, field.name, value)
         for name in "data", "eval", "model", "config", "tokenizer", "out", "cache_dir":
             if (path := getattr(self, name)) is not None:
+                if name in ("data", "eval") and is_frame(path):
+                    continue
                 if not isinstance(path, str | os.PathLike) or not os.fspath(path):
                     raise TypeError(f"{flag(name)}: got {path!r:.80}, expected a path")
                 if name not in ("model", "tokenizer"):  # for those, a string may name a model on the hub
                     object.__setattr__(self, name, os.path.expanduser(path))
         for first, second in _EXCLUSIVE:
-            if getattr(self, first) and getattr(self, second):
+            if (is_frame(value := getattr(self, first)) or value) and getattr(self, second):
                 raise ValueError(f"{flag(first)} and {flag(second)}: got both, expected at most one")
         if self.accumulate > self.batch_size:
             raise ValueError(
@@ -144,8 +149,12 @@ class Settings:
             raise ValueError("--resume: expected --out to say which run")
 
     @property
-    def columns(self) -> Columns:
-        return Columns(self.text_column, self.pair_column, self.label_column, self.header)
+    def reading(self) -> Reading:
+        return Reading(self.text_column, self.pair_column, self.label_column, self.header, self.encoding)
+
+    @property
+    def evaluation(self) -> HeldOut:
+        return HeldOut(self.eval, self.held_out, self.seed)
 
     def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must repeat, by flag."""

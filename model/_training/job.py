@@ -28,7 +28,7 @@ from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
 from .._tasks.datasets import Data, labelled_data, masked_data
 from .._tasks.settings import DEFAULT_MODEL, SIZES, Settings
-from .run_folder import has_first_tokens
+from .run_folder import has_first_tokens, recorded_settings
 
 #: What `rawkernels train` does when it is given no data and no model: small enough for a laptop.
 _FIRST_RUN = {"config": "tiny", "vocab_size": 2000, "max_length": 48, "lr": 1.5e-3}
@@ -96,8 +96,11 @@ def prepare(settings: Settings, backend: Backend) -> Job:
     length = tokenizer.max_length(config.max_length) if tokenizer and settings.model else config.max_length
     settings = _with_defaults(settings, max_length=length, lr=_default_lr(settings, config))
 
+    reading = dataclasses.replace(settings.reading, first_rules=_has_first_rules(settings))
     with explaining_memory("the data", "use a part of it, or a lower --max-length"):
-        data = (masked_data if settings.task == "mlm" else labelled_data)(settings, config, tokenizer)
+        data = (masked_data if settings.task == "mlm" else labelled_data)(
+            settings, reading, config, tokenizer
+        )
     data.facts["prepare_seconds"] = time.perf_counter() - started
     if name and settings.model:  # the hub's folder is named for its commit, which must not change now
         model_folder(name, revision=Path(settings.model).name)
@@ -109,7 +112,7 @@ def prepare(settings: Settings, backend: Backend) -> Job:
         optimizer = _optimizer(settings, bert, steps)
     identity = settings.fixed() | {
         "--dtype": dtype.name,
-        "DATA": {"sha256": data.digests[0]},
+        "DATA": {"sha256": data.digests[0], "rules": 1 if reading.first_rules else 2},
         "--eval": data.digests[1] and {"sha256": data.digests[1]},
         "--tokenizer": data.tokenizer.identity(),
         "--model": bert.source and {"sha256": digest_files(sorted(bert.source.glob("*.safetensors")))},
@@ -122,6 +125,14 @@ def prepare(settings: Settings, backend: Backend) -> Job:
 def _identity_of(config: BertConfig) -> dict[str, Any]:
     """Without the fields that only other families have, which the first release did not record."""
     return {k: v for k, v in dataclasses.asdict(config).items() if k not in OPTIONAL or v is not None}
+
+
+def _has_first_rules(settings: Settings) -> bool:
+    """A stopped run keeps the rows that it began with, however its data would be read and split now."""
+    recorded = recorded_settings(settings.out) if settings.resume and settings.out else None
+    return (
+        recorded is not None and isinstance(data := recorded.get("DATA"), dict) and data.get("rules", 1) == 1
+    )
 
 
 def _with_defaults(settings: Settings, **defaults: Any) -> Settings:
@@ -140,14 +151,12 @@ def _with_sources(settings: Settings) -> Settings:
             return _with_defaults(
                 settings, **_FIRST_RUN | ({"vocab_size": None} if settings.tokenizer else {})
             )
-    if not Path(settings.data or "").exists():
+    if isinstance(settings.data, str) and not Path(settings.data).exists():
         raise InputError(f"{settings.data} does not exist")
     if settings.model or settings.config:
         return settings
     if settings.task == "mlm":
         return _with_defaults(settings, config="base")
-    if Path(settings.data or "").is_dir():
-        raise InputError(f"{settings.data} is a folder; name one labelled file, or pass --task mlm")
     return _with_defaults(settings, model=DEFAULT_MODEL)
 
 

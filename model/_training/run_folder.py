@@ -39,7 +39,9 @@ _RUNS = Path("runs")
 
 def new_folder(settings: Settings) -> Path:
     """Make one in runs/. Of two runs that start together, each gets its own."""
-    name = Path(settings.data).resolve().name.partition(".")[0] if settings.data else "docstrings"
+    name = "docstrings" if settings.data is None else "data"
+    if isinstance(settings.data, str):
+        name = Path(settings.data).resolve().name.partition(".")[0]
     with explaining_writes(_RUNS, "--out"):
         _RUNS.mkdir(exist_ok=True)
         for number in itertools.count(1):
@@ -60,7 +62,7 @@ def check_out(settings: Settings) -> None:
     for source in (settings.model, settings.tokenizer):
         if source and Path(source).expanduser().resolve() == path.resolve():
             raise InputError(f"--out: {path} is what this run starts from; choose another folder")
-    if settings.data and path.resolve() == Path(settings.data).resolve():
+    if isinstance(settings.data, str) and path.resolve() == Path(settings.data).resolve():
         raise InputError(f"--out: {path} is the corpus; choose another folder")
     check_free(path, settings)
 
@@ -80,7 +82,7 @@ def _check_replaceable(path: Path, settings: Settings) -> None:
     """Raise if the run would replace its own input, or if a file of the user's is in its way."""
     replaced = _run_files(path) | model_files(path)
     for name in "data", "eval":
-        if source := getattr(settings, name):
+        if isinstance(source := getattr(settings, name), str):
             for file in replaced:
                 if (path / file).resolve() == Path(source).resolve():
                     raise InputError(f"--out: the run would replace {flag(name)}, {source}; choose another")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .._core.messages import counted, log
-from .._data.files import PathLike
+from .._data.tables import Source
 from .._tasks.settings import Settings, flag
 from .job import prepare
 from .loop import Interrupted, Loop
@@ -13,7 +13,7 @@ from .run_folder import RunFolder, check_free, check_out, new_folder
 from .team import Team, join_team
 
 
-def train(data: PathLike | None = None, **settings: Any) -> dict[str, Any]:
+def train(data: Source = None, **settings: Any) -> dict[str, Any]:
     """Train a model as `rawkernels train` does. Each flag is a keyword: `--batch-size` is `batch_size`.
 
     Returns the contents of metrics.json, with the folder that was written under "out".

@@ -16,7 +16,7 @@ from rawkernels.model import train
 from rawkernels.model._core.messages import InputError
 from rawkernels.model._data import token_cache
 from rawkernels.model._data.batches import UNSCORED, Batches, LabelledTexts, MaskedText
-from rawkernels.model._data.columns import Columns, Example
+from rawkernels.model._data.columns import Example, Reading
 from rawkernels.model._data.corpus import Corpus
 from rawkernels.model._data.token_cache import cached_tokenizer, cached_tokens
 from rawkernels.model._hub.tokenizer import Tokenizer
@@ -30,12 +30,12 @@ def tokenizer():
 
 
 def documents(path):
-    pieces = Corpus(path, Columns()).pieces()
+    pieces = Corpus(path, Reading()).pieces()
     return "".join(piece.text + "\0" * piece.ends_document for piece in pieces).split("\0")[:-1]
 
 
 def tokens_of(path, tokenizer, cache):
-    return cached_tokens(Corpus(path, Columns()), tokenizer, cache)
+    return cached_tokens(Corpus(path, Reading()), tokenizer, cache)
 
 
 def test_a_folder_gives_its_documents_in_order(tmp_path, caplog):
@@ -75,7 +75,7 @@ def test_a_corpus_leaves_out_the_evaluation_data_the_cache_and_runs(tmp_path, mo
 def test_a_long_line_is_tokenized_as_if_whole(tmp_path, tokenizer, suffix):
     text, path = " ".join(TEXTS * 5), tmp_path / f"long{suffix}"
     path.write_text(text if suffix == ".txt" else json.dumps({"text": text}))
-    assert len(list(Corpus(path, Columns()).pieces())) > 3
+    assert len(list(Corpus(path, Reading()).pieces())) > 3
     expected = [*tokenizer.plain_ids([text])[0], tokenizer.brackets()[1]]
     assert tokens_of(path, tokenizer, tmp_path / "cache").tolist() == expected
 
@@ -102,7 +102,7 @@ def test_a_damaged_cache_is_made_again(tmp_path, damage):
     path.write_text("\n".join(TEXTS[:9]))
 
     def read():
-        tokenizer = cached_tokenizer(Corpus(path, Columns()), 100, cache)
+        tokenizer = cached_tokenizer(Corpus(path, Reading()), 100, cache)
         return tokenizer.digest, tokens_of(path, tokenizer, cache).tolist()
 
     expected = read()

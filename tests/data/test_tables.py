@@ -10,11 +10,9 @@ import pytest
 from support.training_runs import labelled_rows, write_csv
 
 from rawkernels.model._core.messages import InputError
-from rawkernels.model._data.columns import Columns
-from rawkernels.model._data.files import TextFile
+from rawkernels.model._data.columns import Reading
 from rawkernels.model._data.labelled import read_labelled
-from rawkernels.model._data.tables import read_examples
-from rawkernels.model._tasks.settings import Settings
+from rawkernels.model._data.split import HeldOut
 
 EXPECTED = [("Café, 5 €", "007"), ('She said "no"\nand left', "NA"), ("plain; a|b", "1.10")]
 PLAIN = 'text,label\n"Café, 5 €",007\n"She said ""no""\nand left",NA\n"plain; a|b",1.10\n'
@@ -24,16 +22,6 @@ LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 
 def separated(separator):
     return PLAIN.replace('",', f'"{separator}').replace("text,", f"text{separator}")
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="data.csv", labelled=True, encoding=None, **columns):
-        path = tmp_path / name
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_examples(TextFile(path, encoding), Columns(**columns), labelled))
-
-    return read
 
 
 SAVED = {
@@ -75,7 +63,7 @@ def test_every_form_gives_the_same_examples(read, name):
 
 def test_examples_know_their_lines(read):
     assert [each.line for each in read("A title\n\n" + PLAIN)] == [4, 5, 7]
-    assert read('id,"a\nb",text,label\n1,2,a,x\n') == [(3, "a", None, "x")]
+    assert read('id,"a\nb",text,label\n1,2,a,x\n')[0][:4] == (3, "a", None, "x")
     assert [each.line for each in read(json.dumps(RECORDS, indent=2), "a.json")] == [2, 7, 12]
 
 
@@ -96,9 +84,9 @@ def test_stray_quotes_in_tsv_are_text(read, texts):
 
 
 def test_pairs_and_flags(read):
-    assert read("Sentence 1,Sentence 2,label\na,b,x\n")[0][1:] == ("a", "b", "x")
-    assert read("p,q,y,text\na,b,x,c\n", text="P", pair="q", label="y")[0][1:] == ("a", "b", "x")
-    assert read("x;a, b\ny;c\n", header="label,text")[0] == (1, "a, b", None, "x")
+    assert read("Sentence 1,Sentence 2,label\na,b,x\n")[0][1:4] == ("a", "b", "x")
+    assert read("p,q,y,text\na,b,x,c\n", text="P", pair="q", label="y")[0][1:4] == ("a", "b", "x")
+    assert read("x;a, b\ny;c\n", header="label,text")[0][:4] == (1, "a, b", None, "x")
     assert read("text,label\nПривет,x\n".encode("cp1251"), encoding="cp1251")[0].text == "Привет"
 
 
@@ -132,10 +120,10 @@ def test_a_title_or_a_sentence_is_no_header(read):
 
 
 REFUSED = [
-    (gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "is a tar archive"),
-    (bz2.compress(PLAIN.encode()), "not with gzip"),
-    (lzma.compress(PLAIN.encode()), "not with gzip"),
-    (b"\1\2\0\0" * 50, "does not look like text"),
+    (gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "is application/x-tar"),
+    (bz2.compress(PLAIN.encode()), "is application/x-bzip2"),
+    (lzma.compress(PLAIN.encode()), "is application/x-xz"),
+    (bytes(range(256)), "line 3: this is not valid utf-8.*--encoding"),
     ("text,label\na,x\nb, c,y\n", "line 3: 3 cells under a header of 2"),
     ("text,label\na,x\nb\n", "line 3: the row ends before its 'label'"),
     ("text,label\na,x\nb,\n", "line 3: the label is empty"),
@@ -150,9 +138,8 @@ REFUSED = [
     ("Tickets, 2024\n\na,x\n\ntext,label\nz,x\n", "line 3: this could be a row of data"),
     ("hello,greeting\nquestion,topic\nbye,greeting\n", "line 1: this could be a row of data"),
     ("\n\n", "is empty"),
-    ("text,label\né,x\n".encode() + "é,y\n".encode("cp1252"), "line 3: this is not UTF-8, but other lines"),
-    ("text,label\nПривет,x\n".encode("cp1251"), "line 2: .*--encoding"),
-    (b"PK\x03\x04", "spreadsheet; save it as CSV"),
+    (("text,label\n" + "é,x\n" * 60_000).encode() + b"\xe9,y", "line 60002: this is not valid utf-8"),
+    (b"PK\x03\x04", "zip; save it as CSV"),
     (gzip.compress(PLAIN.encode())[:-9], "gzip data is damaged"),
 ]
 REFUSED_JSON = [
@@ -164,7 +151,7 @@ REFUSED_JSON = [
     (LINES + '{"text": "a", "label": null}\n', "line 4: the label is empty"),
     ('{"text": "a", "label": ["x", "y"]}\n', "line 1: 'label' holds several values"),
     (LINES + '{"text": ' + "[" * 200_000, "line 4: this record is nested too deeply"),
-    ('"a"\n', "line 1: expected an object"),
+    (LINES + '"a"\n', "line 4: expected an object"),
 ]
 
 
@@ -181,18 +168,19 @@ def test_what_is_ambiguous_names_the_file_line_and_cause(read, name, content, me
 def test_the_split_is_stratified_and_loses_nothing(tmp_path):
     rows = [*sorted(labelled_rows(90), key=lambda row: row[1]), ("only one", "rare")]
     path = write_csv(tmp_path / "a.csv", ["text", "label"], rows)
-    train, held_out, names = read_labelled(path, Settings())
+    split = read_labelled(path, Reading(), HeldOut())
+    train, held_out, names = split.train, split.held_out, split.names
     assert names == ["NA", "fruit", "rare", "007"]
     assert sorted(each.line for each in train + held_out) == list(range(2, 93))
     counts = [sum(each.label == name for each in held_out) for name in ("007", "NA", "fruit")]
     assert min(counts) == 3 and sum(counts) in (9, 10)
     assert "rare" in {each.label for each in train}
-    assert held_out != read_labelled(path, Settings(seed=1)).held_out
+    assert held_out != read_labelled(path, Reading(), HeldOut(seed=1)).held_out
 
 
 def test_doubtful_labels_and_empty_texts_are_reported(tmp_path, caplog):
     rows = [("a", "Spam"), ("", "ham"), ("c", "spam"), ("d", "Spam")]
-    data = read_labelled(write_csv(tmp_path / "a.csv", ["text", "label"], rows), Settings(held_out=0))
+    data = read_labelled(write_csv(tmp_path / "a.csv", ["text", "label"], rows), Reading(), HeldOut(share=0))
     assert len(data.train) == 4
     assert "line 3: kept 2 labels with only one example, starting with 'ham'" in caplog.text
     assert "line 3: kept 1 row with an empty text" in caplog.text
@@ -203,6 +191,6 @@ def test_labels_that_cannot_be_learnt_are_refused(tmp_path):
     path = write_csv(tmp_path / "a.csv", ["text", "label"], [("a", "x"), ("b", "y")])
     other = write_csv(tmp_path / "b.csv", ["text", "label"], [("a", "z"), ("b", "z")])
     with pytest.raises(InputError, match=r"b\.csv, line 2: the label 'z' is not in"):
-        read_labelled(path, Settings(eval=other))
+        read_labelled(path, Reading(), HeldOut(other))
     with pytest.raises(InputError, match="every label is 'z'"):
-        read_labelled(other, Settings())
+        read_labelled(other, Reading(), HeldOut())

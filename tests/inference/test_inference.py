@@ -65,7 +65,29 @@ def test_standard_input_is_decoded_like_a_file(classifier, monkeypatch, capsys):
     assert '\n"café",' in run("café\n".encode("cp1252"), "--encoding", "cp1252")
     assert run(b"") == run(b"a\n").splitlines(keepends=True)[0]
     assert "see --encoding" in run("café\n".encode("cp1252"))
-    assert "--text-column: got one for texts that are in no file" in run(b"a,b\n", "--text-column", "a")
+
+
+def test_a_table_on_standard_input(classifier, monkeypatch, capsys):
+    def run(*flags):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"id,text\n1,good\n")))
+        assert main(["predict", classifier, "-", "--backend", "numpy", *flags]) == 0
+        out, err = capsys.readouterr()
+        return [row["text"] for row in csv.DictReader(io.StringIO(out))], "--text-column 'text'" in err
+
+    assert run() == (["id,text", "1,good"], True)
+    assert run("--text-column", "text") == (["good"], False)
+
+
+def test_a_terminal_is_shown_control_characters_and_obeys_none(classifier, tmp_path, monkeypatch, capsys):
+    path = write_csv(tmp_path / "a\x1b[2J.csv", ["text"], [["a\x1b[2J\x9bb"], [], ["c"]])
+    line = ["predict", classifier, str(path), "--backend", "numpy"]
+    assert main(line) == 0
+    out, err = capsys.readouterr()
+    assert '"a\x1b[2J\x9bb"' in out and r"a\x1b[2J.csv: passed over" in err
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert main(line) == 0 and r'"a\x1b[2J\x9bb"' in capsys.readouterr().out
+    path.write_text("")
+    assert main(line) == 1 and r"a\x1b[2J.csv is empty" in capsys.readouterr().err
 
 
 def test_predict_reads_the_columns_that_were_trained_on(tmp_path):

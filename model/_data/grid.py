@@ -1,0 +1,169 @@
+"""Rows of cells under a header, as CSV files and spreadsheets hold them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from .._core.messages import InputError, counted, log
+from .columns import MAX_COLUMNS, ColumnError, Record, Wanted, listed, plain
+from .files import Origin
+
+HEAD_ROWS = 30  # the header is looked for among these
+
+
+class Line(NamedTuple):
+    """One of the first rows that are not blank."""
+
+    number: int
+    splits: Mapping[str, list[str]]  # its cells under each separator, the likeliest separator first
+
+
+class Header(NamedTuple):
+    line: int  # the rows start after it
+    separator: str
+    names: list[str]
+
+
+def trimmed(cells: Sequence[str]) -> list[str]:
+    """Without the empty ones that a spreadsheet leaves at the end."""
+    filled = max((i for i, cell in enumerate(cells, 1) if cell), default=0)
+    return list(cells[: max(filled, 2)])
+
+
+def find_header(origin: Origin, head: Sequence[Line], wanted: Wanted) -> Header:
+    """The first line that reads as a header, under the separator that suits it best."""
+    if not head:
+        raise InputError(f"{origin.name} is empty")
+    if wanted.reading.header:
+        return Header(head[0].number - 1, next(iter(head[0].splits)), listed(wanted.reading.header))
+
+    def rank(header: Header) -> tuple[int, int]:
+        return wanted.recognised(header.names), len(header.names)
+
+    def names_the_text(header: Header) -> bool:
+        return plain(wanted.reading.text or "text") in (plain(name[:1000]) for name in header.names)
+
+    readings = [
+        max((Header(line.number, s, trimmed(cells)) for s, cells in line.splits.items()), key=rank)
+        for line in head
+    ]
+    header = next((reading for reading in readings if rank(reading)[0]), readings[0])
+    if sum(map(bool, header.names)) == 1 and (wanted.schema.labelled or not names_the_text(header)):
+        # Perhaps only a title, such as "Review".
+        wider = (reading for reading in readings if len(reading.names) > 1)
+        header = next(
+            (reading for reading in wider if rank(reading)[0] > 1 or names_the_text(reading)), header
+        )
+    above = readings[: readings.index(header)]
+    if rank(header)[0] == 1 and any(len(other.names) == len(header.names) > 1 for other in above):
+        return readings[0]  # a row of data that happens to hold such a word
+    return header
+
+
+def grid_records(
+    origin: Origin,
+    head: Sequence[Line],
+    header: Header,
+    rows: Iterable[tuple[int, list[str]]],
+    wanted: Wanted,
+) -> Iterator[Record]:
+    """The `rows` under the header, but for blank ones, which have no cells, and repeats of the header."""
+    names, corrects = header.names, not wanted.reading.first_rules
+    check_width(origin, max(header.line, 1), names)
+    try:
+        positions = list(wanted.locate(names).values())
+    except ColumnError as error:
+        advice = "" if wanted.recognised(names) else ". If there is no header, pass --header"
+        raise origin.error(max(header.line, 1), f"{error}{advice}") from None
+    split = [(line.number, line.splits[header.separator]) for line in head]
+    below = [(number, cells) for number, cells in split if number > header.line]
+    _pass_over_titles(origin, [each for each in split if each[0] < header.line], header, positions)
+    if corrects and not wanted.reading.header:
+        _doubt_header(origin, header, below, positions[0], wanted)
+    # Some programs end every row with a separator.
+    usual = max(len(dict(split).get(header.line, names)), min((len(cells) for _, cells in below), default=0))
+    keys, blank, gap = list(map(plain, names)), 0, 0
+    words, needed = wanted.known | set(keys), {keys[position] for position in positions}
+    for line, cells in rows:
+        if not cells:
+            gap += 1
+            continue
+        blank, gap = blank + gap, 0
+        if len(names) > 1 and any(
+            len(cell) < 100 and plain(cell) in words for cell in cells[:1] + cells[-1:]
+        ):
+            found = [plain(cell[:1000]) for cell in trimmed(cells)]
+            if found == keys:
+                origin.warn(line, "passed over a repeat of the header")
+                continue
+            if corrects and needed.issubset(found) and (len(needed) > 1 or sorted(found) == sorted(keys)):
+                origin.warn(line, "this is a second header, so the rows below it are read by its names")
+                names, keys, usual = trimmed(cells), found, len(cells)
+                positions = [keys.index(key) for key in needed]
+                continue
+            if wanted.recognised(cells) > 1:
+                origin.warn(
+                    line, "this looks like a second header, but is read as a row; remove it if it is one"
+                )
+        # A separator in a text pushes the later cells along, which an empty last cell would hide.
+        pushed = corrects and len(cells) > usual and any(cells[max(positions) + len(cells) - usual :])
+        if pushed or any(cells[len(names) :]):
+            advice = (
+                f"put quotes around a text that holds {header.separator!r}"
+                if header.separator
+                else "name them all"
+            )
+            raise origin.error(line, f"{len(cells)} cells under a header of {len(names)}; {advice}")
+        yield Record(line, names, cells)
+    if blank and not wanted.schema.labelled:  # results no longer line up with the file's rows
+        log.warning(f"{origin.name}: passed over {counted(blank, 'blank row')}")
+
+
+def check_width(origin: Origin, line: int, cells: Sequence[object]) -> None:
+    if len(cells) > MAX_COLUMNS:
+        raise origin.error(line, f"{len(cells):,} cells, but the limit for a row is {MAX_COLUMNS:,}")
+
+
+def _pass_over_titles(
+    origin: Origin, above: Sequence[tuple[int, list[str]]], header: Header, positions: list[int]
+) -> None:
+    """Sorting a file, or joining two, puts rows above its header. They must not be taken for titles."""
+    width, numbers = len(header.names), [*(number for number, _ in above), header.line]
+    # A first line with a blank one under it is a title, even if it has a comma.
+    set_apart = len(numbers) > 1 and numbers[1] > numbers[0] + 1
+    for number, cells in above[set_apart:]:
+        if (
+            len(cells) >= width
+            and sum(map(bool, cells)) >= min(width, 2)
+            and all(cells[i] for i in positions)
+        ):
+            raise origin.error(
+                number,
+                f"this could be a row of data, but {origin.unit} {header.line} reads as the header; "
+                "remove what stands above it, move it to the top, or pass --header if there is none",
+            )
+    if above:
+        lines, first = counted(len(above), origin.unit), " ".join(above[0][1]).strip()
+        log.warning(f"{origin.name}: passed over {lines} above the header, starting with {first!r:.80}")
+
+
+def _doubt_header(
+    origin: Origin, header: Header, below: Sequence[tuple[int, list[str]]], position: int, wanted: Wanted
+) -> None:
+    """In a file with no header, a label such as "question" can pass for the name of the texts' column."""
+    name, others = header.names[position], header.names[:position] + header.names[position + 1 :]
+    column = {number: cells[position][:1000] for number, cells in below if position < len(cells)}
+    if wanted.recognised(header.names) > 1 or plain(name) in wanted.given:
+        return
+    if any(len(cell.split()) > 3 for cell in column.values()):
+        return
+    advice = "if there is no header, name the columns with --header; if there is, pass --text-column"
+    again = [number for number, cell in column.items() if plain(cell) == plain(name)]
+    if again and any(plain(other) not in ("", "id", "index") for other in others):
+        cause = f"this reads as the header, but {name!r} recurs as a value on {origin.unit} {again[0]}"
+        raise origin.error(header.line, f"{cause}; {advice}")
+    if any(len(other.split(maxsplit=3)) > 2 for other in others) and not any(
+        " " in c for c in column.values()
+    ):
+        origin.warn(
+            header.line, f"took this for the header, and the words under {name!r} for the texts; {advice}"
+        )

@@ -1,0 +1,285 @@
+"""Files that could be misread give the clean file's rows, or a message that names the line and the flag."""
+
+import csv
+import json
+
+import pytest
+
+from rawkernels.model._core.messages import InputError
+from rawkernels.model._data import files, json_records
+from rawkernels.model._data.columns import Reading
+from rawkernels.model._data.labelled import read_labelled
+from rawkernels.model._data.split import HeldOut
+from rawkernels.model._data.tables import Table, read_texts
+
+TWO = [("good", "pos"), ("bad", "neg")]
+
+
+def rows(examples):
+    return [(each.text, each.label) for each in examples]
+
+
+def texts(examples):
+    return [each.text for each in examples]
+
+
+@pytest.mark.parametrize("separator", ",\t;")
+def test_a_label_is_not_taken_for_the_name_of_the_texts(read, separator, caplog):
+    content = "where is it,question\nit is late,statement\nwho came,question".replace(",", separator)
+    with pytest.raises(InputError, match=r"line 1: .*'question' recurs as a value on line 3.*--header"):
+        read(content, labelled=False)
+    assert texts(read(content, labelled=False, header="text,label")) == [
+        "where is it",
+        "it is late",
+        "who came",
+    ]
+    assert texts(read("id,text\n1,text\n2,more\n", labelled=False)) == ["text", "more"]
+    assert not caplog.text
+    read(content.rpartition("\n")[0], labelled=False)
+    assert "line 1: took this for the header" in caplog.text and "--header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,label\n"good start,pos\nfine,pos\nawful,neg\nscreen is 13",neg',
+        'text, label\n"good start, pos\nscreen is 13", neg',
+        'id;label;text\n1;pos;"good start\n2;pos;fine\n3;neg;screen is 13"',
+        'id,text,label\n1,"good start,1\n2,fine,1\n3,screen is 13",0',
+    ],
+)
+def test_rows_that_a_stray_quote_joins_are_reported(read, content, caplog):
+    assert len(read(content)) == 1
+    assert "line 2: a quoted cell starts here whose lines look like rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text", ["Hello, you\nbye", "Dear Sir,\nit broke\nJo", "Hi,\nit broke", "I paid 1,000\nwhy", "\nwhy"]
+)
+def test_real_texts_of_several_lines_are_not(read, text, caplog):
+    assert texts(read(f'text,label\n"{text}",pos\n')) == [text.strip()]
+    assert not caplog.text
+
+
+def test_a_spreadsheets_tsv_cell_may_hold_tabs_and_line_breaks(read):
+    content = 'text\tlabel\n"one\ttwo\nthree"\tpos\n'
+    assert rows(read(content, "a.tsv")) == [("one\ttwo\nthree", "pos")]
+    assert texts(read('label\ttext\npos\t"one\ntwo\tthree"\n', "a.tsv")) == ["one\ntwo\tthree"]
+    assert texts(read('id\ttext\n1\t"Stop\n2\tnow"\n', "a.tsv", False)) == ['"Stop', 'now"']
+    assert len(read(content, "a.tsv", first_rules=True)) == 2
+
+
+@pytest.mark.parametrize(
+    "second", ["label,text\nneg,bad", "\ufeffLabel,Text\nneg,bad", "id,label,text\n1,neg,bad"]
+)
+def test_a_second_export_is_read_by_its_own_header(read, second, caplog):
+    assert rows(read(f"text,label\ngood,pos\n{second}")) == TWO
+    assert "line 3: this is a second header" in caplog.text
+
+
+def test_a_second_header_of_other_names_is_reported(read, caplog):
+    read("text,label\ngood,pos\nsentence,category\nbad,neg")
+    assert "line 3: this looks like a second header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [("Ticket ID;Text;Label\n1;good;pos", 1), ("Export\nTicket ID,Text\n1,good", 2), ("Text\ngood", 1)],
+)
+def test_a_table_in_a_text_file_says_how_to_get_its_texts(read, content, line, caplog):
+    read(content, "a.txt", False)
+    assert f"line {line}: this looks like part of a table" in caplog.text
+    assert "--text-column 'Text'" in caplog.text
+    assert texts(read(content, "a.txt", False, text="Text")) == ["good"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize("separator", "\t;|")
+def test_a_file_without_a_header_is_not_split_at_its_sentences_commas(read, name, separator, caplog):
+    found = read(f"pos{separator}good, really\nneg{separator}bad, really", name, header="label,text")
+    assert rows(found) == [("good, really", "pos"), ("bad, really", "neg")]
+    assert texts(read("pos,good; really\nneg,bad; really", name, header="label,text"))[0] == "good; really"
+    assert not caplog.text
+    read("pos;good,really", name, header="label,text")
+    assert "line 1: split at ','" in caplog.text and "sep=;" in caplog.text
+
+
+def test_an_empty_last_cell_hides_no_extra_one(read):
+    for content in (
+        "text,label,note\ngood,pos,\nbad, really,neg,",
+        "text,label,a,b\ngood,pos,,\nbad, really,neg,,",
+    ):
+        with pytest.raises(InputError, match=r"line 3: \d cells under a header of"):
+            read(content)
+    assert rows(read("text,label,note\ngood,pos,a,\nbad,neg,b,")) == TWO
+    assert rows(read("text,label,note\ngood,pos,a\nbad,neg,,")) == TWO
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "guess"),
+    [
+        ("Děkuji", "cp1250", "cp1250"),
+        ("配送が遅かったです", "shift_jis", "cp932"),
+        ("Привет, как дела", "cp1251", "cp1251"),
+        ("Très bien, “déjà” reçu", "cp1252", "cp1252"),
+    ],
+)
+@pytest.mark.parametrize("before", [0, 30_000])
+def test_a_guessed_encoding_is_named(read, text, encoding, guess, before, caplog):
+    content = ("text,label\n" + "plain words,x\n" * before + f'"{text}",x\n' * (1 + before // 100)).encode(
+        encoding
+    )
+    assert read(content)[-1].text == text
+    assert f"line {before + 2}: not UTF-8, so read as {guess}" in caplog.text and "--encoding" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["plain", "a\x1b[2Jb", "é\x07\x08"])
+def test_unicode_needs_no_note(read, text, caplog):
+    assert texts(read(f"text,label\n{text},x\n")) == [text]
+    assert not caplog.text
+
+
+RECORDS = [{"text": text, "label": label} for text, label in TWO]
+SHAPES = {
+    "wrapped": {"data": RECORDS},
+    "described": {"description": "Two reviews", "version": 1, "data": RECORDS},
+    "wrapped twice": {"result": {"count": 2, "reviews": RECORDS}},
+    "columns": {"text": {"0": "good", "1": "bad"}, "label": {"1": "neg", "0": "pos"}},
+    "index": dict(enumerate(RECORDS)),
+    "split": {"columns": ["text", "label"], "index": [0, 1], "data": TWO},
+    "table": {"schema": {"fields": [{"name": "text"}]}, "data": RECORDS},
+    "lists": {"text": ["good", "bad"], "label": ["pos", "neg"]},
+    "rows": [["text", "label"], *TWO],
+}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_json_tables_of_every_shape(read, shape, indent):
+    assert rows(read(json.dumps(SHAPES[shape], indent=indent), "a.json")) == TWO
+
+
+def test_other_json(read):
+    for content in (
+        '["good", "bad"]',
+        '"good"\n"bad"\n',
+        '{"texts": ["good", "bad"]}',
+        '{"all": ["good", "bad"]}',
+    ):
+        assert texts(read(content, "a.json", False)) == ["good", "bad"]
+    assert rows(read(json.dumps(TWO), "a.json", header="text,label")) == TWO
+    assert rows(read('{"text": "a", "label": "b", "by": [{"text": "c"}], "x": NaN}', "a.json")) == [
+        ("a", "b")
+    ]
+    for content, message in [
+        (json.dumps({"train": RECORDS, "test": RECORDS}), "line 1: the rows could be 'train' or 'test'"),
+        (json.dumps({"data": [*RECORDS, {"text": "a", "label": ""}]}), "record 3: the label is empty"),
+        ('{"text": ["a", "b"], "label": ["x"]}', "differ in length"),
+        (json.dumps(TWO), "line 1: a list of 2 values; name each with --header"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(content, "a.json")
+    with pytest.raises(InputError, match="line 2: expected an object"):
+        read('["a", "b"]\n["c", "d"]\n', "a.jsonl", False)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+@pytest.mark.parametrize("separator", " \t,")
+def test_tables_that_r_writes(read, name, separator):
+    lines = [['"text"', '"label"'], ['"7"', r'"a \"good\" one"', '"pos"'], ['"b"', '"bad"', "0"]]
+    content = "".join(separator.join(cells) + "\n" for cells in lines)
+    assert rows(read(content, name)) == [('a "good" one', "pos"), ("bad", "0")]
+    assert texts(read(content, name, False)) == ['a "good" one', "bad"]
+    assert rows(read("text\tlabel\n1\tgood\tpos\n2\tbad\tneg\n", name)) == TWO
+
+
+@pytest.fixture
+def notes(saved, caplog):
+    def notes(labels):
+        content = "".join(f"text {row}\t{label}\n" for row, label in enumerate(labels * 2))
+        read_labelled(saved("text\tlabel\n" + content), Reading(), HeldOut(share=0))
+        return caplog.text
+
+    return notes
+
+
+@pytest.mark.parametrize("labels", ["0 1 -1", "pos neg -", "pos neg -1", "a b ?", "a b N/A", "0.0 1.0 -1.0"])
+def test_a_mark_for_unlabelled_rows_is_named(notes, labels):
+    assert f"line 4: {labels.split()[2]!r} is read as a label, on 2 rows" in notes(labels.split())
+
+
+@pytest.mark.parametrize("labels", ["-1 1", "-2 -1 0 1 2", "+ - 0", "1 2 3 4 5", "none joy fear"])
+def test_ordinary_labels_get_no_note(notes, labels):
+    assert not notes(labels.split())
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        (["3.8", "4.25", "1"], "regress"),
+        (["3,8", "4,25", "1"], "regress"),
+        ([str(1000 * price) for price in range(30)], "regress"),
+        (["a;b", "c"], "multilabel"),
+        (["a, b", "a", "b"], "multilabel"),
+        (["['a']", "['b']"], "multilabel"),
+        (["1,2", "1", "2"], "multilabel"),
+    ],
+)
+def test_labels_of_another_task_name_it(notes, labels, task):
+    assert f"pass --task {task}" in notes(labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "task"),
+    [
+        ("a.csv", "sentence1,sentence2,score\na,b,1", "regress"),
+        ("a.csv", "anchor,positive\na,b", "embed"),
+        ("a.csv", "text,tags\na,b", "multilabel"),
+        ("a.jsonl", '{"tokens": ["a"], "ner_tags": ["O"]}', "tag"),
+        ("a.conll", "Rome\tB-LOC\nis\tO\n", "tag"),
+    ],
+)
+def test_columns_of_another_task_name_it(read, name, content, task):
+    with pytest.raises(InputError, match=f"--task {task}"):
+        read(content, name)
+
+
+def test_queries_and_passages_name_the_reranker(read, caplog):
+    read("query,passage,label\na,b,1\na,c,0")
+    assert "--task rerank" in caplog.text
+
+
+def test_a_text_column_that_is_left_out_or_joined_is_named(read, saved, caplog):
+    content = "question,answer,label\nwhy,because,x\n"
+    (
+        read(content, text="question"),
+        read(content, text="question", pair="answer"),
+        read("id,text,label\n1,a,x"),
+    )
+    pairs = saved("sentence1,sentence2\na,b\n", "pairs.csv")
+    list(read_texts(Table(pairs, Reading())))
+    assert not caplog.text
+    read(content)
+    assert "'answer' is not read" in caplog.text and "--pair-column" in caplog.text
+    list(read_texts(Table(pairs, Reading()), as_vectors=True))
+    assert "'sentence1' and 'sentence2' are joined into one vector" in caplog.text
+    read("text\na\n", labelled=False, trained=("subject",))
+    assert "trained on the column 'subject'" in caplog.text
+
+
+def test_limits_are_refused_with_their_line(read, monkeypatch):
+    with pytest.raises(InputError, match="line 2: 70,001 cells, but the limit for a row is 65,536"):
+        read("text,label\n" + "," * 70_000 + "a\n")
+    monkeypatch.setattr(files, "MAX_CHARACTERS", 100)
+    assert len(read("a\n" + "b" * 100 + "\n", "a.txt", False)) == 2
+    with pytest.raises(InputError, match=r"line 2: more than .* characters, the limit"):
+        read("a\n" + "b" * 101, "a.txt", False)
+    monkeypatch.setattr(json_records, "MAX_DOCUMENT", 20)
+    with pytest.raises(InputError, match="more than 20 characters of JSON; write one record on each line"):
+        read(json.dumps(RECORDS), "a.json")
+    assert csv.field_size_limit() >= 2**26
+
+
+def test_a_long_quoted_cell_is_read(read):
+    text = 'a "b", c\n' * 100_000 + "d"
+    assert texts(read('text,label\n"' + text.replace('"', '""') + '",x\n')) == [text]
