@@ -1,0 +1,84 @@
+"""Examples with any number of labels: listed in one cell, or marked in a column for each."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .._core.messages import InputError
+from .cells import as_list, as_name
+from .columns import LABEL, ColumnError, Example, Reading, Schema, listed, text_columns
+from .labelled import check_known, label_names
+from .split import HeldOut, Split, read_split
+from .tables import Row, Source, Table, all_rows
+
+_LABELS = LABEL._replace(best=("label", "labels", "tags"))
+_SEPARATORS = ",;|"
+_MARKS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
+_MARKED = "label "  # starts the role of a column of 0 and 1, before its label
+
+
+def read_multilabel(source: Source, reading: Reading, held_out: HeldOut) -> Split[Example]:
+    split = read_split(multilabel_examples, source, reading, held_out)
+    uses = [(example.line, name) for example in split.own for name in example.labels]
+    if not uses:
+        raise InputError(f"{split.origins[0].name}: no row has a label")
+    marked = [role.removeprefix(_MARKED) for role in split.columns if role.startswith(_MARKED)]
+    split.names = marked or label_names(split.origins[0], uses)
+    check_known(split, ((example.line, name) for example in split.held_out for name in example.labels))
+    return split
+
+
+def multilabel_examples(table: Table) -> list[Example]:
+    """Each example's `labels` are distinct."""
+    examples = all_rows(table, Schema(_columns, _LABELS.best), _example)
+    if not (separator := table.reading.label_separator):
+        _check_separators(table, examples)
+    pattern = re.escape(separator) if separator else f"[{_SEPARATORS}]"
+
+    def finished(example: Example) -> Example:
+        names = example.labels if example.label is None else map(str.strip, re.split(pattern, example.label))
+        return example._replace(label=None, labels=tuple(dict.fromkeys(filter(None, names))))
+
+    return list(map(finished, examples))
+
+
+def _columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
+    texts = text_columns(names, reading)
+    if reading.label and "," in reading.label and reading.label not in names:
+        positions = [_LABELS.find(names, name) for name in listed(reading.label) if name]
+        return texts | {_MARKED + names[position]: position for position in positions}
+    return texts | {"label": _LABELS.find(names, reading.label)}
+
+
+def _example(row: Row) -> Example:
+    """Names that are joined in one cell stay in `label` until the whole column has shown its separator."""
+    if "label" not in row.cells:
+        marks = {role: row.text(role) for role in row.cells if role.startswith(_MARKED)}
+        for role, mark in marks.items():
+            if mark.lower() not in _MARKS:
+                raise ColumnError(f"{row.columns[role]!r} holds {mark!r:.80}, expected 0 or 1")
+        return row.example(
+            labels=tuple(r.removeprefix(_MARKED) for r, m in marks.items() if _MARKS[m.lower()])
+        )
+    cell, column = row.cells["label"], row.columns["label"]
+    if (items := as_list(cell)) is not None:
+        return row.example(labels=tuple(as_name(item, column) for item in items))
+    joined = as_name(cell, column)
+    return row.example(label=joined[1:-1] if re.fullmatch(r"\[[^][]*]", joined) else joined)
+
+
+def _check_separators(table: Table, examples: Sequence[Example]) -> None:
+    """Where cells use several separators, one of them may be part of a name, as in "Food, drink"."""
+    parts: dict[str, set[str]] = defaultdict(set)
+    first: dict[str, Example] = {}
+    for example in examples:
+        cell = example.label or ""
+        used = "".join(separator for separator in _SEPARATORS if separator in cell)
+        parts[used].update(part.strip() for part in re.split(f"[{_SEPARATORS}]", cell))
+        first.setdefault(used, example)
+    for used in filter(None, parts) if len(set("".join(parts))) > 1 else ():
+        elsewhere = set().union(*(names for other, names in parts.items() if other != used))
+        if len(used) > 1 or parts[used].isdisjoint(elsewhere - {""}):
+            choices = " or ".join(repr(each) for each in _SEPARATORS if each in "".join(parts))
+            cause = f"labels could be separated by {choices}, as in {first[used].label!r:.80}"
+            raise table.origin.error(first[used].line, f"{cause}; choose with --label-separator")

@@ -1,0 +1,250 @@
+"""Words with their tags: from CoNLL columns, from lists of both, or from a text and spans in it."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tokenizers import Regex, pre_tokenizers
+
+from .._core.messages import InputError, counted
+from .cells import as_list, as_name, as_text, as_written
+from .columns import LABEL, TEXT, ColumnError, Reading, Role, Schema, plain
+from .delimited import split as split_line
+from .files import TextFile
+from .labelled import label_names
+from .split import HeldOut, Split, read_split
+from .tables import Row, Source, Table, is_json
+
+OUTSIDE = "O"
+_WORDS = Role("words", TEXT.flag, ("tokens",), ("words",))
+_TAGS = Role("tags", LABEL.flag, ("tags", "ner_tags"), ("labels", "label", "ner", "entities", "spans"))
+_ENTITIES = Role("entities", LABEL.flag, ("entities",), ("spans", "labels", "label"))
+_USUAL = (*_WORDS.best, *_WORDS.others, *_TAGS.best, *_TAGS.others)
+_CONLL_HEADER = re.compile(r"(word|token)s? .*(tag|label|ner|entity)s?", re.IGNORECASE)
+_PREFIX = re.compile("[BIES]-")
+# Words end at spaces and punctuation, and each Chinese character is one, as in BERT's own tokenizer.
+_SPLITTER = pre_tokenizers.Sequence(
+    [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(r"\p{Han}"), "isolated")]
+)
+
+Span = tuple[int, int]
+
+
+class Tagged(NamedTuple):
+    line: int
+    text: str  # as it was given, or else the words with spaces between them
+    spans: Sequence[Span]  # each word's start and end in the text
+    tags: Sequence[str]  # as they were given, or for entities in BIO
+
+    @property
+    def words(self) -> list[str]:
+        return [self.text[start:end] for start, end in self.spans]
+
+    @property
+    def pair(self) -> None:
+        return None
+
+
+def word_spans(text: str) -> list[Span]:
+    """The words of a raw text, with offsets in Python's characters."""
+    return [span for _, span in _SPLITTER.pre_tokenize_str(text)]
+
+
+def read_tagged(source: Source, reading: Reading, held_out: HeldOut) -> Split[Tagged]:
+    """The names of the tags start with "O"."""
+    split = read_split(tagged_examples, source, reading, held_out)
+    names = label_names(split.origins[0], [(each.line, tag) for each in split.own for tag in each.tags])
+    if len(names) < 2:
+        raise InputError(f"{split.origins[0].name}: every tag is {names[0]!r}, expected at least two kinds")
+    kinds = set(map(_kind, names))
+    for example in split.held_out:
+        for tag in example.tags:
+            if _kind(tag) not in kinds:
+                raise split.origins[1].error(
+                    example.line, f"the tag {tag!r:.80} is not in {split.origins[0].name}"
+                )
+    if all(map(str.isdecimal, names)):
+        advice = "write them as O, B-PER, I-PER and so on, to learn entities"
+        split.origins[0].warn(
+            split.own[0].line, f"the tags are numbers, so each is a kind of its own; {advice}"
+        )
+    # An entity may be longer in the evaluation than any of its kind was in training.
+    names += sorted({tag for example in split.held_out for tag in example.tags}.difference(names))
+    split.names = sorted(names, key=lambda name: name != OUTSIDE)
+    return split
+
+
+def tagged_examples(table: Table) -> list[Tagged]:
+    file = table.origin
+    is_conll = isinstance(file, TextFile) and not is_json(file) and not _has_lists(file, table.reading)
+    rows = (
+        _conll(file)
+        if is_conll and isinstance(file, TextFile)
+        else table.read(Schema(_columns, _USUAL), _example)
+    )
+    examples = list(rows)
+    if empty := [example for example in examples if not example.tags]:
+        file.warn(empty[0].line, f"passed over the rows that have no word, {len(empty):,} in all")
+    if len(empty) == len(examples):
+        raise InputError(f"{file.name} holds no words")
+    return [example for example in examples if example.tags]
+
+
+def _kind(tag: str) -> str:
+    return tag[2:] if _PREFIX.match(tag) else tag
+
+
+def _joined(line: int, words: Sequence[str], tags: Sequence[str]) -> Tagged:
+    ends = itertools.accumulate(len(word) + 1 for word in words)
+    spans = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]
+    # A letter's case in "b-PER" or "o" means nothing.
+    tags = [tag[0].upper() + tag[1:] if re.match("[bies]-|o$", tag) else tag for tag in tags]
+    return Tagged(line, " ".join(words), spans, tags)
+
+
+def _has_lists(file: TextFile, reading: Reading) -> bool:
+    """Whether each row of a delimited file is a whole sentence."""
+    if reading.names_columns:
+        return True
+    return (
+        file.suffix in (".csv", ".tsv")
+        and re.search(r"""\[ ?(\{|\[|"|'|\d+, ?\d)""", file.start()) is not None
+    )
+
+
+def _conll(file: TextFile) -> Iterator[Tagged]:
+    """A word first and its tag last on each line, and a blank line after each sentence."""
+    start = [line for line in file.start().split("\n")[:100] if line.strip()]
+    delimiters = "\t,;" if file.suffix == ".csv" else "\t"
+    separator = next(
+        (s for s in delimiters if 2 * sum(s in line.strip() for line in start) > len(start)), None
+    )
+
+    def cells_of(line: str) -> list[str]:
+        if separator in (",", ";"):
+            cells = split_line(line, separator)
+        else:
+            cells = (
+                line.split("\t")
+                if separator and "\t" in line.strip()
+                else re.split(r"[ \t]+", line.strip(" \t\n"))
+            )
+        cells = [cell.strip(" \n\ufeff\x1a") for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        return cells
+
+    widths = Counter(
+        len(cells) for line in start if not line.startswith("#") and len(cells := cells_of(line)) > 1
+    )
+    width = max(widths, key=widths.__getitem__, default=2)
+    first, words, tags, begun = 0, [], [], False
+    for number, line in enumerate(itertools.chain(file.lines(), [""]), 1):
+        cells = cells_of(line)
+        if not cells or cells[0] == "-DOCSTART-":
+            if words:
+                yield _joined(first, words, tags)
+            words, tags = [], []
+        elif (
+            not words
+            and line.startswith("# ")
+            and (len(cells) != width or " = " in line or separator == "\t")
+        ):
+            continue  # a comment
+        elif not begun and _CONLL_HEADER.fullmatch(" ".join(cells)):
+            file.warn(number, "passed over the header")
+        elif len(cells) != width or not cells[0]:
+            expected = f"expected {width} columns, the word first and its tag last"
+            raise file.error(number, f"got {line.strip()!r:.80}, {expected}")
+        else:
+            first, begun = first if words else number, True
+            words.append(cells[0])
+            tags.append(as_name(cells[-1], "the tag"))
+
+
+def _columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
+    if not reading.text and _WORDS.is_among(names) and not (TEXT.is_among(names) and _has_only_spans(names)):
+        return {"words": _WORDS.find(names), "tags": _TAGS.find(names, reading.label)}
+    tags = _ENTITIES if _ENTITIES.is_among(names) else _TAGS
+    return {"words": TEXT.find(names, reading.text), "tags": tags.find(names, reading.label)}
+
+
+def _has_only_spans(names: Sequence[str]) -> bool:
+    return set(map(plain, names)) & set(map(plain, (*_TAGS.best, *_TAGS.others))) <= {"entities", "spans"}
+
+
+def _example(row: Row) -> Tagged:
+    given, column = row.cells["words"], row.columns["tags"]
+    marks = as_list(row.cells["tags"])
+    if marks is None:  # tags with spaces between them
+        marks = row.text("tags").split()
+    has_spans = (
+        any(isinstance(mark, Mapping) or as_list(mark) for mark in marks) if marks else isinstance(given, str)
+    )
+    if has_spans:
+        as_text(given, row.columns["words"])
+        return _from_spans(row.line, as_written(given), marks)
+    words = as_list(given)
+    words = (
+        row.text("words").split()
+        if words is None
+        else [as_text(word, row.columns["words"]) for word in words]
+    )
+    tags = [as_name(mark, column) for mark in marks]
+    if len(words) != len(tags):
+        raise ColumnError(
+            f"{counted(len(words), 'word')} but {counted(len(tags), 'tag')}, expected a tag for each word"
+        )
+    if "" in tags:
+        raise ColumnError(f"the word {words[tags.index('')]!r:.80} has an empty tag; write O for none")
+    return _joined(row.line, words, tags)
+
+
+def _entity(mark: Any, text: str) -> tuple[int, int, str]:
+    values = as_list(mark) or []
+    if isinstance(mark, Mapping):
+        fields = {plain(str(key)): value for key, value in mark.items()}
+        keys = (
+            ("start", "startoffset"),
+            ("end", "endoffset"),
+            ("label", "type", "entity", "entitygroup", "tag"),
+        )
+        values = [next((fields[key] for key in usual if key in fields), None) for usual in keys]
+    start, end, label = (
+        [as_name(value, "an entity") for value in values] if len(values) == 3 else ("", "", "")
+    )
+    if not (re.fullmatch(r"-?\d{1,12}", start) and re.fullmatch(r"-?\d{1,12}", end) and label):
+        raise ColumnError(f"got the entity {as_written(mark):.80}, expected its start, end and label")
+    covered = text[int(start) : int(end)]
+    if not 0 <= int(start) < int(end) <= len(text) or covered.isspace():
+        raise ColumnError(
+            f"the span {start} to {end} is empty or outside its text of {len(text):,} characters"
+        )
+    quoted = mark.get("text") if isinstance(mark, Mapping) else None
+    if isinstance(quoted, str) and quoted.strip() != covered.strip():
+        cause = f"the span {start} to {end} holds {covered!r:.80}, but its text is {quoted!r:.80}"
+        raise ColumnError(f"{cause}; count Python's characters, from 0, and end after the last")
+    return int(start), int(end), label
+
+
+def _from_spans(line: int, text: str, marks: Sequence[Any]) -> Tagged:
+    """An entity that starts or ends inside a word splits the word there."""
+    spans: list[Span] = []
+    tags: list[str] = []
+    at = 0
+
+    def add(start: int, end: int, first: str, later: str) -> None:
+        for index, (left, right) in enumerate(word_spans(text[start:end])):
+            spans.append((start + left, start + right))
+            tags.append(later if index else first)
+
+    for start, end, label in sorted({_entity(mark, text) for mark in marks}):
+        if start < at:
+            raise ColumnError(f"the span {start} to {end} overlaps another; a word can have only one tag")
+        add(at, start, OUTSIDE, OUTSIDE)
+        add(start, end, f"B-{label}", f"I-{label}")
+        at = end
+    add(at, len(text), OUTSIDE, OUTSIDE)
+    return Tagged(line, text, spans, tags)
