@@ -20,7 +20,7 @@ from rawkernels._files import writing
 from .._core.messages import InputError, counted, explaining_memory, explaining_writes, log, report
 from .._data.columns import Reading
 from .._data.files import Origin, bounded_lines, encoding_named
-from .._data.tables import doubt_lines
+from .._data.lines import doubt_lines
 from .._inference.inference import Texts, embed, output_file, predict
 from .._inference.predictions import write_predictions
 from .._tasks.settings import Settings, flag

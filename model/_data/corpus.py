@@ -10,8 +10,9 @@ from .._core.messages import InputError, counted, log
 from .._hub.run_record import RECORD
 from .columns import Reading
 from .files import PathLike, TextFile, digest_files, text_suffix
+from .lines import DELIMITED_SUFFIXES, JSON_SUFFIXES, doubt_lines, is_table
 from .sources import is_frame
-from .tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, Source, Table, doubt_lines, is_table, read_texts
+from .tables import Source, Table, read_texts
 
 _SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", *JSON_SUFFIXES, *DELIMITED_SUFFIXES)
 _PIECE = 1 << 14  # characters

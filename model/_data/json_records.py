@@ -12,13 +12,14 @@ from .files import TextFile
 
 MAX_DOCUMENT = 2**29  # characters of JSON that is not one record to a line, and so is read whole
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_OBJECTS = re.compile(r"\[\s*[{\]]")  # an array of them, as each page of a download is
 _WRAPPERS = "data", "rows", "records", "items", "results", "examples"
 
 
 def json_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
     values = _values(file)
     first = list(itertools.islice(values, 2))
-    if len(first) == 1 and isinstance(first[0][1], dict):
+    if len(first) == 1 and isinstance(first[0][1], dict) and not wanted.reading.first_rules:
         try:
             if (rows := _rows_in(first[0][1], wanted)) is not None:
                 file.unit, first = "record", list(enumerate(rows, 1))
@@ -84,7 +85,7 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
         if line.isspace():
             continue
         try:
-            value = JSON.decode(line)
+            value = JSON.decode(line.strip(",\n\ufeff\x1a"))
         except (ValueError, RecursionError):
             value = None
         if not isinstance(value, dict):
@@ -99,15 +100,16 @@ def _spread_values(file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
         for _ in range(line - 1):
             lines.readline()
         text = "".join(itertools.islice(iter(lambda: lines.read(1 << 20), ""), (MAX_DOCUMENT >> 20) + 1))
-    at, counted, arrays, inside = 0, 0, 0, False
+    at, counted, arrays, depth = 0, 0, 0, 0
     while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         if len(text) > MAX_DOCUMENT:
             raise file.error(
                 line, f"more than {MAX_DOCUMENT:,} characters of JSON; write one record on each line"
             )
-        if text[at] == ("]" if inside else "["):
-            at, arrays, inside = at + 1, arrays + (not inside), not inside
+        if _OBJECTS.match(text, at) or text[at] == ("]" if depth else "["):
+            step = 1 if text[at] == "[" else -1
+            at, arrays, depth = at + 1, arrays + (depth == 0), depth + step
             continue
         try:
             value, at = JSON.raw_decode(text, at)
@@ -122,5 +124,5 @@ def _spread_values(file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
         if arrays > 1 and not isinstance(value, dict):  # each array may be meant as one row
             raise file.error(line, 'expected an object such as {"text": "..."}')
         yield line, value
-    if inside:
+    if depth:
         raise file.error(line + text.count("\n", counted), "the file ends before its array does")

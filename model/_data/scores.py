@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from .._core.messages import InputError
@@ -11,7 +12,7 @@ from .split import HeldOut, Split, read_split
 from .tables import Row, Source, Table, all_rows
 
 SCORE = Role("score", LABEL.flag, ("score", "rating", "value", "label"), ("similarity", *LABEL_NAMES))
-_SPACES = re.compile(r"(?<=\d)[ \xa0\u202f\u2009'’](?=\d{3}(?!\d))")  # between thousands
+_SPACES = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")  # between thousands
 
 
 def _spelling(point: str, thousands: str) -> re.Pattern[str]:
@@ -71,12 +72,26 @@ def scores_from_labels(origin: Origin, examples: Sequence[Example]) -> list[Exam
             raise origin.error(example.line, f"{cause}; {advice}")
         return example._replace(label=None, score=values[min(marks)] if len(choices) > 1 else choices.pop())
 
-    return list(map(scored, examples, readings))
+    scored_rows = list(map(scored, examples, readings))
+    _refuse_totals(origin, scored_rows)
+    return scored_rows
+
+
+def _refuse_totals(origin: Origin, examples: Sequence[Example]) -> None:
+    """A spreadsheet's row of totals would be learnt as one enormous score."""
+    scores, last = [example.score or 0.0 for example in examples], examples[-1]
+    is_named = re.fullmatch(r"(grand |sub)?(totals?|sum|average|mean)?:?", last.text, re.IGNORECASE)
+    if is_named and len(scores) > 2 and not last.pair:
+        total = sum(scores[:-1])
+        if any(math.isclose(scores[-1], each, rel_tol=1e-3) for each in (total, total / (len(scores) - 1))):
+            raise origin.error(
+                last.line, "this score is the sum or the mean of those above it; remove the row"
+            )
 
 
 def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that gives it a finite one."""
-    cell = _SPACES.sub("", cell.replace("−", "-")) if len(cell) < 400 else ""
+    cell = _SPACES.sub("", unicodedata.normalize("NFKC", cell).replace("−", "-")) if len(cell) < 400 else ""
     values = {
         mark: float(cell.replace("," if mark == "." else ".", "").replace(",", "."))
         for mark, spelling in _SPELLINGS.items()

@@ -2,8 +2,7 @@
 
 import hashlib
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -24,20 +23,17 @@ from .columns import (
     pairs_among,
     plain,
 )
-from .delimited import delimited_records, header_in, split
+from .delimited import delimited_records
 from .files import Origin, TextFile, digest_files, regular_file
-from .grid import HEAD_ROWS, check_width
+from .grid import check_width
 from .json_records import json_records
+from .lines import ONE_TEXT, is_json, is_table, line_records
 
 #: A path, a pandas or Polars frame, a datasets.Dataset or a list of dictionaries.
 Source: TypeAlias = Any
 T = TypeVar("T")
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-DELIMITED_SUFFIXES = (".csv", ".tsv")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _SECOND_TEXTS = {*TEXT_NAMES, "answer", "response", "reply", "passage", "context", "title", "subject"}
-_ONE_TEXT = ("text",)  # the columns of a file of lines
 _KEPT = Role("column to keep", "--keep")
 
 
@@ -117,7 +113,7 @@ class Table:
             return json_records(origin, wanted)
         if wanted.schema.labelled or self.reading.names_columns or is_table(origin, self.reading):
             return delimited_records(origin, wanted)
-        return _line_records(origin, self.reading)
+        return line_records(origin, self.reading)
 
     def _positions(self, record: Record, wanted: Wanted, is_first: bool) -> dict[str, int]:
         """The first row decides the columns. Later ones may have them in another order or letter case."""
@@ -167,7 +163,7 @@ class Table:
         text = self.columns["text"]
         if reading.trained:
             missing = [each for each in reading.trained if plain(each) not in map(plain, first.names)]
-            if missing and first.names is not _ONE_TEXT:
+            if missing and first.names is not ONE_TEXT:
                 cause = f"the model was trained on the column {missing[0]!r}, which is not here"
                 log.warning(f"{name}: {cause}, so {text!r} is read; --text-column names another")
             return
@@ -203,58 +199,6 @@ def all_rows(table: Table, schema: Schema, make: Callable[[Row], Example]) -> li
         raise InputError(f"{table.origin.name} holds no texts")
     if empty:
         table.origin.warn(empty[0].line, f"kept {counted(len(empty), 'row')} with an empty text")
+    if lone := [example for example in examples if example.pair == ""]:
+        table.origin.warn(lone[0].line, f"kept {counted(len(lone), 'pair')} with an empty second text")
     return examples
-
-
-def is_json(file: TextFile) -> bool:
-    if file.suffix in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES):
-        return file.suffix in JSON_SUFFIXES
-    return _JSON_START.match(file.start()) is not None
-
-
-def is_table(file: TextFile, reading: Reading) -> bool:
-    """By its name, or else by its first line: Excel's "Unicode Text" is a TSV file named .txt."""
-    if file.suffix in DELIMITED_SUFFIXES or is_json(file):
-        return True
-    first = file.start().lstrip("\n").partition("\n")[0]
-    # With a space in it, a line that has a comma is more often a sentence.
-    return header_in(first, Wanted(TEXTS, reading), "\t" if " " in first else ",\t;|") is not None
-
-
-def doubt_lines(origin: Origin, first: Iterable[str], reading: Reading, remedy: str = "") -> None:
-    """Warn if the `first` lines of what is read as one text to a line look like a table's."""
-    lines = [(number, line[:4096].strip()) for number, line in enumerate(first, 1) if line.strip()]
-    wanted = Wanted(TEXTS, reading)
-    for index, (number, line) in enumerate(lines[:5]):
-        separator, names = header_in(line, wanted) or ("\x1f", [line])
-        texts = [name for name in names if plain(name) in wanted.known]
-        below = [len(split(text, separator)) >= len(names) for _, text in lines[index + 1 :]]
-        if len(names) > 1:
-            is_header = bool(below) and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
-        else:
-            is_header = index == 0 and plain(line) in ("text", "texts", "sentence")
-        if is_header or (index == 0 and _JSON_START.match(line)):
-            name = next((each for each in texts if TEXT.is_among([each])), "NAME")
-            advice = f"to read one column, {remedy or f'pass --text-column {name!r}'}"
-            origin.warn(number, f"this looks like part of a table, but each line is read as a text; {advice}")
-            return
-    if (
-        len(lines) > 1
-        and len(tabs := {line.count("\t") for _, line in lines}) == 1
-        and tabs != {0}
-        and not remedy
-    ):
-        advice = "if it is a table, name its columns with --header"
-        origin.warn(lines[0][0], f"the lines have tabs in them, but each is read as one text; {advice}")
-
-
-def _line_records(file: TextFile, reading: Reading) -> Iterator[Record]:
-    doubt_lines(file, file.start().split("\n")[:HEAD_ROWS], reading)
-    blank, last = 0, 0
-    for number, line in enumerate(file.lines(), 1):
-        if not line.isspace():
-            blank += number - last - 1
-            last = number
-            yield Record(number, _ONE_TEXT, [line])
-    if blank:
-        log.warning(f"{file.path}: passed over {counted(blank, 'blank line')}")

@@ -10,12 +10,14 @@ from tokenizers import Regex, pre_tokenizers
 
 from .._core.messages import InputError, counted
 from .cells import as_list, as_name, as_text, as_written
-from .columns import LABEL, TEXT, ColumnError, Reading, Role, Schema, plain
+from .columns import LABEL, TEXT, ColumnError, Reading, Role, Schema, Wanted, plain
+from .delimited import header_in
 from .delimited import split as split_line
 from .files import TextFile
 from .labelled import label_names
+from .lines import DELIMITED_SUFFIXES, is_json
 from .split import HeldOut, Split, read_split
-from .tables import Row, Source, Table, is_json
+from .tables import Row, Source, Table
 
 OUTSIDE = "O"
 _WORDS = Role("words", TEXT.flag, ("tokens",), ("words",))
@@ -78,18 +80,24 @@ def read_tagged(source: Source, reading: Reading, held_out: HeldOut) -> Split[Ta
 
 def tagged_examples(table: Table) -> list[Tagged]:
     file = table.origin
-    is_conll = isinstance(file, TextFile) and not is_json(file) and not _has_lists(file, table.reading)
-    rows = (
-        _conll(file)
-        if is_conll and isinstance(file, TextFile)
-        else table.read(Schema(_columns, _USUAL), _example)
-    )
-    examples = list(rows)
+    if isinstance(file, TextFile) and not is_json(file) and not _has_lists(file, table.reading):
+        examples = list(_conll(file))
+    else:
+        examples = list(table.read(_SCHEMA, _example))
     if empty := [example for example in examples if not example.tags]:
         file.warn(empty[0].line, f"passed over the rows that have no word, {len(empty):,} in all")
+    if cut := [example for example in examples if _cuts_a_word(example)]:
+        cause = f"a span starts or ends inside a word, on {counted(len(cut), 'row')} in all"
+        file.warn(cut[0].line, f"{cause}; offsets count Python's characters from 0, and end after the last")
     if len(empty) == len(examples):
         raise InputError(f"{file.name} holds no words")
     return [example for example in examples if example.tags]
+
+
+def _cuts_a_word(example: Tagged) -> bool:
+    """In a script that has spaces between its words, that suggests offsets which are counted otherwise."""
+    joints = (end for (_, end), (start, _) in itertools.pairwise(example.spans) if end == start)
+    return any(re.fullmatch("[A-Za-zÀ-ɏЀ-ӿ]{2}", example.text[at - 1 : at + 1]) for at in joints)
 
 
 def _kind(tag: str) -> str:
@@ -106,12 +114,14 @@ def _joined(line: int, words: Sequence[str], tags: Sequence[str]) -> Tagged:
 
 def _has_lists(file: TextFile, reading: Reading) -> bool:
     """Whether each row of a delimited file is a whole sentence."""
-    if reading.names_columns:
-        return True
-    return (
-        file.suffix in (".csv", ".tsv")
-        and re.search(r"""\[ ?(\{|\[|"|'|\d+, ?\d)""", file.start()) is not None
-    )
+    if reading.names_columns or file.suffix not in DELIMITED_SUFFIXES:
+        return reading.names_columns
+    header, _, rows = file.start().lstrip().partition("\n")
+    wanted = Wanted(_SCHEMA, reading)
+    separator, names = header_in(header, wanted) or (",", [])
+    cells = (cell for row in rows.split("\n") if row for cell in split_line(row, separator))
+    # Under such a header, a cell with several tags is a list or has spaces in it.
+    return wanted.recognised(names) > 1 and any(re.search(r"^\[.*]$|\S \S", cell) for cell in cells)
 
 
 def _conll(file: TextFile) -> Iterator[Tagged]:
@@ -171,6 +181,9 @@ def _columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
     return {"words": TEXT.find(names, reading.text), "tags": tags.find(names, reading.label)}
 
 
+_SCHEMA = Schema(_columns, _USUAL)
+
+
 def _has_only_spans(names: Sequence[str]) -> bool:
     return set(map(plain, names)) & set(map(plain, (*_TAGS.best, *_TAGS.others))) <= {"entities", "spans"}
 
@@ -215,6 +228,7 @@ def _entity(mark: Any, text: str) -> tuple[int, int, str]:
     start, end, label = (
         [as_name(value, "an entity") for value in values] if len(values) == 3 else ("", "", "")
     )
+    start, end = start.removesuffix(".0"), end.removesuffix(".0")
     if not (re.fullmatch(r"-?\d{1,12}", start) and re.fullmatch(r"-?\d{1,12}", end) and label):
         raise ColumnError(f"got the entity {as_written(mark):.80}, expected its start, end and label")
     covered = text[int(start) : int(end)]

@@ -149,6 +149,7 @@ SHAPES = {
     "split": {"columns": ["text", "label"], "index": [0, 1], "data": TWO},
     "table": {"schema": {"fields": [{"name": "text"}]}, "data": RECORDS},
     "lists": {"text": ["good", "bad"], "label": ["pos", "neg"]},
+    "pages": [RECORDS[:1], [], RECORDS[1:]],
     "rows": [["text", "label"], *TWO],
 }
 

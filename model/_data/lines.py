@@ -1,0 +1,69 @@
+"""Files of one text to a line, and how they are told from tables."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from .._core.messages import counted, log
+from .columns import TEXT, TEXTS, Reading, Record, Wanted, plain
+from .delimited import header_in, split
+from .files import Origin, TextFile
+from .grid import HEAD_ROWS
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+DELIMITED_SUFFIXES = (".csv", ".tsv")
+ONE_TEXT = ("text",)  # the columns of a file of lines
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+def is_json(file: TextFile) -> bool:
+    if file.suffix in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES):
+        return file.suffix in JSON_SUFFIXES
+    return _JSON_START.match(file.start()) is not None
+
+
+def is_table(file: TextFile, reading: Reading) -> bool:
+    """By its name, or else by its first line: Excel's "Unicode Text" is a TSV file named .txt."""
+    if file.suffix in DELIMITED_SUFFIXES or is_json(file):
+        return True
+    first = file.start().lstrip("\n").partition("\n")[0]
+    # With a space in it, a line that has a comma is more often a sentence.
+    return header_in(first, Wanted(TEXTS, reading), "\t" if " " in first else ",\t;|") is not None
+
+
+def doubt_lines(origin: Origin, first: Iterable[str], reading: Reading, remedy: str = "") -> None:
+    """Warn if the `first` lines of what is read as one text to a line look like a table's."""
+    lines = [(number, line[:4096].strip()) for number, line in enumerate(first, 1) if line.strip()]
+    wanted = Wanted(TEXTS, reading)
+    for index, (number, line) in enumerate(lines[:5]):
+        separator, names = header_in(line, wanted) or ("\x1f", [line])
+        texts = [name for name in names if plain(name) in wanted.known]
+        below = [len(split(text, separator)) >= len(names) for _, text in lines[index + 1 :]]
+        if len(names) > 1:
+            is_header = bool(below) and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
+        else:
+            is_header = index == 0 and plain(line) in ("text", "texts", "sentence")
+        if is_header or (index == 0 and _JSON_START.match(line)):
+            name = next((each for each in texts if TEXT.is_among([each])), "NAME")
+            advice = f"to read one column, {remedy or f'pass --text-column {name!r}'}"
+            origin.warn(number, f"this looks like part of a table, but each line is read as a text; {advice}")
+            return
+    if (
+        len(lines) > 1
+        and len(tabs := {line.count("\t") for _, line in lines}) == 1
+        and tabs != {0}
+        and not remedy
+    ):
+        advice = "if it is a table, name its columns with --header"
+        origin.warn(lines[0][0], f"the lines have tabs in them, but each is read as one text; {advice}")
+
+
+def line_records(file: TextFile, reading: Reading) -> Iterator[Record]:
+    doubt_lines(file, file.start().split("\n")[:HEAD_ROWS], reading)
+    blank, last = 0, 0
+    for number, line in enumerate(file.lines(), 1):
+        if not line.isspace():
+            blank += number - last - 1
+            last = number
+            yield Record(number, ONE_TEXT, [line])
+    if blank:
+        log.warning(f"{file.path}: passed over {counted(blank, 'blank line')}")
