@@ -22,9 +22,11 @@ def train_step(bert: Bert) -> TrainStep:
     return TrainStep(bert, Adam(bert.params, lr=inputs.LEARNING_RATE, **options))
 
 
-def expect_same_step(bench: Bench, name: str, got: Arrays, expected: Arrays) -> None:
+def expect_same_step(
+    bench: Bench, name: str, got: Arrays, expected: Arrays, loss_tolerance: float = LOSS_TOLERANCE
+) -> None:
     """Both hold "loss" and the gradients."""
-    bench.expect_close(f"loss error from {name}", got, {"loss": expected["loss"]}, LOSS_TOLERANCE)
+    bench.expect_close(f"loss error from {name}", got, {"loss": expected["loss"]}, loss_tolerance)
     bench.expect_close(f"gradient error from {name}", got, expected, GRADIENT_TOLERANCE)
 
 

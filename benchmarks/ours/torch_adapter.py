@@ -15,7 +15,7 @@ from ..peers.training import autocast
 from ..worker import Bench, Job, Loop
 from .adam import expect_first_update
 from .layers import TOLERANCE
-from .steps import expect_same_step
+from .steps import LOSS_TOLERANCE, expect_same_step
 
 
 def layer(bench: Bench, shape: Shape) -> Loop:
@@ -64,7 +64,7 @@ def _gradients_by_part(model: Any) -> Arrays:
     return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
 
-def _expect_like_unpatched(bench: Bench, model: Any, ids: Any, labels: Any) -> None:
+def _expect_like_unpatched(bench: Bench, model: Any, ids: Any, labels: Any, loss_tolerance: float) -> None:
     model.eval()
     losses = []
     for part, targets in zip(ids.split(4), labels.split(4), strict=True):  # all of it is large in fp32
@@ -76,14 +76,15 @@ def _expect_like_unpatched(bench: Bench, model: Any, ids: Any, labels: Any) -> N
     with autocast(bench):
         loss = model(input_ids=ids, labels=labels).loss
     loss.backward()
-    expect_same_step(bench, "Transformers' fp32", fetch({"loss": loss}) | _gradients_by_part(model), expected)
+    got = fetch({"loss": loss}) | _gradients_by_part(model)
+    expect_same_step(bench, "Transformers' fp32", got, expected, loss_tolerance)
 
 
 def masked_lm_step(bench: Bench, shape: Shape) -> Loop:
     def check() -> None:
         scaled = shape.scaled(bench.smoke)
         ids, labels = (put(bench, array) for array in inputs.masked_batch(scaled))
-        _expect_like_unpatched(bench, transformers.new_masked_lm(bench, scaled), ids, labels)
+        _expect_like_unpatched(bench, transformers.new_masked_lm(bench, scaled), ids, labels, LOSS_TOLERANCE)
 
     bench.check(check)
     return transformers.masked_lm_step(bench, shape, adapter.patch, adapter.FusedAdam)
@@ -93,7 +94,8 @@ def lora_step(bench: Bench, shape: Shape) -> Loop:
     def check() -> None:
         scaled = shape.scaled(bench.smoke)
         model = transformers.new_lora_classifier(bench, scaled)
-        _expect_like_unpatched(bench, model, *transformers.classified_batch(bench, scaled))
+        # This loss is no mean over thousands of tokens, so it is only as exact as a layer's output.
+        _expect_like_unpatched(bench, model, *transformers.classified_batch(bench, scaled), TOLERANCE)
 
     bench.check(check)
     return transformers.lora_step(bench, shape, adapter.patch, adapter.FusedAdam)
