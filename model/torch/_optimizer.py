@@ -60,6 +60,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._planned_for: object = None
         self._stepping = threading.Lock()
         super().__init__(params, defaults)
+        self._state_is_shared = False
         for group in self.param_groups:
             self._update(group)
 
@@ -70,6 +71,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._plan = self._planned_for = None
+        self._state_is_shared = True
         vars(self).setdefault("_stepping", threading.Lock())
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -107,14 +109,16 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
+        """Until somebody has asked for it, nobody can change it, and steps need not reread it."""
         if "state" not in vars(self):  # in a wrapper that inherits from us, and forwards what it lacks
             raise AttributeError("state")
+        self._state_is_shared = True
         state: defaultdict[Tensor, Any] = vars(self)["state"]
         return state
 
     @state.setter
     def state(self, state: defaultdict[Tensor, Any]) -> None:
-        vars(self)["state"], self._plan = state, None
+        vars(self)["state"], self._plan, self._state_is_shared = state, None, True
 
     def _state_types(self, param: Tensor, group: Mapping[str, Any]) -> dict[str, torch.dtype]:
         narrow = param.dtype in NARROW
@@ -200,7 +204,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             check_parameter(name, param, grad)
         members = []
         for name, i, param, grad in found:
-            state = self._complete_state(name, param, self.param_groups[i], self.state[param])
+            state = self._complete_state(name, param, self.param_groups[i], vars(self)["state"][param])
             if (master := state.get("master_param")) is not None:  # values that were set since then win
                 master.copy_(master.where(master.to(param.dtype) == param, param.detach()))
             members.append(Member(name, i, param, grad, state))
@@ -208,18 +212,19 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _current_plan(self) -> tuple[UpdatePlan, list[Tensor]]:
         """The plan and its gradients."""
-        groups = self.param_groups
+        groups, state = self.param_groups, vars(self)["state"]
         params = [*itertools.chain.from_iterable(group["params"] for group in groups)]
         shape = [(len(group["params"]), group.get("amsgrad")) for group in groups]
         plan, options = self._plan, (shape, self.fp32_moments, self.master_weights)
         if (
             plan is not None
             and options == self._planned_for
-            and (grads := plan.follow(params, self.state)) is not None
+            and (not self._state_is_shared or plan.has_state(state))
+            and (grads := plan.follow(params)) is not None
         ):
             return plan, grads
         self._plan, members = None, self._members()
-        self._plan, self._planned_for = UpdatePlan(params, members, self.state), options
+        self._plan, self._planned_for = UpdatePlan(params, members, state), options
         return self._plan, [member.grad for member in members]
 
     def _state_size(self) -> int:

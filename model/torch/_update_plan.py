@@ -153,9 +153,10 @@ class UpdatePlan:
         self._watchers = [weakref.ref(t.untyped_storage(), self._spoiled.append) for t in written.values()]
         planned = set(map(id, written.values()))
         self._is_planned = [id(entry) in planned for entry in _entries(state)]
+        self._state_reading = self._read_state(state)
         self._idle = [param for param in params if param.grad is None]
         self._is_strided = [not tensor.is_contiguous() for tensor in (*self.params, *grads)]
-        self._reading = self._read(params, grads, state)
+        self._reading = self._read(params, grads)
         self._devices = list(map(_device, grads))
         self._grad_addresses = addresses(grads)
         self._grad_sizes = np.array([grad.nbytes for grad in grads], np.uint64)
@@ -167,14 +168,26 @@ class UpdatePlan:
         """From here on, a write to a parameter that has a master copy is somebody else's."""
         self._versions = list(map(_version, self._mastered))
 
-    def _read(self, params: Sequence[Tensor], grads: Sequence[Tensor], state: State) -> list[list[Any]]:
-        """All that the tables rest on, except where the gradients are. It keeps no tensor alive."""
-        entries, operands = _entries(state), [*self.params, *grads]
-        written = itertools.chain(self.params, itertools.compress(entries, self._is_planned))
+    def _read_state(self, state: State) -> list[list[int]]:
+        entries = _entries(state)
+        planned = itertools.compress(entries, self._is_planned)
+        # `tensor.data = ...` shows only in the address.
+        return [list(map(id, itertools.chain(state, entries))), list(map(Tensor.data_ptr, planned))]
+
+    def has_state(self, state: State) -> bool:
+        """Whether its tensors are still the planned ones, on the same memory."""
+        try:
+            return self._read_state(state) == self._state_reading
+        except (TypeError, RuntimeError):  # something is no dense tensor, which a new plan will say
+            return False
+
+    def _read(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[list[Any]]:
+        """What the tables assume of these, except where the gradients are. It keeps no tensor alive."""
+        operands = [*self.params, *grads]
         strided = itertools.compress(operands, self._is_strided)
         return [
-            list(map(id, itertools.chain(params, state, entries))),
-            list(map(Tensor.data_ptr, written)),  # `tensor.data = ...` shows in nothing else
+            list(map(id, params)),
+            list(map(Tensor.data_ptr, self.params)),
             list(map(Tensor.is_neg, grads)),
             list(map(_dtype, operands)),
             # A contiguous tensor is updated as a flat one. These two take a third of the time of its layout.
@@ -183,7 +196,7 @@ class UpdatePlan:
             [(tensor.shape, tensor.stride()) for tensor in strided],
         ]
 
-    def follow(self, params: Sequence[Tensor], state: State) -> list[Tensor] | None:
+    def follow(self, params: Sequence[Tensor]) -> list[Tensor] | None:
         """The gradients, if the plan still holds. It follows those that have only moved, as most do."""
         if (
             self._spoiled
@@ -193,7 +206,7 @@ class UpdatePlan:
             return None
         grads = list(map(_grad, self.params))
         try:
-            reading, starts = self._read(params, grads, state), addresses(grads)
+            reading, starts = self._read(params, grads), addresses(grads)
         except (AttributeError, TypeError, RuntimeError):  # None, or no dense tensor: a new plan will say
             return None
         if reading != self._reading:

@@ -72,6 +72,16 @@ def test_state_that_is_moved_through_something_held_since_earlier_steps(device, 
     assert_all([old[0], optimizer.state[param]["exp_avg"][0]], [1 - 0.9**3, 1 - 0.9**5])
 
 
+def test_state_that_was_taken_before_the_first_step(device):
+    (param,) = params = ones(device)
+    optimizer = FusedAdam(params)
+    held = optimizer.state
+    optimizer.step()
+    old, held[param]["exp_avg"] = held[param]["exp_avg"], torch.zeros_like(param)
+    optimizer.step()
+    assert_all([old, held[param]["exp_avg"]], 0.1)
+
+
 def test_a_wrapper_that_inherits_and_forwards_sees_the_state():
     optimizer = after_a_step(ones("cpu"))
     wrapper = type("Wrapper", (FusedAdam,), {"__getattr__": lambda _, name: getattr(optimizer, name)})
