@@ -1,6 +1,6 @@
 """Runs tests on the lowest versions that pyproject.toml allows, in an environment of its own.
 
-    python tests/lowest_versions.py [--extras transformers,jax,compile,sycl] [pytest arguments]
+    python tests/lowest_versions.py [--extras transformers,jax] [pytest arguments]
 
 The requirements of the package and of those extras are held at their lower bounds. The tests' own tools
 take whatever versions fit beside them. On Linux, PyTorch alone is a download of 3 GB.
@@ -34,7 +34,7 @@ def lowest(requirement):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
-    parser.add_argument("--extras", default="transformers,jax,compile,sycl")
+    parser.add_argument("--extras", default="transformers,jax,compile,sycl,parquet,xlsx")
     parser.add_argument("--environment", type=Path, default=ROOT / "build" / "lowest")
     options, pytest_arguments = parser.parse_known_args()
     extras = options.extras.split(",") if options.extras else []
