@@ -87,7 +87,7 @@ class Backend(Protocol):
         Parameter gradients and losses may be computed beside the other work, so they are complete only
         when the block ends. Until then the inputs of `linear_grad_weight` must not be overwritten, and
         no other operation may touch such a result of the block. `copy`, `zero`, `take_rows`,
-        `prepare_mask` and the updates need no scratch.
+        `add_norm`, `prepare_mask` and the updates need no scratch.
         """
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:

@@ -39,9 +39,15 @@ def parse_block(text: str) -> Block:
     fields = json.loads(text)
     if isinstance(fields, dict):  # in a module that the first release pickled
         return block_of(LayerConfig(**fields))
-    hidden, attention, feed_forward, pre_norm, eps, recompute = fields
+    hidden, attention, feed_forward, pre_norm, eps, recompute, *rest = fields
     return Block(
-        hidden, SelfAttention(*attention), FeedForward(*feed_forward), pre_norm, eps, Recompute(*recompute)
+        hidden,
+        SelfAttention(*attention),
+        FeedForward(*feed_forward),
+        pre_norm,
+        eps,
+        Recompute(*recompute),
+        *rest,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from rawkernels._backend import Backend
+from rawkernels._backend import Backend, require_features
 from rawkernels._checks import as_choice, as_flag, as_integer, check_hook, check_shape, locate
 from rawkernels._dtypes import FLOATS, as_dtype, wide
 from rawkernels._records import Array, dropout_key
@@ -81,9 +81,10 @@ class Bert(Model):
         self.config, self.head, self.label_names, self.source = config, head, label_names, source
         self._stored_config: dict[str, Any] = {}
         self._stored_files: dict[Path, bytes] = {}
-        architecture, family = self._architecture(), family_of(config.model_type)
+        architecture = self._architecture()
+        require_features(self.backend, architecture.features)
         shapes = architecture.shapes
-        stored = stored_weights(source, shapes, family, HEADS[head].kind, skipped) if source else None
+        stored = stored_weights(source, shapes, config, HEADS[head].kind, skipped) if source else None
         self.params = ScaledParameters(self.backend, self.dtype, shapes, architecture.padded_rows)
         loaded = set(self.params.fill(stored) if stored else ())
         self.initialized = tuple(name for name in shapes if name not in loaded)
@@ -141,7 +142,7 @@ class Bert(Model):
         saved = wide(self.dtype) if dtype is None else as_choice("dtype", as_dtype(dtype), FLOATS)
         weights = {name: array.astype(saved, copy=False) for name, array in self.state_dict().items()}
         config = config_to_json(self.config, self.head, self.label_names, self._stored_config)
-        tensors = to_transformers(weights, family_of(self.config.model_type), HEADS[self.head].kind)
+        tensors = to_transformers(weights, self.config, HEADS[self.head].kind)
         write_model(Path(folder).expanduser(), config | {"dtype": saved.name}, tensors, self._stored_files)
 
     def __repr__(self) -> str:

@@ -21,7 +21,7 @@ from .._core.planner import Buffer, Plan
 from .._core.spares import Spares
 from .._core.workspace import Workspace
 from .._layers.config import LayerConfig, block_of, initial_weights
-from .._layers.layer import Tokens
+from .._layers.context import Tokens
 from .._layers.masks import MaskForm, mask_form
 from .._layers.memory import Sizes
 from .._layers.stack import EMBED, EMBED_BACKWARD, Stack, StackPlan, layer_prefixes, stack_shapes

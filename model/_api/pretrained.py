@@ -13,8 +13,9 @@ from .._hub import folder as hub
 from .._hub.contents import travelling_files
 from .._hub.download import take_hub_options
 from .._network.steps import Scores
-from .config import BertConfig, config_from_json
+from .config import BertConfig, check_supported, config_from_json
 from .heads import HEADS, HeadName, checked_labels, default_labels, stored_head, stored_kind, stored_labels
+from .stored_weights import has_head
 
 _OUTDATED_KEYS = "id2label", "label2id", "num_labels", "torch_dtype", "transformers_version", "_name_or_path"
 _TASK_KEYS = "problem_type", "sentence_transformers", "sbert_ce_default_activation_function"
@@ -50,8 +51,7 @@ def open_pretrained(
         head = _AUTOMATIC.get(kind) if automatic else "classify"
     chosen = as_choice("head", head, tuple(HEADS))
     offer = HEADS[chosen]
-    if offer.kind == "masked_lm" and not stored.get("tie_word_embeddings", True):
-        raise ValueError(f"tie_word_embeddings: got false in {hub.CONFIG}, expected true for head='mlm'")
+    check_supported(stored, family.supported_by_head.get(offer.kind, {}), f" for head={chosen!r}")
 
     labels, keeps_scores = checked_labels(chosen, num_labels, label_names), False
     trained_for = stored_head(stored, family) if offer.labels else None
@@ -72,6 +72,8 @@ def open_pretrained(
     # A download's folder is named after its commit, and the branch may have moved meanwhile.
     options["revision"] = folder.name
     folder = hub.model_folder(name_or_folder, **options)
+    if automatic and chosen == "mlm" and not has_head(folder, family, offer.kind):
+        chosen = None  # some embedding models still name the class that they were pretrained in
     files = travelling_files(folder, chosen)
     return Pretrained(folder, config, chosen, labels, skipped, settings, files)
 

@@ -8,17 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.layout import Shapes
+from .._families import family_of
+from .._families._config import Config, key_value_heads
 from .._families._family import Family, HeadKind
 from .._hub.folder import CONFIG, open_weights, read_tensor
 
 
+def _rows_of_parts(rows: int, parts: int, config: Config) -> list[int]:
+    """Three parts are q, k and v, of which the last two may have fewer heads."""
+    shares = [config.num_attention_heads, *[key_value_heads(config)] * 2] if parts == 3 else [1] * parts
+    return [rows * share // sum(shares) for share in shares]
+
+
 def to_transformers(
-    arrays: Mapping[str, NDArray[Any]], family: Family, kind: HeadKind
+    arrays: Mapping[str, NDArray[Any]], config: Config, kind: HeadKind
 ) -> dict[str, NDArray[Any]]:
     tensors: dict[str, NDArray[Any]] = {}
     for ours, array in arrays.items():
-        names = family.tensor_names(ours, kind)
-        tensors |= zip(names, np.split(array, len(names)), strict=True)
+        names = family_of(config.model_type).tensor_names(ours, kind)
+        ends = np.cumsum(_rows_of_parts(len(array), len(names), config))
+        tensors |= zip(names, np.split(array, ends[:-1]), strict=True)
     return tensors
 
 
@@ -40,21 +49,27 @@ def _check_tensor(folder: Path, files: Mapping[str, Any], key: str, expected: li
         raise ValueError(f"{folder}: {key} has type {dtype}, expected 16, 32 or 64-bit floats")
 
 
+def has_head(folder: Path, family: Family, kind: HeadKind) -> bool:
+    """Whether the folder has any tensor of that head."""
+    modules = tuple(f"{module}." for module in family.head_modules[kind].values())
+    return any(name.startswith(modules) for name in open_weights(folder))
+
+
 def stored_weights(
-    folder: Path, shapes: Shapes, family: Family, kind: HeadKind, skipped: Collection[str] = ()
+    folder: Path, shapes: Shapes, config: Config, kind: HeadKind, skipped: Collection[str] = ()
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     """The folder's weights under our names. Only a head's may be absent.
 
     All headers are checked at once, so that nothing is allocated for sizes that the files do not bear out.
     """
-    files = open_weights(folder)
+    files, family = open_weights(folder), family_of(config.model_type)
     stored, found = {_plain(name, family): name for name in files}, {}
     for ours, shape in shapes.items():
         keys = [stored.get(_plain(name, family), name) for name in family.tensor_names(ours, kind)]
         if ours in skipped or (ours.startswith("head.") and keys[0] not in files):
             continue
-        for key in keys:
-            _check_tensor(folder, files, key, [shape[0] // len(keys), *shape[1:]])
+        for key, rows in zip(keys, _rows_of_parts(shape[0], len(keys), config), strict=True):
+            _check_tensor(folder, files, key, [rows, *shape[1:]])
         found[ours] = keys
 
     def read(keys: list[str]) -> NDArray[Any]:

@@ -1,8 +1,11 @@
 """The settings that families read, under the names that Transformers gives BERT's."""
 
-from dataclasses import dataclass
+import reprlib
+from dataclasses import dataclass, fields
 
 from rawkernels._records import Activation
+
+from .._layers.block import Recompute
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu_erf",
@@ -10,13 +13,12 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
 }
 
 #: They choose how a result is computed and not what it is, so they are not saved.
 LAYER_FLAGS = "normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint", "stochastic_mode"
-
-#: Fields that only some families have. In the others they are None.
-OPTIONAL = ("embedding_size",)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,49 @@ class Config:
     gelu_checkpoint: bool = False
     attn_dropout_checkpoint: bool = False
     stochastic_mode: bool = False
+
+    # Only some families have the rest, under Transformers' names. None gives such a family's own default.
     embedding_size: int | None = None  # the tables' width; None follows hidden_size
+    num_key_value_heads: int | None = None  # None follows num_attention_heads
+    head_dim: int | None = None  # None is hidden_size / num_attention_heads
+    rope_theta: float | None = None
+    local_rope_theta: float | None = None  # in the layers that have a window
+    local_attention: int | None = None  # that window reaches half as far to either side
+    global_attn_every_n_layers: int | None = None
+    position_buckets: int | None = None  # to either side; below 1, each distance has a row
+    max_relative_positions: int | None = None  # below 1 follows max_position_embeddings
+    attention_bias: bool | None = None
+    mlp_bias: bool | None = None
+    norm_bias: bool | None = None
+    classifier_bias: bool | None = None  # of the dense layer before the classifier
+    decoder_bias: bool | None = None
+    tie_word_embeddings: bool | None = None
+    mlp_dropout: float | None = None
+    pooler_dropout: float | None = None
+    classifier_pooling: str | None = None
+    classifier_activation: str | None = None
+
+
+_NAMES = [field.name for field in fields(Config)]
+
+#: Fields that only some families have. In the others they are None.
+OPTIONAL = tuple(_NAMES[_NAMES.index("embedding_size") :])
+
+
+def refusal(key: str, value: object, expected: str) -> ValueError:
+    return ValueError(f"{key}: got {reprlib.repr(value)} in config.json, expected {expected}")
+
+
+def head_size(config: Config) -> int:
+    return config.head_dim or config.hidden_size // config.num_attention_heads
+
+
+def key_value_heads(config: Config) -> int:
+    return config.num_key_value_heads or config.num_attention_heads
+
+
+def recompute(config: Config) -> Recompute:
+    return Recompute(config.normalize_invertible, config.gelu_checkpoint, config.attn_dropout_checkpoint)
 
 
 def classifier_dropout(config: Config) -> float:

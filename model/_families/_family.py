@@ -12,9 +12,10 @@ from .._layers.block import Block
 from .._network.architecture import Architecture
 from .._network.embeddings import Embeddings
 from .._network.head import Head
-from .._network.readouts import EACH_TOKEN, FIRST_TOKEN
+from .._network.positions import Positions
+from .._network.readouts import EACH_TOKEN, FIRST_TOKEN, Readout
 from .._network.steps import Step
-from ._config import LAYER_FLAGS, OPTIONAL, Config
+from ._config import LAYER_FLAGS, OPTIONAL, Config, head_size, key_value_heads
 
 #: The heads that Transformers has classes for. None is the bare model.
 HeadKind: TypeAlias = Literal["sequence", "tokens", "masked_lm"] | None
@@ -39,27 +40,79 @@ class Family(ABC):
         tuple[str, ...]
     ] = ()  # those of `keys` whose own name a file may use too, and then wins
     constants: ClassVar[Mapping[str, Any]] = {}  # fields that it has no key for, and their only values
-    optional: ClassVar[tuple[str, ...]] = ()  # those of `OPTIONAL` that it has
-    supported: ClassVar[Mapping[str, Any]] = {}  # keys that would change the result, and what we compute
+    optional: ClassVar[Mapping[str, Any]] = {}  # those of `OPTIONAL` that it has, and what None becomes
+    poolings: ClassVar[tuple[str, ...]] = ()  # the choices of `classifier_pooling`
+    #: Keys that would change the result, and what we compute.
+    supported: ClassVar[Mapping[str, Any]] = {"is_causal": False, "quantization_config": None}
+    supported_by_head: ClassVar[Mapping[HeadKind, Mapping[str, Any]]] = {
+        "masked_lm": {"tie_word_embeddings": True}
+    }
     supported_from_scratch: ClassVar[Mapping[str, Any]] = {}  # the same for the starting weights
     pretraining_head: ClassVar[HeadKind] = "masked_lm"  # what we read of its class `ForPreTraining`
+
+    # Its tokenizer
+    tokenizer_class: ClassVar[str]  # for a folder that names none
+    ignores_named_tokenizer: ClassVar[bool] = False  # as Transformers does for some
+
+    # Training's defaults
+    rate: ClassVar[float] = 5e-5  # for fine-tuning, at a hidden size of 768
+    pretraining_length: ClassVar[int | None] = None  # of masked LM's sequences, if not the model's limit
 
     # Its tensors
     body: ClassVar[str]  # the prefix of all but a head's, in a model that has one
     embedding_modules: ClassVar[Modules]
     layer_module: ClassVar[str]  # which a layer's number follows
     layer_modules: ClassVar[Modules]
+    final_modules: ClassVar[Modules] = {}
     head_modules: ClassVar[Mapping[HeadKind, Modules]]
 
-    @abstractmethod
-    def embeddings(self, config: Config) -> Embeddings: ...
+    def respell(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A config.json with each setting under its key of `saved_keys`. It may refuse a setting too."""
+        return stored
+
+    def check(self, config: Config) -> None:
+        """That fields which are each in order also fit together."""
+        heads, hidden = config.num_attention_heads, config.hidden_size
+        if config.head_dim is None and hidden % heads:
+            raise ValueError(
+                f"num_attention_heads: got {heads}, expected a divisor of hidden_size, which is {hidden}"
+            )
+        if heads % key_value_heads(config):
+            raise ValueError(
+                f"num_key_value_heads: got {config.num_key_value_heads}, expected a divisor of"
+                f" num_attention_heads, which is {heads}"
+            )
+        if config.rope_theta and head_size(config) % 2:
+            name = "num_attention_heads" if config.head_dim is None else "head_dim"
+            raise ValueError(
+                f"{name}: got heads of {head_size(config)} values, expected an even size for rotary positions"
+            )
+
+    def embeddings(self, config: Config) -> Embeddings:
+        return Embeddings(
+            words=config.vocab_size,
+            positions=config.max_position_embeddings,
+            types=config.type_vocab_size,
+            width=config.hidden_size,
+            hidden=config.hidden_size,
+            eps=config.layer_norm_eps,
+            dropout=config.hidden_dropout_prob,
+            pad=config.pad_token_id,
+        )
+
+    def positions(self, config: Config) -> Positions:
+        return Positions()
 
     @abstractmethod
     def block(self, config: Config, depth: int) -> Block: ...
 
+    def readout(self, config: Config) -> Readout:
+        """How the sequence head gets its rows."""
+        return FIRST_TOKEN
+
     @abstractmethod
     def sequence_head(self, config: Config, labels: int) -> tuple[Step, ...]:
-        """The steps after the first token's hidden state."""
+        """The steps after the `readout`."""
 
     @abstractmethod
     def token_head(self, config: Config, labels: int) -> tuple[Step, ...]: ...
@@ -74,7 +127,7 @@ class Family(ABC):
     def head(self, config: Config, kind: HeadKind, labels: int) -> Head:
         hidden = config.hidden_size
         if kind == "sequence":
-            return Head(hidden, FIRST_TOKEN, self.sequence_head(config, labels))
+            return Head(hidden, self.readout(config), self.sequence_head(config, labels))
         if kind == "tokens":
             return Head(hidden, EACH_TOKEN, self.token_head(config, labels))
         if kind == "masked_lm":
@@ -83,7 +136,13 @@ class Family(ABC):
 
     def architecture(self, config: Config, head: Head) -> Architecture:
         blocks = tuple(self.block(config, depth) for depth in range(config.num_hidden_layers))
-        return Architecture(self.embeddings(config), blocks, head, config.initializer_range)
+        return Architecture(
+            self.embeddings(config), blocks, head, config.initializer_range, self.positions(config)
+        )
+
+    def fine_tuning_rate(self, config: Config) -> float:
+        """Adam's. Narrow models take larger steps."""
+        return min(self.rate * (768 / config.hidden_size) ** 2, 10 * self.rate)
 
     @property
     def saved_keys(self) -> dict[str, str]:
@@ -104,7 +163,7 @@ class Family(ABC):
         elif part[0] == "layers":
             prefix, modules = f"{body}{self.layer_module}.{part[1]}.", self.layer_modules
         else:
-            prefix, modules = body, self.embedding_modules
+            prefix, modules = body, self.final_modules if part[0] == "final" else self.embedding_modules
         stem, suffix = (
             (name, "weight") if name in modules else (name[:-1], {"w": "weight", "b": "bias"}[name[-1]])
         )

@@ -1,22 +1,21 @@
 """BERT: post-norm layers on learned positions. The other families say how they differ from it."""
 
-from .._layers.block import Block, FeedForward, Recompute, SelfAttention
-from .._network.embeddings import Embeddings
+from .._layers.block import Block, FeedForward, SelfAttention
 from .._network.steps import Dense, Drop, Normalize, Scores, Step
-from ._config import ACTIVATIONS, Config, classifier_dropout
+from ._config import ACTIVATIONS, Config, classifier_dropout, recompute
 from ._family import Family
 
 
 class Bert(Family):
     class_prefix = "Bert"
     supported = {
+        **Family.supported,
         "position_embedding_type": "absolute",
         "is_decoder": False,
-        "is_causal": False,
         "add_cross_attention": False,
         "pruned_heads": {},
-        "quantization_config": None,
     }
+    tokenizer_class = "BertTokenizer"
 
     body = "bert."
     embedding_modules = {
@@ -45,18 +44,6 @@ class Bert(Family):
         },
     }
 
-    def embeddings(self, config: Config) -> Embeddings:
-        return Embeddings(
-            words=config.vocab_size,
-            positions=config.max_position_embeddings,
-            types=config.type_vocab_size,
-            width=config.hidden_size,
-            hidden=config.hidden_size,
-            eps=config.layer_norm_eps,
-            dropout=config.hidden_dropout_prob,
-            pad=config.pad_token_id,
-        )
-
     def block(self, config: Config, depth: int) -> Block:
         dropout = config.hidden_dropout_prob
         return Block(
@@ -65,9 +52,7 @@ class Bert(Family):
             FeedForward(config.intermediate_size, ACTIVATIONS[config.hidden_act], dropout),
             pre_norm=False,
             eps=config.layer_norm_eps,
-            recompute=Recompute(
-                config.normalize_invertible, config.gelu_checkpoint, config.attn_dropout_checkpoint
-            ),
+            recompute=recompute(config),
         )
 
     def pooler(self, config: Config) -> tuple[Step, ...]:

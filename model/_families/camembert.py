@@ -6,6 +6,7 @@ from .roberta import Roberta
 class Camembert(Roberta):
     class_prefix = "Camembert"
     defaults = {"pad_token_id": 1}
+    tokenizer_class = "CamembertTokenizer"
 
 
 FAMILY = Camembert()

@@ -20,7 +20,7 @@ class Electra(Bert):
         "num_attention_heads": 4,
         "intermediate_size": 1024,
     }
-    optional = ("embedding_size",)
+    optional = {"embedding_size": None}
     pretraining_head = None  # it tells replaced tokens from real ones, which we do not train
 
     body = "electra."

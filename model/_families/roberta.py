@@ -9,6 +9,7 @@ from .bert import Bert
 class Roberta(Bert):
     class_prefix = "Roberta"
     defaults = {"vocab_size": 50265, "pad_token_id": 1}
+    tokenizer_class = "RobertaTokenizer"
 
     body = "roberta."
     head_modules = {

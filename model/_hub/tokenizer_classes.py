@@ -118,17 +118,3 @@ CLASSES = {
 }
 #: These follow tokenizer.json in every stage.
 PLAIN_CLASSES = "PreTrainedTokenizerFast", "TokenizersBackend", "PreTrainedTokenizer"
-
-#: For a folder that names no class.
-CLASS_OF_MODEL = {
-    "bert": "BertTokenizer",
-    "distilbert": "BertTokenizer",
-    "electra": "BertTokenizer",
-    "mpnet": "MPNetTokenizer",
-    "roberta": "RobertaTokenizer",
-    "xlm-roberta": "XLMRobertaTokenizer",
-    "camembert": "CamembertTokenizer",
-    "eurobert": PLAIN_CLASSES[0],
-}
-#: For these Transformers disregards the class that a folder names.
-ALWAYS_PLAIN = ("modernbert",)

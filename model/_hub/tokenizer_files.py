@@ -10,9 +10,10 @@ from tokenizers import AddedToken, models
 from tokenizers import Tokenizer as Pipeline
 
 from .._core.messages import InputError, log
+from .._families import MODEL_TYPES, family_of
 from .folder import CONFIG, read_json
 from .options import Options
-from .tokenizer_classes import ALWAYS_PLAIN, CLASS_OF_MODEL, CLASSES, PLAIN_CLASSES, Stored, TokenizerClass
+from .tokenizer_classes import CLASSES, PLAIN_CLASSES, Stored, TokenizerClass
 
 PIPELINE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
@@ -73,8 +74,9 @@ def load_pipeline(folder: Path, overrides: Mapping[str, Any]) -> Loaded:
 def _class_name(folder: Path, config: Options) -> str:
     model = Options.read(folder / CONFIG)
     model_type = model.get("model_type", str)
-    if model_type in ALWAYS_PLAIN:
-        return PLAIN_CLASSES[0]
+    family = family_of(model_type) if model_type in MODEL_TYPES else None
+    if family and family.ignores_named_tokenizer:
+        return family.tokenizer_class
     expected = f"one of {', '.join(CLASSES)} or {PLAIN_CLASSES[0]}, which follows {PIPELINE} alone"
     for source in config, model:
         if name := source.get("tokenizer_class", str):
@@ -82,9 +84,9 @@ def _class_name(folder: Path, config: Options) -> str:
                 raise source.refusal("tokenizer_class", expected)
             return str(name.removesuffix("Fast"))
     if model_type:
-        if model_type not in CLASS_OF_MODEL:
+        if not family:
             raise config.refusal("tokenizer_class", f"for a {model_type} model's tokenizer {expected}")
-        return CLASS_OF_MODEL[model_type]
+        return family.tokenizer_class
     if (folder / PIPELINE).is_file():
         return PLAIN_CLASSES[0]
     return "BertTokenizer" if (folder / "vocab.txt").is_file() else "RobertaTokenizer"

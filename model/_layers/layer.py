@@ -6,72 +6,39 @@
     ff_in    = LN(attn_sum; middle)                 ff_sum   = ff_in + D(FFN(ff_in))
     y        = attn_sum + D(FFN(ff_in))             y        = LN(ff_sum; outer)
 
-ATT goes through `qkv` and `context`, and FFN through `inner` and `activated`.
-A buffer that forward did not keep is rebuilt by backward as `<name>_again`.
+ATT goes through `qkv` and `context`, and FFN through `inner` and `activated`. Their variants are in
+attention.py and feed_forward.py. A buffer that forward did not keep is rebuilt by backward as `<name>_again`.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
-
-from rawkernels._backend import Backend
 from rawkernels._operations import Operations
-from rawkernels._records import Array, Attention, Dropout, Norm
+from rawkernels._records import Array, Dropout, Norm
 
-from .block import Block
+from . import attention, feed_forward, relative
+from .context import ATTENTION_OUTPUT, FEED_FORWARD_OUTPUT, Layer, Tokens
 from .weights import BlockWeights
 
-#: Each layer draws its dropout from sites of its own.
-_ATTENTION_WEIGHTS, _ATTENTION_OUTPUT, _FEED_FORWARD_OUTPUT, SITES_PER_LAYER = range(4)
 
-
-class Tokens(NamedTuple):
-    """What all layers of one pass share."""
-
-    offsets: Array  # as in `Attention`
-    max_length: int
-    mask: Array | None  # prepared
-    key: Array | None  # the dropout key; None turns dropout off
-
-    def dropout(self, probability: float, site: int) -> Dropout | None:
-        return Dropout(probability, self.key, site) if probability and self.key is not None else None
-
-
-class Layer(NamedTuple):
-    """A block with its buffers."""
-
-    backend: Backend
-    block: Block
-    buffers: Mapping[str, Array]  # both plans of `plan_layer`, bound
-    depth: int  # its place in the stack
-
-
-def _sites(layer: Layer, tokens: Tokens) -> tuple[Attention, Dropout | None, Dropout | None]:
-    """Attention with its own dropout, and the dropouts of the two branches."""
-    attention, first = layer.block.attention, SITES_PER_LAYER * layer.depth
-    dropout = tokens.dropout(attention.dropout, first + _ATTENTION_WEIGHTS)
+def _branch_dropouts(layer: Layer, tokens: Tokens) -> tuple[Dropout | None, Dropout | None]:
     return (
-        Attention(tokens.offsets, tokens.max_length, attention.heads, attention.causal, tokens.mask, dropout),
-        tokens.dropout(attention.output_dropout, first + _ATTENTION_OUTPUT),
-        tokens.dropout(layer.block.feed_forward.output_dropout, first + _FEED_FORWARD_OUTPUT),
+        layer.dropout(tokens, layer.block.attention.output_dropout, ATTENTION_OUTPUT),
+        layer.dropout(tokens, layer.block.feed_forward.output_dropout, FEED_FORWARD_OUTPUT),
     )
 
 
 def forward(layer: Layer, w: BlockWeights, tokens: Tokens, x: Array, y: Array) -> None:
     """y = layer(x), both [tokens, hidden]."""
     block, b = layer.block, layer.buffers
-    attention, attention_dropout, ff_dropout = _sites(layer, tokens)
+    attention_dropout, ff_dropout = _branch_dropouts(layer, tokens)
     with layer.backend.operations(b["operations"]) as ops:
         attn_in = x
-        if block.pre_norm:
+        if block.norms_input:
             attn_in = b["attn_in"]
             ops.add_norm(x, norm=w.outer_norm.norm, out=attn_in, stats=b.get("outer_stats"))
-        w.qkv.forward(ops, attn_in, b["qkv"])
-        ops.attention(b["qkv"], attention, b["context"], b["lse"], b.get("bits"))
+        attention.forward(ops, layer, w, tokens, attn_in)
         middle = w.middle_norm.norm, b["ff_in"], b.get("middle_stats")
         w.attention_output.forward_add_norm(ops, b["context"], attention_dropout, x, b["attn_sum"], *middle)
 
-        activation = block.feed_forward.activation
-        w.inner.forward_activation(ops, b["ff_in"], activation, b.get("inner"), b["activated"])
+        feed_forward.activate(ops, layer, w, tokens, b["ff_in"], b.get("inner"), b["activated"])
         if block.pre_norm:
             w.output.forward_add_norm(ops, b["activated"], ff_dropout, b["attn_sum"], y)
         else:
@@ -88,82 +55,73 @@ def rebuild_output(layer: Layer, w: BlockWeights, y: Array) -> None:
 def backward(
     layer: Layer, w: BlockWeights, tokens: Tokens, x: Array, dy: Array, dx: Array | None, accumulate: bool
 ) -> None:
-    """The weights' gradients, and `dx` if it is wanted. The buffers that `forward` kept stay as they are."""
-    pre_norm, b = layer.block.pre_norm, layer.buffers
-    attention, attention_dropout, ff_dropout = _sites(layer, tokens)
-    with layer.backend.operations(b["operations"]) as ops:
-        into_branch = {"dropout": ff_dropout, "dx": b["d_ff_out"], "dbias": w.output.dbias}
-        if pre_norm:
-            ops.add_norm_backward(dy, accumulate=accumulate, **into_branch)
-        else:
-            w.outer_norm.backward(
-                ops,
-                dy,
-                b["ff_sum"],
-                b["outer_stats"],
-                dtotal=b["d_sum"],
-                accumulate=accumulate,
-                **into_branch,
-            )
-        _feed_forward_backward(ops, layer, w, accumulate)
+    """The weights' gradients, and `dx` if it is wanted. The buffers that `forward` kept stay as they are.
 
-        w.inner.grad_input(ops, b["d_inner"], b["d_branch"], add=None if pre_norm else b["d_sum"])
-        w.middle_norm.backward(
-            ops,
-            b["d_branch"],
-            b["attn_sum"],
-            b["middle_stats"],
-            dskip=dy if pre_norm else None,
-            dtotal=b["d_sum"],
-            dropout=attention_dropout,
-            dx=b["d_attn_out"],
-            dbias=w.attention_output.dbias,
-            accumulate=accumulate,
-        )
-        _attention_backward(ops, layer, w, attention, x, accumulate)
-
-        if pre_norm:
-            w.qkv.grad_input(ops, b["d_qkv"], b["d_branch"])
-            w.outer_norm.backward(
-                ops, b["d_branch"], x, b["outer_stats"], dskip=b["d_sum"], dtotal=dx, accumulate=accumulate
-            )
-        elif dx is not None:
-            w.qkv.grad_input(ops, b["d_qkv"], dx, add=b["d_sum"])
+    A pre-norm branch with no bias and no dropout has no `d_*_out`: it reads its residual sum's gradient.
+    """
+    with layer.backend.operations(layer.buffers["operations"]) as ops:
+        _second_half_backward(ops, layer, w, tokens, dy, accumulate)
+        _first_half_backward(ops, layer, w, tokens, x, dx, accumulate)
+    if layer.block.attention.relative_rows:
+        relative.backward(layer, w, tokens)
 
 
-def _feed_forward_backward(ops: Operations, layer: Layer, w: BlockWeights, accumulate: bool) -> None:
-    """From `d_ff_out` to `d_inner`, with both weights' gradients."""
-    b, activation = layer.buffers, layer.block.feed_forward.activation
-    ff_in = _normed(ops, layer, "ff_in", b["attn_sum"], w.middle_norm.norm)
-    activated = b["activated_again"]
-    if layer.block.recompute.inner:
-        inner, rebuilt = b["inner_again"], None
-        w.inner.forward_activation(ops, ff_in, activation, inner, activated)
-    else:
-        inner, rebuilt = b["inner"], activated
-    w.output.grad_activation(
-        ops, b["d_ff_out"], inner, activation, b["d_inner"], w.inner.dbias, accumulate, rebuilt
-    )
-    w.output.grad_weight(ops, b["d_ff_out"], activated, accumulate)
-    w.inner.grad_weight(ops, b["d_inner"], ff_in, accumulate)
-
-
-def _attention_backward(
-    ops: Operations, layer: Layer, w: BlockWeights, attention: Attention, x: Array, accumulate: bool
+def _second_half_backward(
+    ops: Operations, layer: Layer, w: BlockWeights, tokens: Tokens, dy: Array, accumulate: bool
 ) -> None:
-    """From `d_attn_out` to `d_qkv`, with both weights' gradients."""
-    b = layer.buffers
-    w.attention_output.grad_weight(ops, b["d_attn_out"], b["context"], accumulate)
-    w.attention_output.grad_input(ops, b["d_attn_out"], b["d_branch"])
-    bits = b.get("bits")
-    if "bits_again" in b and attention.dropout:
-        bits = b["bits_again"]
-        ops.attention_bits(attention, x.shape[0], bits)
-    ops.attention_backward(
-        b["d_branch"], b["qkv"], b["context"], b["lse"], bits, attention, b["d_qkv"], w.qkv.dbias, accumulate
+    """From `dy` to `d_sum`, the gradient of `attn_sum`, and through its dropout to `d_attn_out`."""
+    pre_norm, b = layer.block.pre_norm, layer.buffers
+    attention_dropout, ff_dropout = _branch_dropouts(layer, tokens)
+    into_branch = {"dropout": ff_dropout, "dx": b.get("d_ff_out"), "dbias": w.output.dbias}
+    if not pre_norm:
+        w.outer_norm.backward(
+            ops, dy, b["ff_sum"], b["outer_stats"], dtotal=b["d_sum"], accumulate=accumulate, **into_branch
+        )
+    elif "d_ff_out" in b:
+        ops.add_norm_backward(dy, accumulate=accumulate, **into_branch)
+    ff_in = _normed(ops, layer, "ff_in", b["attn_sum"], w.middle_norm.norm)
+    feed_forward.backward(ops, layer, w, tokens, ff_in, b.get("d_ff_out", dy), accumulate)
+
+    w.inner.grad_input(ops, b["d_inner"], b["d_branch"], add=None if pre_norm else b["d_sum"])
+    w.middle_norm.backward(
+        ops,
+        b["d_branch"],
+        b["attn_sum"],
+        b["middle_stats"],
+        dskip=dy if pre_norm else None,
+        dtotal=b["d_sum"],
+        dropout=attention_dropout,
+        dx=b.get("d_attn_out"),
+        dbias=w.attention_output.dbias,
+        accumulate=accumulate,
     )
-    attn_in = _normed(ops, layer, "attn_in", x, w.outer_norm.norm) if layer.block.pre_norm else x
+
+
+def _first_half_backward(
+    ops: Operations,
+    layer: Layer,
+    w: BlockWeights,
+    tokens: Tokens,
+    x: Array,
+    dx: Array | None,
+    accumulate: bool,
+) -> None:
+    """From `d_sum` and `d_attn_out` to `dx`."""
+    norms_input, b = layer.block.norms_input, layer.buffers
+    d_out, d_context = b.get("d_attn_out", b["d_sum"]), b.get("d_context", b["d_branch"])
+    w.attention_output.grad_weight(ops, d_out, b["context"], accumulate)
+    w.attention_output.grad_input(ops, d_out, d_context)
+    attention.backward(ops, layer, w, tokens, d_context, accumulate)
+    attn_in = _normed(ops, layer, "attn_in", x, w.outer_norm.norm) if norms_input else x
     w.qkv.grad_weight(ops, b["d_qkv"], attn_in, accumulate)
+
+    if norms_input:
+        w.qkv.grad_input(ops, b["d_qkv"], b["d_branch"])
+        w.outer_norm.backward(
+            ops, b["d_branch"], x, b["outer_stats"], dskip=b["d_sum"], dtotal=dx, accumulate=accumulate
+        )
+    elif dx is not None:
+        w.qkv.grad_input(ops, b["d_qkv"], dx, add=b["d_sum"])
 
 
 def _normed(ops: Operations, layer: Layer, name: str, total: Array, norm: Norm) -> Array:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rawkernels._backend import Backend
+from rawkernels._backend import Backend, require_features
 from rawkernels._dtypes import DType, wide
 from rawkernels._records import Extent
 
@@ -22,8 +22,10 @@ class Sizes(NamedTuple):
     max_length: int
     dtype: DType
 
-    def extent(self, hidden: int, heads: int, inner: int) -> Extent:
-        return Extent(self.tokens, self.sequences, self.max_length, hidden, heads, inner, self.dtype)
+    def extent(self, block: Block) -> Extent:
+        widths = max(block.hidden, block.qkv_columns[0]), block.attention.heads, block.feed_forward.columns
+        batch = self.tokens, self.sequences, self.max_length
+        return Extent(*batch, *widths, self.dtype, block.head_size, block.features)
 
 
 class LayerMemory(NamedTuple):
@@ -31,14 +33,23 @@ class LayerMemory(NamedTuple):
     scratch: Plan  # within a pass, so all layers can share one
 
 
+def _scratch_size(backend: Backend, block: Block, extent: Extent) -> int:
+    """The relative table's products have rows of their own."""
+    if not block.attention.relative_rows:
+        return backend.scratch_size(extent)
+    rows = max(2 * extent.max_length, block.attention.relative_rows)
+    return max(map(backend.scratch_size, (extent, Extent(rows, 1, 1, extent.hidden, 1, 1, extent.dtype))))
+
+
 def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool) -> LayerMemory:
     """The buffers that layer.py names. Its docstring says what each one holds."""
+    require_features(backend, block.features)
     check_batch("batch", block.attention.heads, sizes.tokens, sizes.sequences, sizes.max_length)
-    extent = sizes.extent(block.hidden, block.attention.heads, block.feed_forward.inner)
-    tokens, dtype = extent.tokens, extent.dtype
-    narrow, triple, inner = (tokens, extent.hidden), (tokens, 3 * extent.hidden), (tokens, extent.inner)
+    extent, attention, feed_forward = sizes.extent(block), block.attention, block.feed_forward
+    tokens, dtype, (queries, keys, values) = extent.tokens, extent.dtype, block.qkv_columns
+    narrow, triple, inner = (tokens, block.hidden), (tokens, queries + keys + values), (tokens, extent.inner)
     saved: list[Buffer] = []
-    scratch = [Buffer("operations", (backend.scratch_size(extent),), BYTE, ATTENTION, BACKWARD)]
+    scratch = [Buffer("operations", (_scratch_size(backend, block, extent),), BYTE, ATTENTION, BACKWARD)]
 
     def add(buffer: Buffer, keep: bool, rebuild: bool = False) -> None:
         if for_backward and keep:
@@ -49,32 +60,50 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
             scratch.append(buffer._replace(name=f"{buffer.name}_again", first=BACKWARD, last=BACKWARD))
 
     keep_normed = not block.recompute.norms
-    if block.pre_norm:
+    if block.norms_input:
         add(Buffer("attn_in", narrow, dtype, ATTENTION, ATTENTION), keep_normed, rebuild=True)
     add(Buffer("qkv", triple, dtype, ATTENTION, ATTENTION), keep=True)
-    add(Buffer("context", narrow, dtype, ATTENTION, ATTENTION), keep=True)
+    add(Buffer("context", (tokens, queries), dtype, ATTENTION, ATTENTION), keep=True)
     add(Buffer("lse", (extent.heads, tokens), wide(dtype), ATTENTION, ATTENTION), keep=True)
     add(Buffer("ff_in", narrow, dtype, ATTENTION, FEED_FORWARD), keep_normed, rebuild=True)
-    add(Buffer("activated", inner, dtype, FEED_FORWARD, FEED_FORWARD), keep=False, rebuild=True)
+    add(
+        Buffer("activated", (tokens, feed_forward.inner), dtype, FEED_FORWARD, FEED_FORWARD),
+        keep=False,
+        rebuild=True,
+    )
     if block.pre_norm:
         add(Buffer("attn_sum", narrow, dtype, ATTENTION, FEED_FORWARD), keep=True)
     else:
         add(Buffer("attn_sum", narrow, dtype, ATTENTION, ATTENTION), keep=True)
         add(Buffer("ff_sum", narrow, dtype, FEED_FORWARD, FEED_FORWARD), keep=True)
+    if attention.relative_rows:
+        table, distances = (attention.relative_rows, block.hidden), 2 * sizes.max_length
+        add(Buffer("dropped_table", table, dtype, ATTENTION, ATTENTION), keep=False)
+        for name, columns in ("distance_in", block.hidden), ("distance_qk", queries + keys):
+            add(Buffer(name, (distances, columns), dtype, ATTENTION, ATTENTION), keep=True)
+            if for_backward:
+                scratch.append(Buffer(f"d_{name}", (distances, columns), dtype, BACKWARD, BACKWARD))
+        if for_backward:
+            scratch.append(Buffer("d_table", table, wide(dtype), BACKWARD, BACKWARD))
     if not for_backward:
         return LayerMemory(Plan(saved), Plan(scratch))
 
     saved += [Buffer(name, (tokens, 2), wide(dtype)) for name in ("middle_stats", "outer_stats")]
+    if attention.head_norm:
+        saved.append(Buffer("unnormed", (tokens, queries + keys), dtype))
     if block.recompute.inner:
         scratch.append(Buffer("inner_again", inner, dtype, BACKWARD, BACKWARD))
     else:
         saved.append(Buffer("inner", inner, dtype))
-    if block.attention.dropout and (bits := backend.attention_bits_size(extent)):
+    if attention.dropout and (bits := backend.attention_bits_size(extent)):
         if block.recompute.dropout_bits:
             scratch.append(Buffer("bits_again", (bits,), BYTE, BACKWARD, BACKWARD))
         else:
             saved.append(Buffer("bits", (bits,), BYTE))
-    gradients = dict.fromkeys(("d_ff_out", "d_attn_out", "d_sum", "d_branch"), narrow)
-    gradients |= {"d_inner": inner, "d_qkv": triple}
+    branches = ("d_ff_out", feed_forward), ("d_attn_out", attention)
+    own = [name for name, each in branches if each.biased or each.output_dropout or not block.pre_norm]
+    gradients = dict.fromkeys((*own, "d_sum", "d_branch"), narrow) | {"d_inner": inner, "d_qkv": triple}
+    if queries != block.hidden:
+        gradients["d_context"] = tokens, queries
     scratch += [Buffer(name, shape, dtype, BACKWARD, BACKWARD) for name, shape in gradients.items()]
     return LayerMemory(Plan(saved), Plan(scratch))

@@ -9,6 +9,7 @@ from .._core.layout import Shapes
 from .._core.planner import BYTE, Buffer
 from . import layer as core
 from .block import Block
+from .context import Layer, Tokens
 from .memory import Sizes, plan_layer
 from .weights import BlockWeights
 
@@ -89,11 +90,11 @@ class Stack:
             kept.append(saved.bind(backend, backend.view(views["stack.saved"], offset, (saved.size,), BYTE)))
             offset += saved.size
 
-        def layers(memory: Array, depths: range) -> dict[int, core.Layer]:
+        def layers(memory: Array, depths: range) -> dict[int, Layer]:
             plans = {plan.layers[depth].scratch for depth in depths}
             scratch = {each: each.bind(backend, memory) for each in plans}
             return {
-                depth: core.Layer(
+                depth: Layer(
                     backend, plan.blocks[depth], scratch[plan.layers[depth].scratch] | kept[depth], depth
                 )
                 for depth in depths
@@ -102,7 +103,7 @@ class Stack:
         self._forward = layers(views["stack.forward"], range(len(kept)))
         self._backward = layers(views.get("stack.backward"), range(plan.lowest, len(kept)))
 
-    def forward(self, weights: Sequence[BlockWeights], tokens: core.Tokens, x: Array, y: Array) -> None:
+    def forward(self, weights: Sequence[BlockWeights], tokens: Tokens, x: Array, y: Array) -> None:
         """y = the layers applied to x. Backward through the first needs `x` as it is, but none needs `y`."""
         outputs = [*(self._views[name] for name in self._plan.outputs), y]
         for layer, own, output in zip(self._forward.values(), weights, outputs, strict=True):
@@ -112,7 +113,7 @@ class Stack:
     def backward(
         self,
         weights: Sequence[BlockWeights],
-        tokens: core.Tokens,
+        tokens: Tokens,
         x: Array,
         dy: Array,
         dx: Array | None,
@@ -126,7 +127,7 @@ class Stack:
         self,
         depth: int,
         weights: Sequence[BlockWeights],
-        tokens: core.Tokens,
+        tokens: Tokens,
         x: Array,
         dy: Array,
         dx: Array | None,

@@ -13,7 +13,7 @@ from rawkernels._records import Array, Dropout
 from rawkernels._rounding import round_up
 
 from .._core.parameters import Parameters
-from .._layers.layer import Tokens
+from .._layers.context import Tokens
 from .._layers.weights import Tensors
 
 INT32 = np.dtype(np.int32)

@@ -25,6 +25,7 @@ class Head(NamedTuple):
     readout: Readout
     steps: tuple[Step, ...] = ()
     idle: tuple[Step, ...] = ()  # never run: their weights are only kept, to be saved again
+    token_steps: tuple[Step, ...] = ()  # before the readout. They always run, and keep the width
 
     @property
     def _widths(self) -> list[int]:
@@ -48,7 +49,8 @@ class Head(NamedTuple):
 
     @property
     def shapes(self) -> Shapes:
-        own = (step.shapes(width) for step, width in zip(self.steps, self._widths, strict=False))
+        own = [step.shapes(self.hidden) for step in self.token_steps]
+        own += [step.shapes(width) for step, width in zip(self.steps, self._widths, strict=False)]
         return {name: shape for shapes in (*own, self.idle_shapes) for name, shape in shapes.items()}
 
     def leading_shape(self, batch: Batch) -> tuple[int, ...]:
@@ -57,11 +59,18 @@ class Head(NamedTuple):
 
     def buffers(self, backend: Backend, shape: Shape, dtype: DType) -> list[Buffer]:
         widths, rows = self._widths, shape.rows
-        extent = Extent(rows, 1, 1, max(widths[:-1], default=self.hidden), 1, widths[-1], dtype)
+        most_rows = max(rows, shape.tokens) if self.token_steps else rows
+        extent = Extent(most_rows, 1, 1, max(widths[:-1], default=self.hidden), 1, widths[-1], dtype)
         buffers = [Buffer("head.scratch", (backend.scratch_size(extent),), BYTE)]
         buffers += [Buffer(f"head.{i}", (rows, width), dtype) for i, width in enumerate(widths)]
         buffers += [buffer for step in self.steps for buffer in step.buffers(rows, dtype)]
+        buffers += self.readout.buffers(shape, self.hidden, dtype)
+        for i, step in enumerate(self.token_steps, 1):
+            names = [f"head.tokens{i}", *[f"head.d_tokens{i}"] * shape.for_backward]
+            buffers += [Buffer(name, (shape.tokens, self.hidden), dtype) for name in names]
+            buffers += step.buffers(shape.tokens, dtype)
         if shape.for_backward:
+            buffers += [Buffer("head.d_tokens0", (shape.tokens, self.hidden), dtype)] * bool(self.token_steps)
             buffers += [Buffer(f"head.d{i}", (rows, width), dtype) for i, width in enumerate(widths[:-1])]
         return [buffer._replace(first=HEAD, last=HEAD) for buffer in buffers]
 
@@ -75,6 +84,9 @@ class Head(NamedTuple):
 
     def forward(self, ops: Operations, frame: Frame, y: Array) -> None:
         b = frame.buffers
+        for i, step in enumerate(self.token_steps, 1):
+            step.forward(ops, frame, y, b[f"head.tokens{i}"])
+            y = b[f"head.tokens{i}"]
         self.readout.forward(ops, frame, y, b["head.0"])
         for source, target in itertools.pairwise(self._path(frame)):
             self.steps[target - 1].forward(ops, frame, b[f"head.{source}"], b[f"head.{target}"])
@@ -86,5 +98,10 @@ class Head(NamedTuple):
             x, dx = b[f"head.{source}"], b[f"head.d{source}"]
             self.steps[target - 1].backward(ops, frame, x, gradient, dx, accumulate)
             gradient = dx
-        if dy is not None:
-            self.readout.backward(ops, frame, gradient, dy)
+        numbers = range(1, len(self.token_steps) + 1)
+        xs = [b["y"], *(b[f"head.tokens{i}"] for i in numbers)]
+        dxs = [b.get("head.d_tokens0") if dy is None else dy, *(b[f"head.d_tokens{i}"] for i in numbers)]
+        if dxs[-1] is not None:
+            self.readout.backward(ops, frame, gradient, dxs[-1])
+        for i in reversed(numbers):
+            self.token_steps[i - 1].backward(ops, frame, xs[i - 1], dxs[i], dxs[i - 1], accumulate)

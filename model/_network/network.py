@@ -26,7 +26,7 @@ class Network:
         self.layers = [self.tensors.block(*pair) for pair in zip(architecture.blocks, prefixes, strict=True)]
 
         # Each part's slice of the flat gradient. They lie there in this order.
-        parts = ["embeddings.", *prefixes, "head."]
+        parts = ["embeddings.", *prefixes, *["final."] * bool(architecture.final_norm), "head."]
         starts = {_part_of(name): slot.offset for name, slot in reversed(params.slots.items())}
         bounds = itertools.pairwise(starts.get(part, params.flat_grad.size) for part in [*parts, "the end"])
         self.gradients = {
@@ -37,6 +37,7 @@ class Network:
         trained = {_part_of(name) for name in params.slots.keys() - params.frozen}
         reached = list(itertools.dropwhile(lambda part: part not in trained, parts))
         self._trains, self.trains_embeddings = bool(reached), "embeddings." in reached
+        self.trains_body = any(part != "head." for part in reached)
         self.trained_layers = sum(part.startswith("layers.") for part in reached)
 
     def check_trains(self, call: str) -> None:

@@ -27,6 +27,16 @@ def _kept_places(backend: Backend, attention_mask: object, shape: tuple[int, ...
     return np.flatnonzero(host_integers(backend, "attention_mask", mask, allow_bool=True) != 0)
 
 
+def _check_no_gaps(kept: Integers, offsets: Integers, width: int) -> None:
+    starts, ends = offsets[:-1], offsets[1:]
+    first, last = starts[starts < ends], ends[starts < ends] - 1
+    if (gaps := kept[last] - kept[first] != last - first).any():
+        raise ValueError(
+            f"attention_mask: got a 0 between two 1s in row {kept[first[gaps][0]] // width}, expected padding"
+            " only at the ends, since this model's attention depends on the distance between tokens"
+        )
+
+
 def pack(
     backend: Backend,
     architecture: Architecture,
@@ -50,7 +60,7 @@ def pack(
     if token_type_ids is not None:
         types = host_integers(backend, "token_type_ids", token_type_ids)
         check_shape("token_type_ids", types, given_shape)
-        types = types.reshape(-1)
+        types = None if embeddings.ignores_types else types.reshape(-1)
 
     ids, offsets = ids.reshape(-1), _offsets(spans)
     if embeddings.positions_skip_padding:
@@ -65,6 +75,8 @@ def pack(
         if places.size < ids.size:
             kept, ids, positions = places, ids[places], positions[places]
             offsets, types = kept.searchsorted(offsets), None if types is None else types[kept]
+            if architecture.counts_distances:
+                _check_no_gaps(kept, offsets, given_shape[-1])
 
     check_range("input_ids", ids, embeddings.words)
     if types is not None:

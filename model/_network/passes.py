@@ -1,6 +1,6 @@
 """A network from token ids to gradients, for one shape of batch, on views of the workspace.
 
-    x = embeddings(ids);  y = layers(x);  outputs = head(y);  loss(outputs, targets)
+    x = embeddings(ids);  y = layers(x), and any final norm;  outputs = head(y);  loss(outputs, targets)
 
 But for `upload`, every method only queues kernels, so any run of them can be recorded.
 """
@@ -16,7 +16,7 @@ from rawkernels._dtypes import wide
 from rawkernels._records import Array
 
 from .._core.planner import BYTE, Buffer, Plan
-from .._layers.layer import SITES_PER_LAYER, Tokens
+from .._layers.context import SITES_PER_LAYER, Tokens
 from .._layers.memory import Sizes
 from .._layers.stack import (
     EMBED,
@@ -49,10 +49,12 @@ class PassPlan:
         architecture, backend, dtype = network.architecture, network.params.backend, network.params.dtype
         embeddings, head = architecture.embeddings, architecture.head
         layers = network.trained_layers if shape.for_backward else 0
+        to_body = network.trains_body and shape.for_backward
         to_embeddings = network.trains_embeddings and shape.for_backward
         self.readout = EACH_TOKEN if shape.goal == "hidden" else head.readout
 
         inputs = [Input("key", (2,), np.dtype(np.uint32)), Input("offsets", (shape.sequences + 1,))]
+        inputs += architecture.positions.inputs(shape)
         inputs += embeddings.inputs(shape, dtype, to_embeddings) + self.readout.inputs(shape)
         if shape.scores:
             assert network.loss is not None
@@ -65,6 +67,7 @@ class PassPlan:
         buffers = [
             Buffer("inputs", (self.upload.size,), BYTE, EMBED, EMBED_BACKWARD),
             *embeddings.buffers(backend, shape, dtype, to_embeddings),
+            *architecture.positions.buffers(backend, shape, dtype, to_embeddings),
             Buffer("x", states, dtype, EMBED, LAYERS_FORWARD if self.stack.lowest else LAYERS_BACKWARD),
             *self.stack.buffers,
             Buffer("y", states, dtype, LAYERS_FORWARD, HEAD),
@@ -73,7 +76,9 @@ class PassPlan:
             buffers += head.buffers(backend, shape, dtype)
         if shape.scores:
             buffers.append(Buffer("loss", (1,), wide(dtype), HEAD, EMBED_BACKWARD))
-        if layers:
+        if architecture.final_norm:
+            buffers += architecture.final_norm.buffers(backend, shape.tokens, dtype, to_body)
+        if to_body:
             buffers.append(Buffer("dy", states, dtype, HEAD, LAYERS_BACKWARD))
         if to_embeddings:
             buffers.append(Buffer("dx", states, dtype, LAYERS_BACKWARD, EMBED_BACKWARD))
@@ -95,7 +100,7 @@ class Pass:
                 network.params,
                 network.tensors,
                 b,
-                Tokens(b["offsets"], shape.max_length, None, key),
+                self._architecture.positions.share(Tokens(b["offsets"], shape.max_length, None, key), b),
                 first_site,
             )
             for dropping, key in ((False, None), (True, b["key"]))
@@ -109,6 +114,7 @@ class Pass:
         inputs["offsets"][: batch.sequences + 1] = batch.offsets
         inputs["offsets"][batch.sequences + 1 :] = np.minimum(filling, shape.tokens)
         self._architecture.embeddings.write(inputs, batch, network.params.frozen)
+        self._architecture.positions.write(inputs, batch)
         self._plan.readout.write(inputs, batch, rows)
         if network.loss is not None and rows.targets is not None:
             inputs["loss_weight"][0] = rows.weight
@@ -123,7 +129,10 @@ class Pass:
         """As far as the shape's goal."""
         network, frame, b = self.network, self._frames[dropping], self.buffers
         self._architecture.embeddings.forward(frame)
-        self._stack.forward(network.layers, frame.tokens, b["x"], b["y"])
+        self._architecture.positions.forward(frame)
+        self._stack.forward(network.layers, frame.tokens, b["x"], b.get("final.total", b["y"]))
+        if self._architecture.final_norm:
+            self._architecture.final_norm.forward(frame)
         if self.shape.goal == "hidden":
             return
         with self._backend.operations(b["head.scratch"]) as ops:
@@ -146,14 +155,26 @@ class Pass:
             with self._backend.operations(b["head.scratch"]) as ops:
                 head.backward(ops, frame, b.get("dy"), accumulate)
 
+        def through_embeddings() -> None:
+            embeddings.backward(frame, accumulate, tied=head.scores is not None and head.scores.tied)
+            self._architecture.positions.backward(frame, accumulate)
+
         stages = [Stage(through_head, network.gradients["head."])]
-        layer = network.layers, frame.tokens, b["x"], b.get("dy"), b.get("dx"), accumulate
+        if network.trains_body and (final_norm := self._architecture.final_norm):
+            run = functools.partial(final_norm.backward, frame, accumulate)
+            stages.append(Stage(run, network.gradients["final."]))
+        layer = (
+            network.layers,
+            frame.tokens,
+            b["x"],
+            b.get("final.d_total", b.get("dy")),
+            b.get("dx"),
+            accumulate,
+        )
         for depth, prefix in reversed(list(enumerate(layer_prefixes(len(network.layers))))):
             if depth >= self._plan.stack.lowest:
                 run = functools.partial(self._stack.backward_layer, depth, *layer)
                 stages.append(Stage(run, network.gradients[prefix]))
         if network.trains_embeddings:
-            tied = head.scores is not None and head.scores.tied
-            run = functools.partial(embeddings.backward, frame, accumulate, tied)
-            stages.append(Stage(run, network.gradients["embeddings."]))
+            stages.append(Stage(through_embeddings, network.gradients["embeddings."]))
         return stages

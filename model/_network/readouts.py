@@ -1,12 +1,15 @@
 """How a head gets its rows from the last layer's hidden states."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from rawkernels._dtypes import DType
 from rawkernels._operations import Operations
-from rawkernels._records import Array
+from rawkernels._records import Array, Spans
 
+from .._core.planner import Buffer
 from .batch import Batch, Integers, Rows, Shape
 from .frame import Frame, HostInputs, Input
 
@@ -23,15 +26,18 @@ class Readout(Protocol):
 
     def write(self, inputs: HostInputs, batch: Batch, rows: Rows) -> None: ...
 
+    def buffers(self, shape: Shape, hidden: int, dtype: DType) -> list[Buffer]: ...
+
     def forward(self, ops: Operations, frame: Frame, y: Array, out: Array) -> None: ...
 
     def backward(self, ops: Operations, frame: Frame, dout: Array, dy: Array) -> None: ...
 
 
-class Pick(NamedTuple):
+@dataclass(frozen=True)
+class Pick:
     """Each row is one token's: every token's, or each sequence's first."""
 
-    per_token: bool
+    per_token: bool = False
 
     def tokens(self, batch: Batch) -> Integers:
         return batch.each_token() if self.per_token else batch.first_tokens()
@@ -48,6 +54,9 @@ class Pick(NamedTuple):
             row_of_token[:] = -1
             row_of_token[rows.tokens[present]] = present
 
+    def buffers(self, shape: Shape, hidden: int, dtype: DType) -> list[Buffer]:
+        return []
+
     def forward(self, ops: Operations, frame: Frame, y: Array, out: Array) -> None:
         ops.take_rows(y, frame.buffers["token_of_row"][: out.shape[0]], out)
 
@@ -55,4 +64,39 @@ class Pick(NamedTuple):
         ops.take_rows(dout, frame.buffers["row_of_token"], dy)
 
 
-EACH_TOKEN, FIRST_TOKEN = Pick(per_token=True), Pick(per_token=False)
+@dataclass(frozen=True)
+class LastToken(Pick):
+    """Each sequence's last token that is not `pad`, or its first if all are."""
+
+    pad: int | None = None
+
+    def tokens(self, batch: Batch) -> Integers:
+        real = np.concatenate([[-1], np.flatnonzero(batch.ids != (-1 if self.pad is None else self.pad))])
+        first, last = batch.first_tokens(), real[real.searchsorted(batch.offsets[1:]) - 1]
+        return np.where(first < 0, -1, np.maximum(first, last))
+
+
+class Mean(Pick):
+    """Of each sequence's tokens. Filler sequences are pooled too, and then the real ones are picked."""
+
+    def tokens(self, batch: Batch) -> Integers:
+        return np.arange(batch.sequences)
+
+    def inputs(self, shape: Shape) -> list[Input]:
+        return super().inputs(shape._replace(tokens=shape.sequences))
+
+    def buffers(self, shape: Shape, hidden: int, dtype: DType) -> list[Buffer]:
+        return [Buffer("head.means", (shape.sequences, hidden), dtype)]
+
+    def forward(self, ops: Operations, frame: Frame, y: Array, out: Array) -> None:
+        means = frame.buffers["head.means"]
+        ops.pool(y, Spans(frame.tokens.offsets), ["mean"], means)
+        super().forward(ops, frame, means, out)
+
+    def backward(self, ops: Operations, frame: Frame, dout: Array, dy: Array) -> None:
+        d_means = frame.buffers["head.means"]
+        super().backward(ops, frame, dout, d_means)
+        ops.pool_backward(d_means, Spans(frame.tokens.offsets), ["mean"], dy)
+
+
+EACH_TOKEN, FIRST_TOKEN, MEAN = Pick(per_token=True), Pick(), Mean()

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from rawkernels._dtypes import DType, wide
 from rawkernels._operations import Operations
-from rawkernels._records import Activation, Array
+from rawkernels._records import Activation, Array, Feature
 from rawkernels._rounding import round_up
 
 from .._core.layout import Shapes
 from .._core.planner import Buffer
-from .._layers.weights import Linear
+from .._layers.block import NormKind, linear_shapes, norm_shapes
+from .._layers.weights import LayerNorm, Linear
 from .embeddings import WORDS
 from .frame import Frame
 
@@ -22,6 +23,11 @@ CLASS_ALIGNMENT = 128  # kernels see the vocabulary and the labels padded to who
 
 class Step(ABC):
     """`width` is the number of columns of its input."""
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        """What it needs of a back end."""
+        return frozenset()
 
     def shapes(self, width: int) -> Shapes:
         return {}
@@ -68,9 +74,15 @@ class Dense(Step):
     size: int
     activation: Activation
     name: str = "dense"
+    biased: bool = True
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        needs: dict[Feature, bool] = {"no_bias": not self.biased, "silu": self.activation == "silu"}
+        return frozenset(filter(needs.get, needs))
 
     def shapes(self, width: int) -> Shapes:
-        return {f"head.{self.name}_w": (self.size, width), f"head.{self.name}_b": (self.size,)}
+        return linear_shapes(f"head.{self.name}_", width, self.size, self.biased)
 
     def output_width(self, width: int) -> int:
         return self.size
@@ -96,25 +108,27 @@ class Dense(Step):
 
 @dataclass(frozen=True)
 class Normalize(Step):
-    """A LayerNorm."""
-
     eps: float
     name: str = "norm"
+    kind: NormKind = "layer"  # as in the layers, which ask the back end for it
+
+    def _norm(self, frame: Frame) -> LayerNorm:
+        return frame.tensors.layer_norm(f"head.{self.name}_", self.eps, self.kind)
 
     def shapes(self, width: int) -> Shapes:
-        return {f"head.{self.name}_w": (width,), f"head.{self.name}_b": (width,)}
+        return norm_shapes(f"head.{self.name}_", width, self.kind)
 
     def buffers(self, rows: int, dtype: DType) -> list[Buffer]:
         return [Buffer(f"head.{self.name}_stats", (rows, 2), wide(dtype))]
 
     def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
-        norm = frame.tensors.layer_norm(f"head.{self.name}_", self.eps).norm
+        norm = self._norm(frame).norm
         ops.add_norm(x, norm=norm, out=y, stats=frame.buffers[f"head.{self.name}_stats"])
 
     def backward(
         self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
     ) -> None:
-        norm = frame.tensors.layer_norm(f"head.{self.name}_", self.eps)
+        norm = self._norm(frame)
         norm.backward(ops, dy, x, frame.buffers[f"head.{self.name}_stats"], dtotal=dx, accumulate=accumulate)
 
 
@@ -124,18 +138,20 @@ class Scores(Step):
 
     count: int
     tied: bool = False  # its weight is the table of words
+    biased: bool = True
 
     WEIGHT, BIAS = "head.out_w", "head.out_b"
 
     def shapes(self, width: int) -> Shapes:
-        return ({} if self.tied else {self.WEIGHT: (self.count, width)}) | {self.BIAS: (self.count,)}
+        own = linear_shapes("head.out_", width, self.count, self.biased)
+        return {name: shape for name, shape in own.items() if not (self.tied and name == self.WEIGHT)}
 
     def output_width(self, width: int) -> int:
         return round_up(self.count, CLASS_ALIGNMENT)
 
     def _linear(self, frame: Frame) -> Linear:
         (weights, grads), weight = frame.tensors, WORDS if self.tied else self.WEIGHT
-        return Linear(weights[weight], weights[self.BIAS], grads.get(weight), grads[self.BIAS])
+        return Linear(weights[weight], weights.get(self.BIAS), grads.get(weight), grads.get(self.BIAS))
 
     def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
         self._linear(frame).forward(ops, x, y)

@@ -16,7 +16,7 @@ from rawkernels._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from rawkernels._rounding import ceil_div
 
 from .._api.bert import Bert
-from .._api.config import DROPOUTS, BertConfig, config_from_json
+from .._api.config import BertConfig, config_from_json, dropout_fields
 from .._core.messages import InputError, counted, explaining_memory, log
 from .._data.batches import Batches, Dataset
 from .._data.docstrings import docstring_file
@@ -203,7 +203,9 @@ def _with_padding(config: BertConfig, tokenizer: Tokenizer | None) -> BertConfig
 
 
 def _model(settings: Settings, config: BertConfig, data: Data, backend: Backend, dtype: DType) -> Bert:
-    changes: dict[str, Any] = {} if settings.dropout is None else dict.fromkeys(DROPOUTS, settings.dropout)
+    changes: dict[str, Any] = (
+        {} if settings.dropout is None else dict.fromkeys(dropout_fields(config), settings.dropout)
+    )
     common: dict[str, Any] = {"head": settings.task, "label_names": data.label_names, "seed": settings.seed}
     if not settings.model:
         config = dataclasses.replace(config, vocab_size=data.tokenizer.size, **changes)

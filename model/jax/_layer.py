@@ -23,7 +23,7 @@ from .._adapters.replay import Replays, Work
 from .._core.limits import FOR_INFERENCE, FOR_TRAINING, check_batch
 from .._layers.block import Block
 from .._layers.config import LayerConfig, block_of, initial_distribution, parameter_shapes
-from .._layers.layer import Tokens
+from .._layers.context import Tokens
 from .._layers.masks import MaskForm, mask_form
 from .._layers.memory import Sizes
 from .._layers.stack import Stack

@@ -22,7 +22,7 @@ from rawkernels._rounding import round_up
 from .._adapters.binding import Layout, bind, bind_weights
 from .._adapters.replay import Replays, Work
 from .._core.planner import ALIGNMENT
-from .._layers.layer import Tokens
+from .._layers.context import Tokens
 from .._layers.masks import MaskForm
 from ._tensors import as_array, capturing, in_order, plain
 

@@ -29,6 +29,7 @@ def attention_backward(
     dqkv: Array,
     dbias: Array,
     accumulate: bool,
+    d_distance: Array | None = None,
 ) -> None:
     tokens, head_size, scratch = out.shape[0], out.shape[1] // spec.heads, block.scratch()
     tiling, tasks = choose_tiling(block.shapes, _FOOTPRINT, head_size), (spec.offsets.size - 1) * spec.heads

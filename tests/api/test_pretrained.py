@@ -125,7 +125,7 @@ def overgrown(name):
         (edit_config(model_type="albert"), "model_type: got 'albert'"),
         (edit_config(position_embedding_type="relative_key"), "position_embedding_type: got 'relative_key'"),
         (edit_config(is_decoder=True), "is_decoder: got True"),
-        (edit_config(tie_word_embeddings=False), "tie_word_embeddings: got false"),
+        (edit_config(tie_word_embeddings=False), "tie_word_embeddings: got False"),
         (edit_config(vocab_size=70), r"word_embeddings.weight has shape \[67, 64\], expected \[70, 64\]"),
         (edit_config(num_hidden_layers=3), "found no tensor bert.encoder.layer.2"),
         (edit_config(vocab_size=2**22, hidden_size=2**15), r"expected \[4194304, 32768\] from config.json"),

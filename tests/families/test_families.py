@@ -7,17 +7,36 @@ import pytest
 import torch
 import transformers
 from support.closeness import assert_close
+from support.conformance import needs_features
 from support.peers import in_transformers, peer_class, peer_gradients
 from support.tiny_bert import LABELS, VOCABULARY, gradients, random_batch, tiny_config
 
 from rawkernels._records import Dropout
 from rawkernels.model import Bert, BertConfig
-from rawkernels.model._families import MODEL_TYPES
+from rawkernels.model._families import MODEL_TYPES, family_of
 
 # Each dropout has a rate of its own, so that the sites can be told apart.
 LIKE_BERT = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 72}
 LIKE_BERT |= {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.2, "classifier_dropout": 0.3}
 LIKE_BERT |= {"hidden_act": "gelu_new", "layer_norm_eps": 1e-3}
+SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 72}
+SIZES |= {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3, "attention_dropout": 0.2}
+MODERN = SIZES | {
+    "num_hidden_layers": 3,
+    "global_attn_every_n_layers": 2,
+    "local_attention": 9,
+    "norm_eps": 1e-3,
+}
+MODERN |= {"embedding_dropout": 0.1, "mlp_dropout": 0.4, "classifier_dropout": 0.3, "global_rope_theta": 50.0}
+MODERN |= {
+    "classifier_pooling": "mean",
+    "classifier_activation": "silu",
+    "cls_token_id": 2,
+    "sep_token_id": 3,
+}
+LIKE_LLAMA = SIZES | {"num_key_value_heads": 2, "rope_theta": 300.0, "rms_norm_eps": 1e-3}
+V3 = {"relative_attention": True, "share_att_key": True, "position_biased_input": False}
+V3 |= {"norm_rel_ebd": "layer_norm", "pos_att_type": "p2c|c2p"}
 CONFIGS = {
     "bert": LIKE_BERT,
     "roberta": LIKE_BERT,
@@ -26,16 +45,38 @@ CONFIGS = {
     | {"dropout": 0.1, "attention_dropout": 0.2, "seq_classif_dropout": 0.3, "layer_norm_eps": 1.0},
     "electra": LIKE_BERT | {"embedding_size": 20},
     "camembert": LIKE_BERT,
+    "modernbert": MODERN,
+    "deberta-v2": LIKE_BERT
+    | V3
+    | {"position_buckets": 6, "max_relative_positions": 20}
+    | {"pooler_dropout": 0.4, "cls_dropout": 0.5},
+    "mpnet": LIKE_BERT,
+    "eurobert": LIKE_LLAMA,
+    "qwen3": LIKE_LLAMA | {"head_dim": 20, "classifier_dropout": 0.3},
 }
+#: Settings that the published models leave at their defaults, each with the heads that they bear on.
+BIASES = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True)
+VARIANTS = [
+    ("modernbert", "classify", BIASES | {"classifier_pooling": "cls", "hidden_activation": "silu"}),
+    ("modernbert", "mlm", {"decoder_bias": False, "global_attn_every_n_layers": 1}),
+    ("deberta-v2", "tag", {"position_buckets": -1, "max_relative_positions": 5}),
+    ("deberta-v2", None, {"position_buckets": 33, "max_relative_positions": -1}),
+    ("eurobert", "classify", {"classifier_pooling": "bos", "num_key_value_heads": None}),
+    ("eurobert", "classify", {"classifier_pooling": "mean", "head_dim": 6}),
+    ("eurobert", "mlm", {"tie_word_embeddings": True, "mlp_bias": True, "attention_bias": True}),
+    ("qwen3", "classify", {"attention_bias": True, "head_dim": 12}),
+]
+CASES = [(model_type, head) for model_type in CONFIGS for head in (None, "classify", "tag", "mlm")]
+CASES.remove(("qwen3", "mlm"))
 each_family = pytest.mark.parametrize("model_type", CONFIGS)
-each_head = pytest.mark.parametrize("head", [None, "classify", "tag", "mlm"])
+each_head = pytest.mark.parametrize(("model_type", "head"), CASES)
 
 
-def published(folder, model_type, head, **changes):
+def published(folder, model_type, head, attention=None, **changes):
     torch.manual_seed(0)
-    settings = {"vocab_size": VOCABULARY, "max_position_embeddings": 40, "num_labels": LABELS}
+    settings = {"vocab_size": VOCABULARY, "max_position_embeddings": 110, "num_labels": LABELS}
     config = transformers.AutoConfig.for_model(model_type, **settings | CONFIGS[model_type] | changes)
-    peer = peer_class(head).from_config(config, attn_implementation="eager")
+    peer = peer_class(head).from_config(config, attn_implementation=attention)
     with torch.no_grad():
         for parameter in peer.parameters():
             parameter += 0.15 * torch.randn_like(parameter)
@@ -44,10 +85,10 @@ def published(folder, model_type, head, **changes):
 
 
 def padded_batch(bert):
-    ids, mask, labels = random_batch(bert.head, (13, 4, 9, 11))
+    ids, mask, labels = random_batch(bert.head, (100, 4, 9, 31))  # past every window and bucket
     arguments = {"input_ids": np.where(mask, ids, bert.config.pad_token_id), "attention_mask": mask}
     if bert.config.type_vocab_size:
-        arguments["token_type_ids"] = (np.arange(13) > 5) * np.ones_like(ids)
+        arguments["token_type_ids"] = (np.arange(100) > 5) * np.ones_like(ids)
     return arguments, labels
 
 
@@ -59,10 +100,14 @@ def test_every_family_is_tested():
     assert set(CONFIGS) == set(MODEL_TYPES)
 
 
-@each_family
-@each_head
-def test_outputs_and_gradients_match_and_the_saved_folder_opens(backend, tmp_path, model_type, head):
-    peer = published(tmp_path / "theirs", model_type, head)
+@pytest.mark.parametrize(
+    ("model_type", "head", "changes"), [*((*case, {}) for case in CASES), *VARIANTS], ids=str
+)
+def test_outputs_and_gradients_match_and_the_saved_folder_opens(backend, tmp_path, model_type, head, changes):
+    peer = published(tmp_path / "theirs", model_type, head, **changes)
+    needs_features(
+        backend, *Bert.from_pretrained(tmp_path / "theirs", head, backend="numpy")._architecture().features
+    )
     bert = Bert.from_pretrained(tmp_path / "theirs", head, backend=backend)
     assert not bert.initialized
     arguments, labels = padded_batch(bert)
@@ -89,10 +134,9 @@ def test_outputs_and_gradients_match_and_the_saved_folder_opens(backend, tmp_pat
     assert BertConfig.from_pretrained(tmp_path / "ours") == bert.config
 
 
-@each_family
 @each_head
 def test_dropout_is_where_transformers_has_it(tmp_path, monkeypatch, model_type, head):
-    peer = published(tmp_path, model_type, head).train()
+    peer = published(tmp_path, model_type, head, "eager").train()
     bert = Bert.from_pretrained(tmp_path, head, backend="numpy").train()
     theirs, ours, threshold = [], {}, Dropout.threshold.fget
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, *_, **__: theirs.append(p) or x)
@@ -101,10 +145,9 @@ def test_dropout_is_where_transformers_has_it(tmp_path, monkeypatch, model_type,
     arguments, _ = padded_batch(bert)
     peer(**as_tensors(arguments))
     bert(**arguments)
-    assert list(ours.values()) == theirs
+    assert list(ours.values()) == list(filter(None, theirs))
 
 
-@each_family
 @each_head
 def test_a_new_model_opens_in_transformers(tmp_path, model_type, head):
     bert = Bert(tiny_config(model_type), head, backend="numpy").eval()
@@ -115,7 +158,8 @@ def test_a_new_model_opens_in_transformers(tmp_path, model_type, head):
 
 @each_family
 def test_settings_that_a_file_leaves_out_are_transformers_defaults(tmp_path, model_type):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    ours = BertConfig.from_pretrained(tmp_path)
-    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    assert ours == BertConfig.from_pretrained(tmp_path)
+    needed = V3 if model_type == "deberta-v2" else {}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **needed}))
+    ours, family = BertConfig.from_pretrained(tmp_path), family_of(model_type)
+    transformers.AutoConfig.for_model(model_type, **needed).save_pretrained(tmp_path)
+    assert family.to_json(ours) == family.to_json(BertConfig.from_pretrained(tmp_path))

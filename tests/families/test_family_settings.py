@@ -28,8 +28,8 @@ def test_settings_that_a_family_lacks_are_refused(settings, message):
 
 
 def test_a_fault_in_a_file_is_named_as_the_file_spells_it():
-    with pytest.raises(ValueError, match=r"config.json: activation: got 'silu'"):
-        config_from_json({"model_type": "distilbert", "activation": "silu"}, {})
+    with pytest.raises(ValueError, match=r"config.json: activation: got 'mish'"):
+        config_from_json({"model_type": "distilbert", "activation": "mish"}, {})
 
 
 def test_distilbert_reads_both_spellings_of_a_size_as_transformers_does(tmp_path):

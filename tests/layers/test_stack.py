@@ -8,7 +8,7 @@ from rawkernels._dtypes import FLOAT32
 from rawkernels.model import LayerConfig, TransformerLayer
 from rawkernels.model._core.planner import BYTE, Plan
 from rawkernels.model._layers.config import block_of
-from rawkernels.model._layers.layer import Tokens
+from rawkernels.model._layers.context import Tokens
 from rawkernels.model._layers.memory import Sizes
 from rawkernels.model._layers.stack import Stack, StackPlan
 from rawkernels.model._layers.weights import Tensors

@@ -11,6 +11,11 @@ from rawkernels.model._hub.folder import model_folder
 
 VOCABULARY, LABELS = 67, 5
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+_OWN = {  # so that short sequences pass the windows and buckets
+    "modernbert": {"local_attention": 6, "global_attn_every_n_layers": 2, "classifier_pooling": "mean"},
+    "deberta-v2": {"position_buckets": 6, "max_relative_positions": 10},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 48},
+}
 
 
 def tiny_config(model_type="bert", **changes):
@@ -18,9 +23,9 @@ def tiny_config(model_type="bert", **changes):
     sizes |= {
         "num_hidden_layers": 2,
         "max_position_embeddings": 160,
-        "pad_token_id": int(model_type in ("roberta", "xlm-roberta", "camembert")),
+        "pad_token_id": int(model_type in ("roberta", "xlm-roberta", "camembert", "mpnet")),
     }
-    return BertConfig(**sizes | changes, model_type=model_type)
+    return BertConfig(**sizes | _OWN.get(model_type, {}) | changes, model_type=model_type)
 
 
 def tiny_bert(backend, head, dtype="float32", model_type="bert", **changes):

@@ -126,6 +126,7 @@ def attention_backward(
     dqkv: Array,
     dbias: Array,
     accumulate: bool,
+    d_distance: Array | None = None,
 ) -> None:
     features, properties = _features(qkv, spec), block.properties
     path, head = choose_path(properties.family, features), features.head
