@@ -105,7 +105,7 @@ class ModernBert(Family):
         stored["rope_parameters"] = {
             kind: _rotary.rope_parameters(stored[key]) for kind, key in _THETAS.items()
         }
-        return stored | {"layer_types": _layer_types(config.num_hidden_layers, stored[_PERIOD])}
+        return stored | {"layer_types": _layer_types(config.num_hidden_layers, int(stored[_PERIOD]))}
 
     def embeddings(self, config: Config) -> Embeddings:
         return super().embeddings(config)._replace(learns_positions=False, norm=_norm(config))

@@ -10,6 +10,8 @@ ATT goes through `qkv` and `context`, and FFN through `inner` and `activated`. T
 attention.py and feed_forward.py. A buffer that forward did not keep is rebuilt by backward as `<name>_again`.
 """
 
+from typing import Any
+
 from rawkernels._operations import Operations
 from rawkernels._records import Array, Dropout, Norm
 
@@ -72,7 +74,7 @@ def _second_half_backward(
     """From `dy` to `d_sum`, the gradient of `attn_sum`, and through its dropout to `d_attn_out`."""
     pre_norm, b = layer.block.pre_norm, layer.buffers
     attention_dropout, ff_dropout = _branch_dropouts(layer, tokens)
-    into_branch = {"dropout": ff_dropout, "dx": b.get("d_ff_out"), "dbias": w.output.dbias}
+    into_branch: dict[str, Any] = {"dropout": ff_dropout, "dx": b.get("d_ff_out"), "dbias": w.output.dbias}
     if not pre_norm:
         w.outer_norm.backward(
             ops, dy, b["ff_sum"], b["outer_stats"], dtotal=b["d_sum"], accumulate=accumulate, **into_branch

@@ -40,7 +40,9 @@ class Architecture:
     def features(self) -> frozenset[Feature]:
         """What it needs of a back end."""
         steps = (*self.head.token_steps, *self.head.steps)
-        return frozenset().union(*(part.features for part in (*self.blocks, *steps)))
+        return frozenset().union(
+            *(block.features for block in self.blocks), *(step.features for step in steps)
+        )
 
     @cached_property
     def counts_distances(self) -> bool:

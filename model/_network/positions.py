@@ -165,7 +165,8 @@ class NormedTable(_Bucketed):
             growth = np.log(size / near) / np.log(np.float32((self.reach - 1) / near))
             far = np.sign(distances) * (near + np.ceil(growth * (near - 1)).astype(int))
             distances = np.where(size > near, far, distances)
-        return np.clip(distances + half, 0, self.rows - 1)
+        rows: Integers = np.clip(distances + half, 0, self.rows - 1)
+        return rows
 
     @property
     def shapes(self) -> Shapes:
