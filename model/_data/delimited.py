@@ -165,25 +165,27 @@ def _quotes_are_syntax(rows: _Rows, first_rules: bool) -> bool:
                 return False
             for column, cell in enumerate(cells):
                 if "\n" in cell or "\t" in cell:
-                    joined = joined or (line, column)
+                    joined = joined or (line, column, cell.count("\n"))
     except InputError:
         return False
     if joined is None or first_rules:
         return joined is None
-
     # Both readings give whole rows. The quotes are stray if what they would take in is like its column.
-    def kinds(cells: list[str]) -> list[tuple[int, str]]:
-        return [(i, "0" if re.search(r"^\S*\d\S*$", cell[:40]) else cell) for i, cell in enumerate(cells)]
-
-    line, column = joined
-    near = (cells for number, cells in rows.read(quoted=False) if number >= line and cells)
-    taken = {*kinds(next(near))[column + 1 :], *kinds(next(near, []))[:column]}
-    seen = Counter(kind for _, cells in rows.read(quoted=False) for kind in kinds(cells) if kind in taken)
+    line, column, breaks = joined
+    later = (_kinds(cells) for number, cells in rows.read(quoted=False) if number >= line)
+    first, *middle, last = [*itertools.islice(later, breaks + 1), []][: max(breaks + 1, 2)]
+    taken = {*first[column + 1 :], *itertools.chain(*middle), *last[:column]}
+    seen = Counter(kind for _, cells in rows.read(quoted=False) for kind in _kinds(cells) if kind in taken)
     if stray := max(seen.values(), default=0) > 1:
         rows.file.warn(
             line, "the quote that opens here is read as part of its text, since each line is a row"
         )
     return not stray
+
+
+def _kinds(cells: Sequence[str]) -> list[tuple[int, str]]:
+    """Each cell with its column. Codes and numbers, such as card_lost or A17, count as alike."""
+    return [(i, "0" if re.fullmatch(r"\S*[\d_]\S*", cell[:40]) else cell) for i, cell in enumerate(cells)]
 
 
 def _holds_rows(cells: Sequence[str], separator: str, spaced: bool) -> bool:
