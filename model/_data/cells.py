@@ -19,7 +19,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def is_nested(value: object) -> bool:
-    return isinstance(value, list | tuple | Mapping | np.ndarray | set)
+    return not isinstance(value, str) and isinstance(value, list | tuple | Mapping | np.ndarray | set)
 
 
 def as_written(value: object) -> str:

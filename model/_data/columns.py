@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 MAX_COLUMNS = 2**16
+_PUNCTUATION = re.compile(r"[\W_]")
 
 TEXT_NAMES = (
     *("text", "texts", "sentence", "content", "body", "message", "review", "comment", "utterance"),
@@ -83,7 +84,7 @@ class Reading:
 
 def plain(name: str) -> str:
     """A name without its letter case, spaces and punctuation: "Sentence 1" is "sentence1"."""
-    return re.sub(r"[\W_]", "", name.casefold()) or name.strip()
+    return _PUNCTUATION.sub("", name.casefold()) or name.strip()
 
 
 def listed(names: str) -> list[str]:

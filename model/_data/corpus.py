@@ -57,7 +57,8 @@ class Corpus:
 
     @cached_property
     def _tables(self) -> list[Table]:
-        return [Table(source, self._reading) for source in self._paths or [self._frame]]
+        sources: list[Source] = [*self._paths] or [self._frame]
+        return [Table(source, self._reading) for source in sources]
 
     def pieces(self) -> Iterator[Piece]:
         for table in self._tables:

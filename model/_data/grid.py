@@ -1,5 +1,6 @@
 """Rows of cells under a header, as CSV files and spreadsheets hold them."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -83,14 +84,17 @@ def grid_records(
     usual = max(len(dict(split).get(header.line, names)), min((len(cells) for _, cells in below), default=0))
     keys, blank, gap = list(map(plain, names)), 0, 0
     words, needed = wanted.known | set(keys), {keys[position] for position in positions}
+
+    @functools.lru_cache(1024)
+    def is_name(cell: str) -> bool:
+        return plain(cell) in words
+
     for line, cells in rows:
         if not cells:
             gap += 1
             continue
         blank, gap = blank + gap, 0
-        if len(names) > 1 and any(
-            len(cell) < 100 and plain(cell) in words for cell in cells[:1] + cells[-1:]
-        ):
+        if len(names) > 1 and (is_name(cells[0][:100]) or is_name(cells[-1][:100])):
             found = [plain(cell[:1000]) for cell in trimmed(cells)]
             if found == keys:
                 origin.warn(line, "passed over a repeat of the header")

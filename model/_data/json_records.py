@@ -67,8 +67,8 @@ def _rows_in(whole: dict[str, Any], wanted: Wanted) -> list[Any] | None:
         return None
     texts = list(whole.values())[position]
     if isinstance(texts, dict):  # pandas' default: each column maps the index to its values
-        columns = {name: column for name, column in whole.items() if isinstance(column, dict)}
-        return [{name: column.get(index) for name, column in columns.items()} for index in texts]
+        series = {name: column for name, column in whole.items() if isinstance(column, dict)}
+        return [{name: column.get(index) for name, column in series.items()} for index in texts]
     if isinstance(texts, list) and texts and isinstance(texts[0], dict):
         return texts
     if isinstance(texts, list) and (role == "text" or any(map(is_nested, texts))):  # not one row's words

@@ -64,22 +64,23 @@ def read_split(
     reading: Reading,
     held_out: HeldOut,
     *,
-    together: Callable[[E], Hashable] = same_texts,
+    together: Callable[[E], Hashable] | None = None,
     label: Callable[[E], Hashable] = lambda _: None,
     can_judge: Callable[[list[E]], bool] = lambda _: True,
 ) -> Split[E]:
-    """Examples that agree in `together` stay on one side. Each `label` gives its share, but never its last
-    example, and a group is held out only if it `can_judge` a model."""
+    """Examples that agree in `together`, or else in their texts, stay on one side. Each `label` gives its
+    share, but never its last example, and a group is held out only if it `can_judge` a model."""
     table = Table(source, reading)
     examples, origin = read(table), table.origin
-    _note_repeats(origin, examples)
+    texts = list(map(same_texts, examples))
+    _note_repeats(origin, examples, texts)
     if held_out.source is not None:
         other = Table(held_out.source, reading, "the evaluation data")
         judged = read(other)
         if (examples[0].pair is None) != (judged[0].pair is None):
             both = f"{origin.name} and {other.origin.name}"
             raise InputError(f"one of {both} holds pairs of texts, and the other single texts")
-        trained = set(map(same_texts, examples))
+        trained = set(texts)
         if seen := [example for example in judged if same_texts(example) in trained]:
             rows = f"{len(seen):,} of the {counted(len(judged), 'row')} to evaluate on"
             other.origin.warn(
@@ -90,9 +91,9 @@ def read_split(
         )
 
     share = 0.1 if held_out.share is None else held_out.share
-    groups: Sequence[Hashable] = (
-        range(len(examples)) if reading.first_rules else list(map(together, examples))
-    )
+    groups: Sequence[Hashable] = list(map(together, examples)) if together else texts
+    if reading.first_rules:
+        groups = range(len(examples))
     held = _held_rows(examples, groups, label, can_judge, share, held_out.seed) if share else set()
     if share and not held:
         if len(set(groups)) == len(examples):
@@ -111,15 +112,11 @@ def read_split(
     )
 
 
-def _note_repeats(origin: Origin, examples: Sequence[E]) -> None:
-    first: dict[Hashable, E] = {}
-    repeats = [
-        (each, earlier)
-        for each in examples
-        if (earlier := first.setdefault(same_texts(each), each)) is not each
-    ]
+def _note_repeats(origin: Origin, examples: Sequence[E], texts: Sequence[Hashable]) -> None:
+    first: dict[Hashable, int] = {}
+    repeats = [row for row, text in enumerate(texts) if first.setdefault(text, row) != row]
     if repeats:
-        again, earlier = repeats[0]
+        again, earlier = examples[repeats[0]], examples[first[texts[repeats[0]]]]
         rows = f"{counted(len(repeats), 'row')} whose text came before"
         origin.warn(again.line, f"kept {rows}, as this one's did on {origin.unit} {earlier.line}")
 

@@ -150,7 +150,9 @@ def _conll(file: TextFile) -> Iterator[Tagged]:
         len(cells) for line in start if not line.startswith("#") and len(cells := cells_of(line)) > 1
     )
     width = max(widths, key=widths.__getitem__, default=2)
-    first, words, tags, begun = 0, [], [], False
+    words: list[str] = []
+    tags: list[str] = []
+    first = 0  # the line on which the last sentence began
     for number, line in enumerate(itertools.chain(file.lines(), [""]), 1):
         cells = cells_of(line)
         if not cells or cells[0] == "-DOCSTART-":
@@ -163,13 +165,13 @@ def _conll(file: TextFile) -> Iterator[Tagged]:
             and (len(cells) != width or " = " in line or separator == "\t")
         ):
             continue  # a comment
-        elif not begun and _CONLL_HEADER.fullmatch(" ".join(cells)):
+        elif not first and _CONLL_HEADER.fullmatch(" ".join(cells)):
             file.warn(number, "passed over the header")
         elif len(cells) != width or not cells[0]:
             expected = f"expected {width} columns, the word first and its tag last"
             raise file.error(number, f"got {line.strip()!r:.80}, {expected}")
         else:
-            first, begun = first if words else number, True
+            first = first if words else number
             words.append(cells[0])
             tags.append(as_name(cells[-1], "the tag"))
 

@@ -33,6 +33,7 @@ from .truncation import Text, Truncation
 
 _ALPHABET = 1000  # characters, or as many more as make up `_COVERAGE` of the text; the rest become [UNK]
 _COVERAGE = 0.9995
+_LONGEST = 1 << 22  # characters of one text to learn from, since the trainer holds all its words at once
 _SAMPLE = 50_000_000  # characters to train on, which bounds the trainer's memory
 _MOST_TOKENS = 1 << 22  # the trainer reserves room for all it is allowed, and ends the process if it cannot
 
@@ -95,7 +96,7 @@ class Tokenizer:
         stride = 1 + sum(map(len, texts())) // _SAMPLE
 
         def sample() -> Iterator[str]:
-            return itertools.islice(texts(), 0, None, stride)
+            return (text[:_LONGEST] for text in itertools.islice(texts(), 0, None, stride))
 
         learner: Any = BertWordPieceTokenizer()
         raw: Counter[str] = Counter()
