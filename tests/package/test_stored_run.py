@@ -61,6 +61,7 @@ def test_a_new_checkpoint_has_the_stored_layout(tmp_path, monkeypatch):
     train(**SETTINGS, backend="numpy", out=out, cache_dir=tmp_path / "cache", save_every=2)
     record = json.loads((out / RECORD).read_text())
     del seen[0][1]["crc32"], record["settings"]["--tokenizer"]["files"]  # which readers may do without
+    assert record["settings"]["DATA"].pop("rules") == 2  # a record without them has the first
     assert seen[0] == layout(STORED / "stopped" / CHECKPOINT)
     assert record == json.loads((STORED / "stopped" / RECORD).read_text())
 
