@@ -76,7 +76,7 @@ def _example(row: Row) -> Example:
     return row.example(label=label)
 
 
-def label_names(origin: Origin, uses: Sequence[tuple[int, str]]) -> list[str]:
+def label_names(origin: Origin, uses: Sequence[tuple[int, str]], doubts_marks: bool = True) -> list[str]:
     """The names in order, from each use of one with its line. Those that may be slips are reported."""
     lines = {name: line for line, name in reversed(uses)}
     names = sorted(lines, key=lines.__getitem__)
@@ -93,7 +93,7 @@ def label_names(origin: Origin, uses: Sequence[tuple[int, str]]) -> list[str]:
     if lone := [name for name in names if counts[name] == 1]:  # a slip, or a row of totals
         labels = counted(len(lone), "label")
         origin.warn(lines[lone[0]], f"kept {labels} with only one example, starting with {lone[0]!r:.80}")
-    marks = [name for name in names if _UNLABELLED.fullmatch(name)]
+    marks = [name for name in names if doubts_marks and _UNLABELLED.fullmatch(name)]
     others = set(names).difference(marks)
     if any(name == "+" or re.match(r"-\d", name) for name in others):  # then a minus is part of a scale
         marks = [name for name in marks if name[0] != "-"]

@@ -20,6 +20,8 @@ from .split import HeldOut, Split, read_split
 from .tables import Row, Source, Table
 
 OUTSIDE = "O"
+MAX_TAGGED = 2**21  # characters in a raw text, all of whose words are kept
+_TOO_LONG = f"a text has more than {MAX_TAGGED:,} characters, the limit for tagging; divide it"
 _WORDS = Role("words", TEXT.flag, ("tokens",), ("words",))
 _TAGS = Role("tags", LABEL.flag, ("tags", "ner_tags"), ("labels", "label", "ner", "entities", "spans"))
 _ENTITIES = Role("entities", LABEL.flag, ("entities",), ("spans", "labels", "label"))
@@ -51,13 +53,16 @@ class Tagged(NamedTuple):
 
 def word_spans(text: str) -> list[Span]:
     """The words of a raw text, with offsets in Python's characters."""
+    if len(text) > MAX_TAGGED:
+        raise InputError(_TOO_LONG)
     return [span for _, span in _SPLITTER.pre_tokenize_str(text)]
 
 
 def read_tagged(source: Source, reading: Reading, held_out: HeldOut) -> Split[Tagged]:
     """The names of the tags start with "O"."""
     split = read_split(tagged_examples, source, reading, held_out)
-    names = label_names(split.origins[0], [(each.line, tag) for each in split.own for tag in each.tags])
+    uses = [(each.line, tag) for each in split.own for tag in each.tags]
+    names = label_names(split.origins[0], uses, doubts_marks=False)  # "." is a part of speech
     if len(names) < 2:
         raise InputError(f"{split.origins[0].name}: every tag is {names[0]!r}, expected at least two kinds")
     kinds = set(map(_kind, names))
@@ -247,6 +252,8 @@ def _entity(mark: Any, text: str) -> tuple[int, int, str]:
 
 def _from_spans(line: int, text: str, marks: Sequence[Any]) -> Tagged:
     """An entity that starts or ends inside a word splits the word there."""
+    if len(text) > MAX_TAGGED:
+        raise ColumnError(_TOO_LONG)
     spans: list[Span] = []
     tags: list[str] = []
     at = 0

@@ -147,6 +147,7 @@ def test_spans_count_pythons_characters(table, caplog):
     ("record", "message"),
     [
         ({"tokens": ["a", "b"], "tags": ["O"]}, "2 words but 1 tag"),
+        ({"text": "a" * (2**21 + 1), "entities": []}, "a text has more than 2,097,152 characters"),
         ({"tokens": ["a"], "tags": [None]}, "the word 'a' has an empty tag"),
         ({"text": "ab", "entities": [[1, 3, "X"]]}, "the span 1 to 3 is empty or outside its text"),
         ({"text": "ab", "entities": [[-1, 1, "X"]]}, "the span -1 to 1 is empty or outside"),
