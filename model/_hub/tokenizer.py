@@ -104,7 +104,7 @@ class Tokenizer:
             raw.update(text)
         counts: Counter[str] = Counter()
         for character, count in sorted(raw.items()):
-            counts.update(dict.fromkeys(learner.normalize(character).replace(" ", ""), count))
+            counts.update(dict.fromkeys(learner.normalizer.normalize_str(character).replace(" ", ""), count))
         covered = np.cumsum(sorted(counts.values(), reverse=True))
         needed = int(covered.searchsorted(_COVERAGE * counts.total())) + 1
         room = min(max(_ALPHABET, needed), (size - len(BERT_TOKENS)) // 2)
