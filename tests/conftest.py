@@ -12,13 +12,13 @@ import pytest
 
 import rawkernels as rk
 from rawkernels._dtypes import as_dtype
-from rawkernels.model._training.history import History
+from rawkernels.model._training import history, loop
 
 CHOSEN = [name.strip() for name in os.environ.get("RAWKERNELS_TEST_BACKENDS", "").split(",") if name.strip()]
 
 # These take longest. They go first, so that parallel workers end together.
 LONGEST = re.compile(r"test_(compile|notebooks|data_parallel|wheel|benchmarks|train|checkpoints|sycl_\w+)")
-PLOT = History.plot
+PLOTS = {(history, "plot_training"): history.plot_training, (loop, "plot_confusions"): loop.plot_confusions}
 
 
 def pytest_configure(config):
@@ -75,10 +75,12 @@ def device(backend, monkeypatch):
 def without_plots():
     """Drawing is three quarters of a tiny run, so in this process only tests that take `plots` do it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(History, "plot", lambda self, path: None)
+        for place in PLOTS:
+            patch.setattr(*place, lambda *arguments: None)
         yield
 
 
 @pytest.fixture
 def plots(monkeypatch):
-    monkeypatch.setattr(History, "plot", PLOT)
+    for place, plot in PLOTS.items():
+        monkeypatch.setattr(*place, plot)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import rawkernels
 from rawkernels.model._data.batches import Batch, in_order
-from rawkernels.model._tasks.settings import Settings
+from rawkernels.model._tasks._settings import Settings
 from rawkernels.model._training.job import prepare
 
 from .. import recipes
@@ -32,7 +32,7 @@ def wikitext2(bench: Bench) -> Job:
         return put(bench, ids), *put_scored(bench, labels), None if real.all() else put(bench, real)
 
     batches = [padded(job.batches.at(step)) for step in range(job.steps)]
-    held_out = [padded(batch) for batch in in_order(job.held_out, recipe["batch_size"])]
+    held_out = [padded(batch) for batch in in_order(job.held_out.data, recipe["batch_size"])]
 
     def loss(batch: tuple[Tensor, Tensor, Tensor, Tensor | None], dropout: float) -> Tensor:
         ids, rows, labels, keys = batch

@@ -23,19 +23,26 @@ from .._data.files import Origin, bounded_lines, encoding_named
 from .._data.lines import doubt_lines
 from .._inference.inference import Texts, embed, output_file, predict
 from .._inference.predictions import write_predictions
-from .._tasks.settings import Settings, flag
+from .._tasks._settings import Settings, flag
 from .._training.loop import Interrupted
 from .._training.train import train
+from .abbreviations import spelled_out
 from .info import describe
 from .profiling import add_model_arguments, add_tuning_arguments, run_profile, run_tune
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
-_GROUPS = {"task": "data", "model": "model", "epochs": "optimization", "out": "output"}  # by first flag
+_GROUPS = {
+    "task": "data",
+    "model": "model",
+    "epochs": "optimization",
+    "eval_every": "judging",
+    "out": "output",
+}  # by first flag
 _SHARED = ("text_column", "pair_column", "header", "encoding", "max_length", "backend", "quiet")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    options = vars(_parser().parse_args(spelled_out(sys.argv[1:] if arguments is None else arguments)))
     command = options.pop("command")
     handler, level = logging.StreamHandler(), log.level
     log.addHandler(handler)
@@ -86,13 +93,18 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("texts", metavar="FILE", help="a table or lines of text; - for standard input")
         if command is predicting:
             command.add_argument(
-                "--out", type=Path, help="a .csv, .tsv or .jsonl file (default: CSV on stdout)"
+                "--out",
+                type=Path,
+                metavar="FILE",
+                help="a .csv, .tsv or .jsonl file (default: CSV on stdout)",
             )
         else:
-            command.add_argument("--out", type=Path, required=True, help="a .npy file")
+            command.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .npy file")
         command.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
-        command.add_argument("--batch-size", type=int, help="texts at a time (default: 64)")
-        command.add_argument("--dtype", help="fp32, or bf16 or fp16 for speed (default: fp32)")
+        command.add_argument("--batch-size", type=int, metavar="N", help="texts at a time (default: 64)")
+        command.add_argument(
+            "--dtype", metavar="TYPE", help="fp32, or bf16 or fp16 for speed (default: fp32)"
+        )
         for name in _SHARED:
             _add_setting(command, name)
     sized = explaining_memory("a step", "lower --batch-size or --seq-length")
@@ -111,10 +123,10 @@ def _add_setting(parser: Any, name: str) -> None:
     text += "" if field.default is None else f" (default: {field.default})"
     if isinstance(kind, tuple):
         parser.add_argument(flag(name), choices=kind, help=text)
-    else:
-        parser.add_argument(
-            flag(name), type=kind, metavar={int: "N", float: "X"}.get(kind, "NAME"), help=text
-        )
+    elif isinstance(kind, str):
+        parser.add_argument(flag(name), metavar=kind, help=text)
+    elif kind in (int, float):  # and what is left has no flag
+        parser.add_argument(flag(name), type=kind, metavar={int: "N", float: "X"}[kind], help=text)
 
 
 @contextmanager

@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Iterator
 
 import rawkernels
-from rawkernels._select import NAMES, BackendUnavailableError, get_backend
+from rawkernels._backend import BackendUnavailableError
+from rawkernels._select import NAMES, get_backend
 
 _OPTIONAL = {
     "mpi4py": "training on several ranks; pip install mpi4py mpich",

@@ -14,15 +14,15 @@ from .._api.profile import profile, tune
 
 def add_model_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--model", metavar="NAME", help="a folder or hub name, for its sizes (default: BERT-base)"
+        "--model", metavar="FOLDER", help="a folder or hub name, for its sizes (default: BERT-base)"
     )
     command.add_argument(
         "--task", choices=("mlm", "classify", "embed"), help="embed is inference (default: mlm)"
     )
     command.add_argument("--batch-size", type=int, metavar="N", help="(default: 32 on CUDA, else 4)")
     command.add_argument("--seq-length", type=int, metavar="N", help="(default: 512 on CUDA, else 128)")
-    command.add_argument("--backend", metavar="NAME", help="(default: the best one present)")
-    command.add_argument("--dtype", metavar="NAME", help="(default: bf16 on a GPU that has it, else fp32)")
+    command.add_argument("--backend", metavar="BACKEND", help="(default: the best one present)")
+    command.add_argument("--dtype", metavar="TYPE", help="(default: bf16 on a GPU that has it, else fp32)")
 
 
 def add_tuning_arguments(command: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rawkernels._select import BackendUnavailableError
+from rawkernels._backend import BackendUnavailableError
 
 #: Warnings say what was assumed about the input; information says how a run is going.
 log = logging.getLogger("rawkernels")

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     ids: Integers  # [tokens]
     types: Integers | None  # [tokens]
     lengths: Integers  # [sequences]
-    labels: Integers  # one a sequence, or one a token
+    labels: NDArray[Any]  # along the first axis, one a sequence or one a token
     by_token: bool = False
 
     @property
@@ -62,17 +62,21 @@ class Dataset(Protocol):
     def room(self, sequences: int) -> Room: ...
 
 
+class LabelledDataset(Dataset, Protocol):
+    ids: NDArray[Any]  # all its tokens
+    labels: NDArray[Any]
+
+
 class LabelledTexts:
-    def __init__(self, encoded: Encoded, labels: Integers, with_types: bool) -> None:
-        self._encoded, self.labels = encoded, labels
+    """`labels` has the targets of each sequence: a class, a number or a row of them."""
+
+    def __init__(self, encoded: Encoded, labels: NDArray[Any], with_types: bool) -> None:
+        self._encoded, self.ids, self.labels = encoded, encoded.ids, labels
         self._types = encoded.types if with_types and encoded.types.any() else None
         self._ends = np.cumsum(encoded.lengths)
 
     def __len__(self) -> int:
         return len(self.labels)
-
-    def share_of(self, token: int | None) -> float:
-        return 0.0 if token is None else float(np.mean(self._encoded.ids == token))
 
     def batch(self, rows: Integers, seed: Sequence[int]) -> Batch:
         lengths = self._encoded.lengths[rows]

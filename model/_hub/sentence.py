@@ -79,7 +79,7 @@ class SentenceModel:
         _, pooler, *later = _checked(folder / MODULES, read_modules(folder / MODULES))
         pooling = _module_options(folder, pooler)
         modes = _pooling_modes(pooling)
-        prompts, default_prompt = _prompts(general)
+        prompts, default_prompt = read_prompts(general)
         text = _transformer_options(folder)
         tokenizer = text.part("tokenizer_args" if "tokenizer_args" in text.values else "processor_kwargs")
         tokenizer.require_only(*_TOKENIZER_SETTINGS, "padding_side", "use_fast", "trust_remote_code")
@@ -166,7 +166,7 @@ def _pooling_modes(pooling: Options) -> tuple[str, ...]:
     )
 
 
-def _prompts(general: Options) -> tuple[dict[str, str], str]:
+def read_prompts(general: Options) -> tuple[dict[str, str], str]:
     """All of them by name, and the default one's text."""
     named = general.part("prompts")
     prompts = {"query": "", "document": ""} | {name: named.get(name, str) or "" for name in named.values}

@@ -24,9 +24,9 @@ from .._hub.folder import CONFIG, read_json
 from .._hub.run_record import trained_on
 from .._hub.sentence import Floats, SentenceModel
 from .._hub.tokenizer import SHORTEST, Tokenizer
-from .._tasks.settings import flag
+from .._tasks._metrics import log_softmax
+from .._tasks._settings import flag
 from .pooling import sentence_vectors
-from .scores import log_softmax
 
 #: A file's path, a table in memory, or the texts themselves, each a string or a pair of strings.
 Texts: TypeAlias = PathLike | Iterable[str | tuple[str, str]] | Iterable[Mapping[str, Any]]

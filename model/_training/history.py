@@ -1,19 +1,18 @@
-"""What a run shows of itself: a file of metrics that grows with it, and a plot."""
+"""What a run shows of itself as it goes: a file of metrics that grows with it, and a plot."""
 
 import json
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from rawkernels._checks import as_integer, as_number
 from rawkernels._files import replacing
 
 from .._core.messages import log
+from .plots import plot_training
 
-_PLOTTED_POINTS = 500
+Record: TypeAlias = dict[str, Any]
 
 
 class History:
@@ -23,7 +22,7 @@ class History:
         """Lines after step `steps_done` are dropped: a resumed run does those steps again."""
         self._path = path
         self.steps, self.losses, self.rates = array("q"), array("d"), array("d")
-        self._evaluations: dict[int, float] = {}
+        self._evaluations: dict[int, Record] = {}
         # A new file, so that a link in someone else's folder is never written through.
         with replacing(path, durable=steps_done > 0) as new, new.open("w", encoding="utf-8") as file:
             for record in _records(path):
@@ -31,41 +30,25 @@ class History:
                     self._remember(record)
                     file.write(json.dumps(record) + "\n")
 
-    def add(self, records: list[dict[str, Any]]) -> None:
+    def add(self, records: list[Record]) -> None:
         for record in records:
             self._remember(record)
         with self._path.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
-    def plot(self, path: Path) -> None:
-        from matplotlib.figure import Figure  # slow to import, and it needs no display
+    def plot(self, path: Path, metric: str | None = None) -> None:
+        plot_training(path, (self.steps, self.losses, self.rates), self._evaluations, metric)
 
-        figure = Figure(figsize=(10, 3.5), layout="constrained")
-        loss, speed = figure.subplots(1, 2)
-        runs = np.array_split(np.arange(len(self.steps)), min(len(self.steps), _PLOTTED_POINTS))
-        steps, losses, rates = (
-            [np.asarray(series)[run].mean() for run in runs]
-            for series in (self.steps, self.losses, self.rates)
-        )
-        loss.plot(steps, losses, linewidth=1, label="training")
-        if self._evaluations:
-            loss.plot(list(self._evaluations), list(self._evaluations.values()), "o", label="held out")
-        loss.set(xlabel="step", ylabel="loss")
-        loss.legend()
-        speed.plot(steps, rates, linewidth=1)
-        speed.set(xlabel="step", ylabel="tokens a second", ylim=(0, 1.1 * max(rates)))
-        figure.savefig(path, dpi=100)
-
-    def _remember(self, record: dict[str, Any]) -> None:
+    def _remember(self, record: Record) -> None:
         if "eval_loss" in record:
-            self._evaluations[record["step"]] = record["eval_loss"]
+            self._evaluations[record["step"]] = record
         else:
             self.steps.append(record["step"])
             self.losses.append(record["loss"])
             self.rates.append(record["tokens_per_second"])
 
 
-def _records(path: Path) -> Iterator[dict[str, Any]]:
+def _records(path: Path) -> Iterator[Record]:
     """Those that are whole. The machine may have stopped in the middle of a line."""
     if not path.is_file():
         return
@@ -74,7 +57,7 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
             try:
                 record = json.loads(line)
                 as_integer("step", record["step"], 1, 2**62)
-                for key in ("eval_loss",) if "eval_loss" in record else ("loss", "tokens_per_second"):
+                for key in record if "eval_loss" in record else ("loss", "tokens_per_second"):
                     as_number(key, record[key])
             except (ValueError, TypeError, KeyError, RecursionError):
                 log.warning(f"{path}, line {number}: dropped a damaged record")

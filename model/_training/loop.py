@@ -10,8 +10,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,18 @@ from tqdm import tqdm
 from rawkernels._checks import as_integer, as_number
 from rawkernels._rounding import ceil_div
 
-from .._api.train_step import TrainStep
 from .._core.messages import TrainingError, log
+from .._tasks._evaluator import Evaluator
+from .._tasks._task import Report
+from .best import Best
 from .checkpoint import Arrays
-from .evaluation import evaluate, own_parts
-from .history import History
+from .history import History, Record
 from .job import Job
-from .run_folder import HISTORY, PLOT, RunFolder
+from .plots import plot_confusions
+from .run_folder import CONFUSIONS, HISTORY, PLOT, REPORT, RunFolder, write_json
+from .step import Step
 from .team import Team
+from .tensorboard import writing_events
 
 _STRETCH_SECONDS = 0.5
 _STRETCH_STEPS = 200
@@ -61,14 +66,14 @@ class Loop:
         self.position = Position()
         self._signal = 0
         bert, settings = job.bert, job.settings
+        self._best = Best(settings) if settings.keep_best or settings.patience else None
+        self._eval_every = settings.eval_every or (job.batches.per_epoch if self._best else None)
+        self._last_report: tuple[int, Report] | None = None  # with its step
         self._restore()
         team.require_same("checkpoint in --out", {"the step": self.position.step})
         bert.seed, bert.passes = settings.seed + (team.rank << 32), self.position.passes
-        summing = team.gradient_sum(bert.backend)
-        hooks: dict[str, Any] = (
-            {"on_gradients": summing.reduce, "before_update": summing.wait} if summing else {}
-        )
-        self._step = TrainStep(bert, job.optimizer, **hooks)
+        self._step = Step(job, team)
+        self._listeners: list[Callable[[Record], object]] = []
         with folder.writing():
             self._history = History(folder.work / HISTORY, self.position.step) if team.rank == 0 else None
 
@@ -85,6 +90,8 @@ class Loop:
             )
             job.bert.load_state_dict(groups["model"])
             job.optimizer.load_state_dict(groups["optimizer"])
+            if self._best:
+                self._best.restore(position["best"], groups.get("best", {}))
         log.info(f"Resuming after step {self.position.step:,}")
 
     def run(self) -> dict[str, Any]:
@@ -98,16 +105,28 @@ class Loop:
             mininterval=0.1 if sys.stderr.isatty() else 10,  # a log file keeps every redrawing
         )
         with self._catching_signals(), job.explaining_memory(self.team.size):
-            with bar:
+            with bar, self._open_listeners():
                 self._train(bar)
-            return self.team.share(self._finish())
+                report = self._evaluate()
+            return self.team.share(self._finish(report))
+
+    def _open_listeners(self) -> ExitStack:
+        stack, settings = ExitStack(), self.job.settings
+        if settings.tensorboard and self._history:
+            with self.folder.writing():
+                self._listeners.append(
+                    stack.enter_context(writing_events(self.folder.work, self.position.step))
+                )
+        if settings.callback and self._history:
+            self._listeners.append(settings.callback)
+        return stack
 
     def _train(self, bar: Any) -> None:
         settings, position, team = self.job.settings, self.position, self.team
         saved = plotted = time.monotonic()
         stride = 1  # the first step compiles, so it is timed alone
         while position.step < self.job.steps:
-            ends = [(position.step // n + 1) * n for n in (settings.save_every, settings.eval_every) if n]
+            ends = [(position.step // n + 1) * n for n in (settings.save_every, self._eval_every) if n]
             pace = self._stretch(min(position.step + stride, self.job.steps, *ends), bar)
             if position.step == self.job.steps:
                 break
@@ -121,12 +140,20 @@ class Loop:
             )
             stride, due = team.share((stride, due))
             stop = max(team.gather(self._signal))
+            # Before the checkpoint, which holds its verdict. Without one to give, it does not delay a stop.
+            if self._eval_every and position.step % self._eval_every == 0 and (self._best or not stop):
+                self._evaluate()
+                if self._best and self._best.out_of_patience:
+                    log.info(
+                        f"Stopping early: the {self._best.metric} was best after step {self._best.step:,}"
+                    )
+                    break
             if stop or due:
                 self._save()
                 saved = time.monotonic()
             if self._history and (stop or now > plotted + _PLOT_SECONDS):
                 with self.folder.staging() as staged:
-                    self._history.plot(staged / PLOT)
+                    self._plot(staged)
                 plotted = time.monotonic()
             if stop:
                 team.share(None)  # a rank that left earlier would make the launcher kill the leader
@@ -134,36 +161,23 @@ class Loop:
                     f"Stopped after step {position.step:,}. To go on, add --out {self.folder.path} --resume"
                 )
                 raise Interrupted(message, stop)
-            if settings.eval_every and position.step % settings.eval_every == 0:
-                self._evaluate()
 
     def _stretch(self, end: int, bar: Any) -> float:
         """Run up to step `end` and record it. Returns the seconds that a step took."""
         job, position, team = self.job, self.position, self.team
-        parts, first = job.settings.accumulate, position.step
+        first = position.step
         losses, rates, tokens = [], [], 0
         started = time.perf_counter()
         while position.step < end:
             batch = job.batches.at(position.step)
             rates.append(job.optimizer.current_lr)
-            weight = 1 / max(batch.scored, 1)
-            for index, part in enumerate(own_parts(batch, team, parts), 1):
-                loss = self._step(
-                    part.ids,
-                    None,
-                    part.labels,
-                    lengths=part.lengths,
-                    token_type_ids=part.types,
-                    loss_weight=weight,
-                    update=index == parts,
-                )
-                losses.append(loss)
+            losses.append(self._step(batch))
             tokens += len(batch.ids)
             position.step += 1
             if self._signal and team.size == 1:  # several ranks can stop only where they all agree to
                 break
         job.bert.backend.synchronize()
-        values = team.sum(np.reshape([float(loss) for loss in losses], (-1, parts)).sum(axis=1))
+        values = team.sum([sum(map(float, parts)) for parts in losses])
         seconds = time.perf_counter() - started
 
         position.tokens += tokens
@@ -181,21 +195,42 @@ class Loop:
             raise self._diverged(f"the loss became {values[finite]} at step {first + finite + 1:,}")
         return seconds / len(values)
 
-    def _evaluate(self) -> dict[str, float]:
-        if not self.job.held_out:
-            return {}
-        scores = evaluate(self.job, self.team)
-        if not math.isfinite(scores["eval_loss"]):
-            raise self._diverged(
-                f"the held-out loss is {scores['eval_loss']} after step {self.position.step:,}"
-            )
-        self._record([{"step": self.position.step, **scores}])
-        return scores
+    def _judge(self) -> Report:
+        job = self.job
+        assert job.held_out
+        evaluator = Evaluator(job.bert.eval(), job.settings.batch_size, job.share(self.team))
+        with np.errstate(all="ignore"):
+            report = job.task.judge(evaluator, job.held_out)
+        job.bert.train()
+        for name, value in report.metrics.items():
+            if not math.isfinite(value):
+                raise self._diverged(f"the held-out {name} is {value} after step {self.position.step:,}")
+        return report
 
-    def _record(self, records: list[dict[str, Any]]) -> None:
+    def _evaluate(self) -> Report | None:
+        """Once for a step."""
+        step = self.position.step
+        if self.job.held_out and not (self._last_report and self._last_report[0] == step):
+            self._last_report = step, (report := self._judge())
+            self._record([{"step": step, **report.scores}])
+            if self._best:
+                self._best.note(step, report.metrics, self.job.bert)
+        return self._last_report[1] if self._last_report else None
+
+    def _record(self, records: list[Record]) -> None:
         if self._history:
             with self.folder.writing():
                 self._history.add(records)
+            for listener in self._listeners:
+                for record in records:
+                    listener(dict(record))
+
+    def _plot(self, folder: Path) -> None:
+        assert self._history
+        names: Sequence[str] = (
+            [self._best.metric] if self._best and self._best.metric != "loss" else self.job.task.metrics
+        )
+        self._history.plot(folder / PLOT, f"eval_{names[0]}" if names else None)
 
     def _finite_weights(self) -> Arrays:
         weights: Arrays = self.job.bert.state_dict()
@@ -212,20 +247,27 @@ class Loop:
         if self.team.rank == 0:
             self.position.passes = self.job.bert.passes
             groups = {"model": self._finite_weights(), "optimizer": self.job.optimizer.state_dict()}
-            self.folder.save_checkpoint(groups, dataclasses.asdict(self.position))
+            position = dataclasses.asdict(self.position)
+            if self._best:
+                groups["best"], position["best"] = self._best.weights, self._best.position()
+            self.folder.save_checkpoint(groups, position)
 
-    def _finish(self) -> dict[str, Any]:
-        job, position, history = self.job, self.position, self._history
-        scores = self._evaluate()
+    def _finish(self, report: Report | None) -> dict[str, Any]:
+        """`report` is that of the last step."""
+        job, position, history, best = self.job, self.position, self._history, self._best
+        if best and best.weights and best.step < position.step:
+            job.bert.load_state_dict(best.weights)
+            report = self._judge()
         if not history:
             return {}
         self._finite_weights()
-        recent = min(job.batches.per_epoch, ceil_div(job.steps, 10))
+        recent = min(job.batches.per_epoch, ceil_div(position.step, 10))
         metrics = {
             "steps": position.step,
             "epochs": position.step / job.batches.per_epoch,
             "train_loss": float(np.mean(history.losses[-recent:])),
-            **scores,
+            **(report.scores if report else {}),
+            **({"best_step": best.step} if best else {}),
             **job.facts,
             "tokens": position.tokens,
             "train_seconds": position.seconds,
@@ -238,8 +280,12 @@ class Loop:
             "ranks": self.team.size,
         }
         with self.folder.finishing(metrics) as staged:
-            job.save(staged)
-            history.plot(staged / PLOT)
+            job.task.save(job.bert, staged)
+            self._plot(staged)
+            if report:
+                write_json(staged / REPORT, report.as_json())
+            if report and job.task.draws_confusions:
+                plot_confusions(staged / CONFUSIONS, report)
         return metrics
 
     @contextmanager

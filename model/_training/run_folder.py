@@ -27,12 +27,14 @@ from .._data.files import PathLike
 from .._hub.contents import files_that_loaders_read, model_files
 from .._hub.folder import CONFIG, VOCABULARY_FILES, WEIGHTS, read_json
 from .._hub.run_record import METRICS, RECORD
-from .._tasks.settings import Settings, flag
+from .._tasks._settings import Settings, flag
 from .checkpoint import FORMAT_VERSION, Arrays, check_version, read_checkpoint, write_checkpoint
 from .switch import AREA, settle, switch
 
 CHECKPOINT, HISTORY, PLOT = "checkpoint.safetensors", "metrics.jsonl", "training.png"
-_RUN_FILES = METRICS, CHECKPOINT, HISTORY, PLOT, RECORD
+REPORT, CONFUSIONS = "report.json", "confusions.png"
+_RUN_FILES = METRICS, CHECKPOINT, HISTORY, PLOT, RECORD, REPORT, CONFUSIONS
+_EVENTS = "events.out.tfevents.*"  # TensorBoard's
 _LOCK, _STAGING, _NEW_RUN = ".lock", ".staging", ".new-run"
 _RUNS = Path("runs")
 
@@ -104,7 +106,7 @@ def _run_files(path: Path) -> set[Path]:
         is_ours = "format_version" in read_json(path / RECORD)
     except ValueError:  # damaged
         is_ours = len(present) > 1
-    return present if is_ours else set()
+    return present | {Path(events.name) for events in path.glob(_EVENTS)} if is_ours else set()
 
 
 def recorded_settings(out: PathLike) -> dict[str, Any] | None:
@@ -162,8 +164,8 @@ class RunFolder:
                 )
         with self.staging() as staged:
             write_json(staged / RECORD, {"format_version": FORMAT_VERSION, "settings": identity})
-            for name in (METRICS, CHECKPOINT, HISTORY, PLOT):
-                (self.work / name).unlink(missing_ok=True)
+            for name in _run_files(self.work) - {Path(RECORD)}:
+                (self.work / name).unlink()
 
     def finished(self) -> dict[str, Any] | None:
         """The metrics of the run, if it has ended."""
@@ -202,8 +204,8 @@ class RunFolder:
         with self._scratch() as staged:
             yield staged
             write_json(staged / METRICS, metrics)
-            for name in RECORD, HISTORY:
-                shutil.copyfile(self.work / name, staged / name)
+            for path in self.work / RECORD, self.work / HISTORY, *self.work.glob(_EVENTS):
+                shutil.copyfile(path, staged / path.name)
             replaced = _run_files(self.path) | model_files(self.path)
             for name in VOCABULARY_FILES:
                 if (self.path / name).exists() and Path(name) not in replaced:  # the user's own

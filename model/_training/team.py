@@ -7,9 +7,9 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rawkernels._backend import Backend
+from rawkernels._backend import Backend, BackendUnavailableError
 from rawkernels._records import Array
-from rawkernels._select import BackendUnavailableError, get_backend
+from rawkernels._select import get_backend
 from rawkernels.cuda import device_count
 
 from .._core.messages import InputError, report

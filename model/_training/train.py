@@ -1,12 +1,14 @@
 """`rawkernels train` as a Python call."""
 
+import dataclasses
+import inspect
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from .._core.messages import counted, log
 from .._data.tables import Source
-from .._tasks.settings import Settings, flag
+from .._tasks._settings import Settings, flag
 from .job import prepare
 from .loop import Interrupted, Loop
 from .run_folder import RunFolder, check_free, check_out, new_folder
@@ -30,6 +32,22 @@ def train(data: Source = None, **settings: Any) -> dict[str, Any]:
         except BaseException as error:
             team.abandon(error)
             raise
+
+
+def _show_settings() -> None:
+    """In the signature of `train` and in its help, from the fields that make the flags too."""
+    signature, fields = inspect.signature(train), dataclasses.fields(Settings)
+    data, others = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+        for field in fields[1:]
+    ]
+    vars(train)["__signature__"] = signature.replace(parameters=[data, *keywords, others])
+    lines = (f"    {field.name}: {field.metadata['help']}\n" for field in fields)
+    train.__doc__ = f"{inspect.getdoc(train)}\n\n{''.join(lines)}"
+
+
+_show_settings()
 
 
 def _train(settings: Settings, team: Team, stack: ExitStack) -> dict[str, Any]:
@@ -57,19 +75,21 @@ def _train(settings: Settings, team: Team, stack: ExitStack) -> dict[str, Any]:
             f"on {bert.backend.name} ({bert.backend.device}){ranks}"
         )
         metrics = Loop(job, team, folder).run()
-    for line in _summary(metrics):
+    for line in _summary(metrics, bool(settings.keep_best)):
         log.info(line)
     log.info(f"The model, metrics.json and training.png are in {folder.path}")
     return metrics | {"out": str(folder.path)}
 
 
-def _summary(metrics: dict[str, Any]) -> list[str]:
+def _summary(metrics: dict[str, Any], kept_best: bool) -> list[str]:
     lines = [
         f"Trained for {metrics['train_seconds']:.1f} s at {metrics['tokens_per_second']:,.0f} tokens a "
         f"second, to a loss of {metrics['train_loss']:.3f}"
     ]
     if metrics["skipped_steps"]:
         lines.append(f"Skipped {counted(metrics['skipped_steps'], 'step')} whose gradients were not finite")
+    if kept_best and "best_step" in metrics:
+        lines.append(f"Kept the weights of the best evaluation, after step {metrics['best_step']}")
     if metrics.keys() >= {"eval_accuracy", "majority_accuracy", "eval_macro_f1", "eval_loss"}:
         lines.append(
             f"Held-out accuracy {metrics['eval_accuracy']:.1%} "
@@ -77,5 +97,7 @@ def _summary(metrics: dict[str, Any]) -> list[str]:
             f"macro F1 {metrics['eval_macro_f1']:.3f}, loss {metrics['eval_loss']:.3f}"
         )
     elif "eval_loss" in metrics:
-        lines.append(f"Held-out loss {metrics['eval_loss']:.3f}")
+        names = (key for key in metrics if key.startswith("eval_") and key != "eval_examples")
+        scores = (f"{name[5:].replace('_', ' ').replace('f1', 'F1')} {metrics[name]:,.3f}" for name in names)
+        lines.append(f"Held-out {', '.join(scores)}")
     return lines

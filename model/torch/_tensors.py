@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rawkernels._backend import Backend
+from rawkernels._backend import Backend, BackendUnavailableError
 from rawkernels._checks import ARRAY_ALIGNMENT
 from rawkernels._dtypes import DType, as_dtype
 from rawkernels._records import Array
-from rawkernels._select import BackendUnavailableError, get_backend
+from rawkernels._select import get_backend
 
 
 @functools.cache

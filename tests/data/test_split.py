@@ -12,7 +12,7 @@ from rawkernels.model import train
 from rawkernels.model._data.columns import Reading
 from rawkernels.model._data.labelled import read_labelled
 from rawkernels.model._data.split import HeldOut
-from rawkernels.model._tasks.settings import Settings
+from rawkernels.model._tasks._settings import Settings
 from rawkernels.model._training.job import prepare
 
 FIRST = [2, 4, 10, 24, 25, 35, 50, 73]  # the lines that the first release held out of `repeated`
@@ -53,7 +53,7 @@ def test_a_run_keeps_the_rules_that_it_began_with(tmp_path):
 
     def evaluated():
         job = prepare(Settings(**settings), get_backend("numpy"))
-        return job.identity["DATA"]["rules"], len(job.held_out)
+        return job.identity["DATA"]["rules"], len(job.held_out.data)
 
     assert content["settings"]["DATA"].pop("rules") == 2
     assert evaluated() == (2, 12)  # three texts with all their rows

@@ -48,7 +48,7 @@ def describe(module_name):
         else:
             lines.append(name + signature(value) if callable(value) else name)
     if module_name == "rawkernels.model":
-        from rawkernels.model._tasks.settings import Settings
+        from rawkernels.model._tasks._settings import Settings
 
         lines.append("settings of train")
         lines += [f"    {field.name}={field.default!r}" for field in dataclasses.fields(Settings)]

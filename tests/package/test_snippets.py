@@ -21,7 +21,7 @@ import rawkernels as rk
 from rawkernels.model import train
 from rawkernels.model._cli import main
 from rawkernels.model._hub import folder as _hub
-from rawkernels.model._tasks.settings import SIZES
+from rawkernels.model._tasks._settings import SIZES
 
 ROOT = Path(__file__).parents[2]
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -63,7 +63,9 @@ def test_a_new_checkpoint_has_the_stored_layout(tmp_path, monkeypatch):
     del seen[0][1]["crc32"], record["settings"]["--tokenizer"]["files"]  # which readers may do without
     assert record["settings"]["DATA"].pop("rules") == 2  # a record without them has the first
     assert seen[0] == layout(STORED / "stopped" / CHECKPOINT)
-    assert record == json.loads((STORED / "stopped" / RECORD).read_text())
+    stored = json.loads((STORED / "stopped" / RECORD).read_text())
+    unset = dict.fromkeys(record["settings"])  # as the settings that came later are here
+    assert record == stored | {"settings": unset | stored["settings"]}
 
 
 @pytest.mark.parametrize(("name", "read"), [("model.safetensors", bytes), ("config.json", json.loads)])

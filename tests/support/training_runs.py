@@ -11,7 +11,7 @@ import time
 import numpy as np
 from safetensors.numpy import load_file
 
-from rawkernels.model._tasks.settings import flag
+from rawkernels.model._tasks._settings import flag
 from support.tiny_bert import tiny_config
 
 TOPICS = {

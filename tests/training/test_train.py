@@ -13,8 +13,7 @@ from rawkernels.model import Bert, predict, train
 from rawkernels.model._cli import main
 from rawkernels.model._data.columns import Example
 from rawkernels.model._hub.tokenizer import Tokenizer
-from rawkernels.model._tasks.settings import Settings
-from rawkernels.model._training.evaluation import macro_f1
+from rawkernels.model._tasks._settings import Settings
 from rawkernels.model._training.run_folder import new_folder
 
 
@@ -59,11 +58,6 @@ def test_a_classifier_learns_and_reports_what_it_scores(backend, tmp_path, plots
     assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
     assert not [path.name for path in out.iterdir() if path.name.startswith((".", "checkpoint"))]
     assert_transformers_logits(out, ["Apple and SALT", "", "the secret " * 40, "naïve 東京"], backend)
-
-
-def test_macro_f1_leaves_out_labels_that_never_appear():
-    right, predicted, actual = np.array([[2, 0, 0, 0], [3, 1, 0, 0], [2, 0, 2, 0]])
-    assert macro_f1(right, predicted, actual) == pytest.approx((0.8 + 0 + 0) / 3)
 
 
 def test_pairs_are_cut_counted_and_typed(backend, tmp_path, caplog):

@@ -1,0 +1,54 @@
+"""Running a model over a data set without training. Each rank takes a share of every batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._api.bert import Bert
+from .._data.batches import UNSCORED, Batch, Dataset, in_order
+
+
+class Share(NamedTuple):
+    """A rank's share of each batch, which it runs in `parts` one after another."""
+
+    parts: int = 1
+    rank: int = 0
+    ranks: int = 1
+    gather: Callable[[Any], list[Any]] = lambda value: [value]  # every rank's value
+
+    def of(self, batch: Batch) -> list[Batch]:
+        return [batch.part(self.rank * self.parts + i, self.ranks * self.parts) for i in range(self.parts)]
+
+
+class Evaluator:
+    """Every rank gets the whole result. The model must be in evaluation mode."""
+
+    def __init__(self, bert: Bert, batch_size: int, share: Share | None = None) -> None:
+        self._bert, self._batch_size, self._share = bert, batch_size, share or Share()
+
+    def _own_parts(self, data: Dataset) -> Iterator[tuple[int, Batch]]:
+        for number, batch in enumerate(in_order(data, self._batch_size)):
+            yield from ((number, part) for part in self._share.of(batch) if len(part.lengths))
+
+    def outputs(self, data: Dataset) -> NDArray[Any]:
+        """The head's, in order: for each sequence, or for each token that has a label."""
+        bert, own = self._bert, []
+        for number, part in self._own_parts(data):
+            with np.errstate(all="ignore"):  # the caller reports what is not finite
+                logits = bert.logits(part.ids, lengths=part.lengths, token_type_ids=part.types)
+            rows = bert.backend.to_numpy(logits)
+            own.append((number, rows[part.labels != UNSCORED] if part.by_token else rows))
+        everyones = [block for blocks in self._share.gather(own) for block in blocks]
+        return np.concatenate([rows for _, rows in sorted(everyones, key=lambda block: block[0])])
+
+    def mean_loss(self, data: Dataset) -> float:
+        """Over the tokens that have a label, for a head whose outputs are too wide to fetch."""
+        total, scored = 0.0, 0
+        for _, part in self._own_parts(data):
+            if part.scored:
+                loss = self._bert.evaluate(part.ids, None, part.labels, lengths=part.lengths, loss_weight=1.0)
+                total, scored = total + float(loss), scored + part.scored
+        total, scored = np.sum(self._share.gather((total, scored)), axis=0)
+        return float(total / max(scored, 1))

@@ -1,0 +1,63 @@
+"""Small runs of each task."""
+
+import json
+
+import numpy as np
+import pytest
+
+from rawkernels.model import train
+from support.training_runs import TOPICS, labelled_rows, small_run, write_csv
+
+
+def _multilabel(count):
+    for number, (text, label) in enumerate(labelled_rows(count)):
+        yield (text + " extra", f"{label};more") if number % 4 == 0 else (text, label)
+
+
+def _regress(count):
+    return ((text, 150_000 + 90_000 * list(TOPICS).index(label)) for text, label in labelled_rows(count))
+
+
+def _rerank(count):
+    random = np.random.default_rng(0)
+    for number, (query, label) in enumerate(labelled_rows(count // 3)):
+        for topic, words in TOPICS.items():
+            yield f"{query} {number}", " ".join(random.choice(words, 3)), int(topic == label)
+
+
+TABLES = {
+    "classify": (["text", "label"], labelled_rows),
+    "mlm": (["text", "label"], labelled_rows),
+    "multilabel": (["text", "labels"], _multilabel),
+    "regress": (["text", "score"], _regress),
+    "rerank": (["query", "passage", "label"], _rerank),
+}
+
+
+def task_file(folder, task, count=60):
+    header, rows = TABLES[task]
+    return write_csv(folder / f"{task}-{count}.csv", header, rows(count))
+
+
+def task_run(folder, task, **changes):
+    """Settings for `train`."""
+    return small_run(folder, task) | {"data": task_file(folder, task)} | changes
+
+
+def records(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_after(step, **settings):
+    """Run until the record of `step`, and end there without a checkpoint of it, as a kill would."""
+
+    def callback(record):
+        if record["step"] >= step:
+            raise Crash
+
+    with pytest.raises(Crash):
+        train(**settings, callback=callback)
