@@ -114,6 +114,7 @@ def assert_transformers_tokens(path):
     return ours
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="We follow version 5, which differs")
 @pytest.mark.parametrize("name", FOLDERS)
 def test_tokens_are_transformers_before_and_after_saving(tmp_path, name):
     ours = assert_transformers_tokens(tokenizer_folder(tmp_path / "first", **FOLDERS[name]))
