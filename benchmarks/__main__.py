@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--out", type=Path, default=Path("build/benchmarks"), help="folder for results (default: %(default)s)"
     )
-    add("--data", type=Path, help="folder with banking77/{train,test}.csv and wikitext2/{valid,test}.txt")
+    add("--data", type=Path, help="folder with the data sets that benchmarks/README.md lists")
     add("--models", type=Path, help="folder with all-MiniLM-L6-v2/")
     add("--timeout", type=float, default=Settings.timeout, help="seconds for a side (default: %(default)s)")
     return parser

@@ -3,7 +3,8 @@
 from typing import Any
 
 from .inputs import Shape
-from .plan import Case, Row, Side
+from .plan import Case, Row, Side, faster, ours, peer
+from .task_cases import TASK_CASES
 
 BASE = Shape(32, 512)
 LONG = Shape(2, 8192)
@@ -13,20 +14,8 @@ UNMASKED = ("cudnn", "flash")
 MASKED = ("cudnn", "efficient")  # PyTorch's Flash attention takes no mask
 
 
-def _ours(function: str, **arguments: Any) -> Side:
-    return Side(f"{__package__}.ours.{function}", arguments)
-
-
-def _peer(function: str, cores: int = 1, **arguments: Any) -> Side:
-    return Side(f"{__package__}.peers.{function}", arguments, peer=True, cores=cores)
-
-
 def _pytorch(function: str, kernels: tuple[str, ...], cores: int = 1, **arguments: Any) -> dict[str, Side]:
-    return {kernel: _peer(f"pytorch:{function}", cores, kernel=kernel, **arguments) for kernel in kernels}
-
-
-def _faster(work: str, target: float, *sides: str, name: str = "best PyTorch", **options: Any) -> Row:
-    return Row(work, against=sides, against_name=name, form="speed-up", at_least=target, **options)
+    return {kernel: peer(f"pytorch:{function}", cores, kernel=kernel, **arguments) for kernel in kernels}
 
 
 def _ratio(work: str, side: str, other: str, name: str, **options: Any) -> Row:
@@ -35,33 +24,46 @@ def _ratio(work: str, side: str, other: str, name: str, **options: Any) -> Row:
 
 def _layer(name: str, shape: Shape, target: float, uneven: bool = False) -> Case:
     kernels = MASKED if uneven else UNMASKED
-    sides = {"ours": _ours("layers:layer", shape=shape, uneven=uneven)}
+    sides = {"ours": ours("layers:layer", shape=shape, uneven=uneven)}
     sides |= _pytorch("layer", kernels, shape=shape, uneven=uneven)
     size = f"{shape.batch} sequences of {shape.length // 8} to {shape.length}" if uneven else shape
-    row = _faster(f"Layer, {size}, hidden {shape.hidden}", target, *kernels)
+    other = "best PyTorch, padded" if uneven else "best PyTorch"
+    row = faster(f"Layer, {size}, hidden {shape.hidden}", target, *kernels, name=other)
     return Case(f"layer-{name}", "layer", sides, (row,), 4 + shape.tokens // 4096, prepare_seconds=40)
 
 
 def _attention(name: str, shape: Shape) -> Case:
-    sides = {"ours": _ours("layers:attention", shape=shape), **_pytorch("attention", UNMASKED, shape=shape)}
-    row = _faster(f"Attention with dropout, {shape}", 1.3, *UNMASKED, name="cuDNN or Flash")
+    sides = {"ours": ours("layers:attention", shape=shape), **_pytorch("attention", UNMASKED, shape=shape)}
+    row = faster(f"Attention with dropout, {shape}", 1.3, *UNMASKED, name="cuDNN or Flash")
     return Case(f"attention-{name}", "attention", sides, (row,), 5)
 
 
 def _inference(name: str, shape: Shape, target: float) -> Case:
-    sides = {"ours": _ours("layers:inference", shape=shape), **_pytorch("inference", UNMASKED, shape=shape)}
-    row = _faster(f"12 layers, inference, {shape}", target, *UNMASKED)
+    sides = {"ours": ours("layers:inference", shape=shape), **_pytorch("inference", UNMASKED, shape=shape)}
+    row = faster(f"12 layers, inference without dropout, {shape}", target, *UNMASKED)
     return Case(f"inference-{name}", "inference", sides, (row,), 4 + shape.tokens // 8192, prepare_seconds=45)
 
+
+_LAYER_PACKED = Case(
+    "layer-packed",
+    "layer",
+    {
+        "ours": ours("layers:layer", shape=BASE, uneven=True, dropout=0.0),
+        "packed": peer("pytorch:packed_layer", shape=BASE),
+    },
+    (faster("The same without dropout, both packed", 1.3, "packed", name="PyTorch with varlen_attn"),),
+    gigabytes=6,
+    prepare_seconds=40,
+)
 
 _LAYER_VARIANTS = Case(
     "layer-variants",
     "variants",
     {
-        "ours": _ours("layers:layer_with_memory", shape=BASE),
-        "fp16": _ours("layers:layer", shape=BASE, dtype="float16"),
-        "post-ln": _ours("layers:layer", shape=BASE, pre_layer_norm=False, gelu="erf"),
-        "flags": _ours("layers:layer_with_memory", shape=BASE, **MEMORY_FLAGS),
+        "ours": ours("layers:layer_with_memory", shape=BASE),
+        "fp16": ours("layers:layer", shape=BASE, dtype="float16"),
+        "post-ln": ours("layers:layer", shape=BASE, pre_layer_norm=False, gelu="erf"),
+        "flags": ours("layers:layer_with_memory", shape=BASE, **MEMORY_FLAGS),
     },
     (
         _ratio("Layer in fp16", "fp16", "ours", "ours in bf16", at_most=1.05),
@@ -77,12 +79,12 @@ _STEP_BASE = Case(
     "step-base",
     "step",
     {
-        "ours": _ours("steps:masked_lm_step", shape=BASE),
+        "ours": ours("steps:masked_lm_step", shape=BASE),
         **_pytorch("masked_lm_step", UNMASKED, 3, shape=BASE),
     },
     (
-        _faster(f"BERT-base step, {BASE}", 1.4, *UNMASKED),
-        _faster("BERT-base step, over 20 s", 1.4, *UNMASKED, fact="sustained_ms"),
+        faster(f"BERT-base step, {BASE}", 1.4, *UNMASKED),
+        faster("BERT-base step, over 20 s", 1.4, *UNMASKED, fact="sustained_ms"),
         Row("BERT-base step, peak memory", "peak_gb", "ours", UNMASKED, "best PyTorch", "ratio", at_most=0.9),
         Row("Warm step, allocations", "allocations", at_most=0),
         Row("Warm step, waits for the device", "waits", at_most=0),
@@ -92,10 +94,24 @@ _STEP_BASE = Case(
     sustain_seconds=20,
 )
 
+_STEP_FROZEN = Case(
+    "step-frozen",
+    "step",
+    {
+        "ours": ours("steps:classifier_step", shape=BASE, frozen=9),
+        "whole": ours("steps:classifier_step", shape=BASE),
+    },
+    (
+        _ratio("BERT-base classifier, 9 layers frozen, step", "ours", "whole", "none frozen", at_most=0.6),
+        _ratio("The same, workspace", "ours", "whole", "none frozen", fact="workspace_gb", at_most=0.5),
+    ),
+    gigabytes=14,
+)
+
 _STEP_LARGE = Case(
     "step-large",
     "step",
-    {"ours": _ours("steps:masked_lm_step", shape=Shape(48, 512, 1024, 16, 24), fp32_twin=False)},
+    {"ours": ours("steps:masked_lm_step", shape=Shape(48, 512, 1024, 16, 24), fp32_twin=False)},
     (Row("BERT-large step, 48 × 512", at_most=99),),
     gigabytes=27,
     prepare_seconds=30,
@@ -104,7 +120,7 @@ _STEP_LARGE = Case(
 _START = Case(
     "start",
     "step",
-    {"ours": _ours("start:first_step")},
+    {"ours": ours("start:first_step")},
     (
         Row("Start to first step, empty cache", "cold_seconds", at_most=15),
         Row("Start to first step, warm cache", "warm_seconds", at_most=2),
@@ -116,7 +132,7 @@ _START = Case(
 _ADAM_BERT = Case(
     "adam-bert",
     "adam",
-    {"ours": _ours("adam:adam", tensors="bert"), "copy": _ours("adam:copy")},
+    {"ours": ours("adam:adam", tensors="bert"), "copy": ours("adam:copy")},
     (_ratio("AdamW, BERT-base", "ours", "copy", "a copy", fact="tb_per_second", at_least=0.93),),
     gigabytes=6,
 )
@@ -124,8 +140,8 @@ _ADAM_BERT = Case(
 _ADAM_SMALL = Case(
     "adam-small",
     "adam",
-    {"ours": _ours("adam:adam", tensors="small"), "fused": _peer("pytorch:adam", tensors="small")},
-    (_faster("AdamW, 2,000 small tensors", 20, "fused", name="PyTorch fused"),),
+    {"ours": ours("adam:adam", tensors="small"), "fused": peer("pytorch:adam", tensors="small")},
+    (faster("AdamW, 2,000 small tensors", 20, "fused", name="PyTorch fused"),),
     gigabytes=2,
 )
 
@@ -133,12 +149,12 @@ _TORCH_LAYER = Case(
     "torch-layer",
     "adapters",
     {
-        "ours": _ours("torch_adapter:layer", shape=BASE),
-        "standalone": _ours("layers:layer", shape=BASE, dtype="float16", graph=False),
-        "deepspeed": _peer("deepspeed:layer", 8, shape=BASE),
+        "ours": ours("torch_adapter:layer", shape=BASE),
+        "standalone": ours("layers:layer", shape=BASE, dtype="float16", graph=False),
+        "deepspeed": peer("deepspeed:layer", 8, shape=BASE),
     },
     (
-        _faster("Drop-in layer, eager, fp16", 2.2, "deepspeed", name="DeepSpeed"),
+        faster("Drop-in layer, eager, fp16", 2.2, "deepspeed", name="DeepSpeed"),
         _ratio("Drop-in layer, overhead", "ours", "standalone", "ours standalone", at_most=1.08),
     ),
     gigabytes=13,
@@ -149,8 +165,8 @@ _JAX_LAYER = Case(
     "jax-layer",
     "adapters",
     {
-        "ours": _ours("jax_adapter:layer", shape=BASE),
-        "standalone": _ours("layers:layer", shape=BASE, graph=False),
+        "ours": ours("jax_adapter:layer", shape=BASE),
+        "standalone": ours("layers:layer", shape=BASE, graph=False),
     },
     (_ratio("JAX layer, overhead", "ours", "standalone", "ours standalone", at_most=1.1),),
     gigabytes=14,
@@ -159,10 +175,10 @@ _JAX_LAYER = Case(
 
 def _torch_adam(tensors: str, name: str, target: float) -> Case:
     sides = {
-        "ours": _ours("torch_adapter:adam", tensors=tensors),
-        "fused": _peer("pytorch:adam", tensors=tensors),
+        "ours": ours("torch_adapter:adam", tensors=tensors),
+        "fused": peer("pytorch:adam", tensors=tensors),
     }
-    row = _faster(f"FusedAdam, {name}", target, "fused", name="PyTorch fused")
+    row = faster(f"FusedAdam, {name}", target, "fused", name="PyTorch fused")
     return Case(f"torch-adam-{tensors}", "adapters", sides, (row,), 6 if tensors == "bert" else 2)
 
 
@@ -170,10 +186,10 @@ _TORCH_STEP = Case(
     "torch-step",
     "adapters",
     {
-        "ours": _ours("torch_adapter:masked_lm_step", shape=BASE),
-        "transformers": _peer("transformers:masked_lm_step", shape=BASE),
+        "ours": ours("torch_adapter:masked_lm_step", shape=BASE),
+        "transformers": peer("transformers:masked_lm_step", shape=BASE),
     },
-    (_faster(f"Patched BERT-base step, {BASE}", 1.7, "transformers", name="Transformers"),),
+    (faster(f"Patched BERT-base step, {BASE}", 1.7, "transformers", name="Transformers"),),
     gigabytes=32,
     prepare_seconds=25,
 )
@@ -182,26 +198,20 @@ _TORCH_LORA = Case(
     "torch-lora",
     "adapters",
     {
-        "ours": _ours("torch_adapter:lora_step", shape=BASE),
-        "transformers": _peer("transformers:lora_step", shape=BASE),
+        "ours": ours("torch_adapter:lora_step", shape=BASE),
+        "transformers": peer("transformers:lora_step", shape=BASE),
     },
-    (_faster(f"Patched BERT-base step with LoRA, {BASE}", 1.7, "transformers", name="Transformers"),),
+    (faster(f"Patched BERT-base step with LoRA, {BASE}", 1.7, "transformers", name="Transformers"),),
     gigabytes=22,
     prepare_seconds=25,
 )
 
 _BANKING77 = Case(
     "banking77",
-    "training",
-    {
-        "ours": _ours("command:banking77"),
-        "patched": _ours("torch_adapter:banking77"),
-        "transformers": _peer("transformers:banking77"),
-    },
+    "adapters",
+    {"patched": ours("torch_adapter:banking77"), "transformers": peer("transformers:banking77")},
     (
-        _faster("Banking77, the command", 10, "transformers", name="Transformers", fact="seconds"),
-        Row("Banking77, the command's accuracy", "accuracy_percent", at_least=92),
-        _faster("Banking77, patched", 2, "transformers", name="Transformers", fact="seconds", side="patched"),
+        faster("Banking77, patched", 2, "transformers", name="Transformers", fact="seconds", side="patched"),
         # Seeds alone move this accuracy by about 0.3 points, so "the same" allows for half a point.
         Row(
             "Banking77, patched accuracy",
@@ -221,9 +231,9 @@ _WIKITEXT2 = Case(
     "wikitext2",
     "training",
     {
-        "ours": _ours("command:wikitext2"),
-        "bare": _ours("steps:masked_lm_step", shape=BASE, fp32_twin=False),
-        "pytorch": _peer("pretraining:wikitext2"),
+        "ours": ours("command:wikitext2"),
+        "bare": ours("steps:masked_lm_step", shape=BASE, fp32_twin=False),
+        "pytorch": peer("pretraining:wikitext2"),
     },
     (
         _ratio(
@@ -250,10 +260,12 @@ CASES = (
     _layer("long", LONG, 1.3),
     _layer("small", Shape(8, 128), 1.2),
     _layer("uneven", BASE, 2, uneven=True),
+    _LAYER_PACKED,
     _LAYER_VARIANTS,
     _attention("base", BASE),
     _attention("long", LONG),
     _STEP_BASE,
+    _STEP_FROZEN,
     _STEP_LARGE,
     _START,
     _inference("batch", Shape(64, 512), 1.15),
@@ -268,4 +280,5 @@ CASES = (
     _TORCH_LORA,
     _BANKING77,
     _WIKITEXT2,
+    *TASK_CASES,
 )

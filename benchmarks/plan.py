@@ -53,3 +53,15 @@ class Case:
     gigabytes: int  # of device memory, for all its sides and their checks at once
     prepare_seconds: int = 20  # a guess; slow cases start first
     sustain_seconds: float = 0  # if set, our side and the fastest peer also run for this long
+
+
+def ours(function: str, **arguments: Any) -> Side:
+    return Side(f"{__package__}.ours.{function}", arguments)
+
+
+def peer(function: str, cores: int = 1, **arguments: Any) -> Side:
+    return Side(f"{__package__}.peers.{function}", arguments, peer=True, cores=cores)
+
+
+def faster(work: str, target: float, *sides: str, name: str = "best PyTorch", **options: Any) -> Row:
+    return Row(work, against=sides, against_name=name, form="speed-up", at_least=target, **options)

@@ -14,8 +14,9 @@ CHART = "performance.svg"
 
 
 def table(recorded: results.Results) -> str:
-    lines = [results.HEADINGS, ("---",) * len(results.HEADINGS)]
-    lines += [figure.cells() for figure in results.figures(CASES, recorded)]
+    """Figures alone: the targets are for those who run the benchmarks."""
+    lines = [results.HEADINGS[:4], ("---",) * 4]
+    lines += [figure.cells()[:4] for figure in results.figures(CASES, recorded)]
     cases = recorded.values()
     devices, dates = (", ".join(sorted({case[key] for case in cases})) for key in ("device", "date"))
     versions = ", ".join(
@@ -26,7 +27,7 @@ def table(recorded: results.Results) -> str:
 
 
 def draw(recorded: results.Results, path: Path) -> None:
-    """A bar for each speed-up, and a mark at its target."""
+    """A bar for each speed-up."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -34,15 +35,13 @@ def draw(recorded: results.Results, path: Path) -> None:
         (f.row, f.value) for f in results.figures(CASES, recorded) if f.row.form == "speed-up" and f.value
     ]
     places, values = range(len(found)), [value for _, value in found]
-    targets = [row.at_least or 1 for row, _ in found]
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(found)), layout="constrained")
     axes = figure.subplots()
     # Bars grow from 1, where both sides are equally fast.
     axes.barh(places, [value - 1 for value in values], 0.65, left=1, color="#2a78b5")
-    axes.plot(targets, places, "|", color="#222222", markersize=14, markeredgewidth=1.5, label="target")
     axes.set_xscale("log")
     axes.set_xticks(ticks := [0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50, 100], [f"{tick:g}×" for tick in ticks])
-    axes.set_xlim(0.9 * min([1, *values]), 1.1 * max([1, *values, *targets]))
+    axes.set_xlim(0.9 * min([1, *values]), 1.1 * max([1, *values]))
     axes.minorticks_off()
     axes.axvline(1, color="#222222", linewidth=0.8)
     axes.set_yticks(places, [f"{row.work} (vs {row.against_name})" for row, _ in found], fontsize=9)
@@ -53,7 +52,6 @@ def draw(recorded: results.Results, path: Path) -> None:
     axes.set_xlabel("Speed-up over the peer, timed in the same run")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
     with rc_context({"svg.hashsalt": "rawkernels"}):  # equal results give an equal file
         figure.savefig(path, metadata={"Date": None})
 

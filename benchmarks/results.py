@@ -19,6 +19,9 @@ _FORMATS = {
     "cold_seconds": "{:.3g} s",
     "warm_seconds": "{:.3g} s",
     "peak_gb": "{:.3g} GB",
+    "process_seconds": "{:.3g} s",
+    "workspace_gb": "{:.3g} GB",
+    "score": "{:.3f}",
     "kept_mb": "{:.3g} MB",
     "tb_per_second": "{:.3g} TB/s",
     "tokens_per_second": "{:,.0f} tokens/s",
@@ -67,7 +70,7 @@ class Figure(NamedTuple):
     def cells(self) -> tuple[str, ...]:
         """The work, our figure, the other side's, the result, the target, and whether it is met."""
         row, plain = self.row, _FORMATS.get(self.row.fact, "{:g}")
-        result = {"value": plain, "difference": "{:+.2f}"}.get(row.form, "{:.3g}×")
+        result = {"value": plain, "difference": "{:+.2g}"}.get(row.form, "{:.3g}×")
 
         def show(pattern: str, value: float | None) -> str:
             return "–" if value is None else pattern.format(value)

@@ -81,3 +81,28 @@ def masked_lm_step(bench: Bench, shape: Shape, fp32_twin: bool = True) -> Loop:
         bench.expect("last loss / first loss", float(backend.to_numpy(step())) / first_loss, 0.999)
 
     return Loop(step, backend.synchronize, {"tokens_per_second": shape.tokens}, finish)
+
+
+def classifier_step(bench: Bench, shape: Shape, frozen: int | None = None) -> Loop:
+    """With `frozen`, the embeddings and so many of the lowest layers do not train."""
+    shape, backend = shape.scaled(bench.smoke), device.open_backend(bench)
+    ids = inputs.masked_batch(shape)[0]
+    labels = ids[:, 0] % 2
+    bert = Bert(BertConfig(**shape.bert_config()), "classify", backend=backend, dtype="bfloat16")
+
+    def gradients() -> Arrays:
+        bert.passes = 0
+        loss = bert.forward(ids, None, labels)
+        bert.backward()
+        return device.fetch(
+            backend, {"loss": loss} | {n: g for n, g in bert.grads.items() if n not in bert.frozen}
+        )
+
+    if frozen is not None:
+        expected = gradients()
+        bert.freeze("embeddings", *(f"layers.{depth}" for depth in range(min(frozen, shape.layers - 1))))
+        got = gradients()
+        expect_same_step(bench, "the step with none frozen", got, {name: expected[name] for name in got})
+    bench.facts["workspace_gb"] = bert.workspace_size(shape.batch, shape.length) / 1e9
+    trainer = train_step(bert)
+    return Loop(lambda: trainer(ids, None, labels), backend.synchronize)

@@ -1,6 +1,6 @@
 """The layer and a lean masked-LM BERT in PyTorch. Compiled, they are the peer; in fp32, the reference."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -31,8 +31,21 @@ def layer(
     pre_layer_norm: bool = True,
     gelu: str = "tanh",
 ) -> Tensor:
+    return layer_around(lambda qkv: attention(qkv, heads, dropout, keys), w, x, dropout, pre_layer_norm, gelu)
+
+
+def layer_around(
+    mix: Callable[[Tensor], Tensor],
+    w: Weights,
+    x: Tensor,
+    dropout: float,
+    pre_layer_norm: bool = True,
+    gelu: str = "tanh",
+) -> Tensor:
+    """`mix` is attention, from q, k and v side by side to its result."""
+
     def attend(u: Tensor) -> Tensor:
-        context = attention(F.linear(u, w["attn_qkvw"], w["attn_qkvb"]), heads, dropout, keys)
+        context = mix(F.linear(u, w["attn_qkvw"], w["attn_qkvb"]))
         return F.dropout(F.linear(context, w["attn_ow"], w["attn_ob"]), dropout, training=dropout > 0)
 
     def feed_forward(u: Tensor) -> Tensor:
@@ -60,6 +73,29 @@ def encoder(layers: list[Weights], x: Tensor, heads: int) -> Tensor:
     return x
 
 
+def bert(
+    w: Weights, layers: list[Weights], ids: Tensor, heads: int, dropout: float, keys: Tensor | None
+) -> Tensor:
+    """The last hidden states."""
+    x = (
+        F.embedding(ids, w["embeddings.words"])
+        + w["embeddings.positions"][: ids.shape[1]]
+        + w["embeddings.types"][0]
+    )
+    x = F.dropout(_norm(x, w["embeddings.norm_w"], w["embeddings.norm_b"]), dropout, training=dropout > 0)
+    for weights in layers:
+        x = layer(weights, x, heads, dropout, keys, pre_layer_norm=False, gelu="erf")
+    return x
+
+
+def classifier(
+    w: Weights, layers: list[Weights], ids: Tensor, labels: Tensor, heads: int, dropout: float, keys: Tensor
+) -> Tensor:
+    first = bert(w, layers, ids, heads, dropout, keys)[:, 0]
+    pooled = F.dropout(torch.tanh(F.linear(first, w["head.dense_w"], w["head.dense_b"])), dropout)
+    return F.cross_entropy(F.linear(pooled, w["head.out_w"], w["head.out_b"]), labels)
+
+
 def masked_lm(
     w: Weights,
     layers: list[Weights],
@@ -71,11 +107,7 @@ def masked_lm(
     keys: Tensor | None = None,
 ) -> Tensor:
     """The mean loss. Only `rows`, which index the flattened tokens, go through the head."""
-    words = w["embeddings.words"]
-    x = F.embedding(ids, words) + w["embeddings.positions"][: ids.shape[1]] + w["embeddings.types"][0]
-    x = F.dropout(_norm(x, w["embeddings.norm_w"], w["embeddings.norm_b"]), dropout, training=dropout > 0)
-    for weights in layers:
-        x = layer(weights, x, heads, dropout, keys, pre_layer_norm=False, gelu="erf")
+    words, x = w["embeddings.words"], bert(w, layers, ids, heads, dropout, keys)
     x = F.gelu(F.linear(x.flatten(0, 1).index_select(0, rows), w["head.dense_w"], w["head.dense_b"]))
     logits = F.linear(_norm(x, w["head.norm_w"], w["head.norm_b"]), words, w["head.out_b"])
     return F.cross_entropy(logits, labels)
@@ -90,3 +122,11 @@ def masked_lm_ends(shape: Shape) -> dict[str, Tensor]:
     weights |= {name: torch.ones(hidden) for name in ("embeddings.norm_w", "head.norm_w")}
     weights |= {name: torch.zeros(hidden) for name in ("embeddings.norm_b", "head.norm_b", "head.dense_b")}
     return weights | {"head.out_b": torch.zeros(shape.vocabulary)}
+
+
+def classifier_ends(shape: Shape, classes: int) -> dict[str, Tensor]:
+    weights = {name: tensor for name, tensor in masked_lm_ends(shape).items() if "head.norm" not in name}
+    return weights | {
+        "head.out_w": 0.02 * torch.randn(classes, shape.hidden),
+        "head.out_b": torch.zeros(classes),
+    }

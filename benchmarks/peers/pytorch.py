@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,13 +24,13 @@ KERNELS = {
 }
 
 
-def _compiled(bench: Bench, function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(bench: Bench, function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(
         function, fullgraph=True, dynamic=False, backend="aot_eager" if bench.smoke else "inductor"
     )
 
 
-def _graphed(bench: Bench, kernel: str, step: Callable[[], Mapping[str, Tensor]]) -> Loop:
+def graphed(bench: Bench, kernel: str, step: Callable[[], Mapping[str, Tensor]]) -> Loop:
     """Replays of `step`, whose results must be finite after the last of them."""
     with contextlib.nullcontext() if bench.smoke else sdpa_kernel(KERNELS[kernel]):
         replay, outputs = (step, step()) if bench.smoke else _capture(bench, step)
@@ -63,10 +64,38 @@ def layer(bench: Bench, shape: Shape, kernel: str, uneven: bool = False) -> Loop
     x = put(bench, inputs.activations(shape, "bfloat16", 0), "bfloat16", grad=True)
     dy = put(bench, inputs.activations(shape, "bfloat16", 1), "bfloat16")
     keys = put(bench, inputs.uneven_mask(shape)) if uneven else None
-    forward, leaves = _compiled(bench, formulas.layer), weights | {"x": x}
-    return _graphed(
+    forward, leaves = compiled(bench, formulas.layer), weights | {"x": x}
+    return graphed(
         bench, kernel, lambda: with_gradients(forward(weights, x, shape.heads, DROPOUT, keys), dy, leaves)
     )
+
+
+def packed_layer(bench: Bench, shape: Shape) -> Loop:
+    """Uneven lengths without padding. PyTorch's attention for them has no dropout and no CPU kernel."""
+    from torch.nn.attention.varlen import varlen_attn  # PyTorch 2.10 and later
+
+    shape = shape.scaled(bench.smoke)
+    keys, weights = (
+        inputs.uneven_mask(shape),
+        put_all(bench, inputs.layer_weights(shape, "bfloat16"), "bfloat16"),
+    )
+    x, dy = (
+        put(bench, inputs.activations(shape, "bfloat16", n)[keys], "bfloat16", grad=not n) for n in (0, 1)
+    )
+    lengths = keys.sum(axis=1).tolist()
+    offsets = put(bench, np.cumsum([0, *lengths]), "int32")
+
+    def attend(qkv: Tensor) -> Tensor:
+        if bench.smoke:
+            return torch.cat(
+                [formulas.attention(part[None], shape.heads, 0)[0] for part in qkv.split(lengths)]
+            )
+        q, k, v = qkv.unflatten(1, (3, shape.heads, -1)).unbind(1)
+        context: Any = varlen_attn(q, k, v, offsets, offsets, max(lengths), max(lengths))
+        return context.flatten(1)  # type: ignore[no-any-return]
+
+    forward, leaves = compiled(bench, formulas.layer_around), weights | {"x": x}
+    return graphed(bench, "flash", lambda: with_gradients(forward(attend, weights, x, 0.0), dy, leaves))
 
 
 def attention(bench: Bench, shape: Shape, kernel: str) -> Loop:
@@ -79,7 +108,7 @@ def attention(bench: Bench, shape: Shape, kernel: str) -> Loop:
 
     q, k, v, dy = map(heads, range(4))
     leaves = {"q": q.requires_grad_(), "k": k.requires_grad_(), "v": v.requires_grad_()}
-    return _graphed(
+    return graphed(
         bench,
         kernel,
         lambda: with_gradients(F.scaled_dot_product_attention(q, k, v, None, DROPOUT), dy, leaves),
@@ -91,9 +120,9 @@ def inference(bench: Bench, shape: Shape, kernel: str) -> Loop:
     weights = put_all(bench, inputs.stack_weights(shape, "bfloat16"), "bfloat16", grad=False)
     layers = formulas.split_layers(weights, shape.layers)
     x = put(bench, inputs.activations(shape, "bfloat16", 0), "bfloat16")
-    forward = _compiled(bench, formulas.encoder)
+    forward = compiled(bench, formulas.encoder)
     with torch.no_grad():
-        return _graphed(bench, kernel, lambda: {"y": forward(layers, x, shape.heads)})
+        return graphed(bench, kernel, lambda: {"y": forward(layers, x, shape.heads)})
 
 
 def fused_adamw(parameters: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
@@ -110,7 +139,7 @@ def masked_lm_step(bench: Bench, shape: Shape, kernel: str) -> Loop:
     host_ids, host_labels = inputs.masked_batch(shape)
     ids, (rows, labels) = put(bench, host_ids), put_scored(bench, host_labels)
     optimizer = fused_adamw(parameters, capturable=not bench.smoke)
-    forward = _compiled(bench, formulas.masked_lm)
+    forward = compiled(bench, formulas.masked_lm)
 
     def step() -> dict[str, Tensor]:
         with autocast(bench):
@@ -118,7 +147,7 @@ def masked_lm_step(bench: Bench, shape: Shape, kernel: str) -> Loop:
         update(loss, parameters, optimizer, inputs.MAX_GRAD_NORM)
         return {"loss": loss.detach()}
 
-    return _graphed(bench, kernel, step)
+    return graphed(bench, kernel, step)
 
 
 def adam_parameters(bench: Bench, tensors: str) -> list[Tensor]:

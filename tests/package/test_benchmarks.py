@@ -89,7 +89,7 @@ def test_the_command_merges_cases_and_the_report_renders_them(tmp_path, monkeypa
     report.main([str(tmp_path / "smoke.json"), "--recorded", str(tmp_path / "all.json"), "--page", str(page)])
     text = page.read_text(encoding="utf-8")
     assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text
-    assert "| 0.2 ms | 5 ms, PyTorch fused | 25× | ≥ 20× | yes |" in text
+    assert "| 0.2 ms | 5 ms, PyTorch fused | 25× |\n" in text
     assert "25×" in (tmp_path / report.CHART).read_text(encoding="utf-8")
 
 
