@@ -5,7 +5,7 @@ from .block import Block, Scratch
 from .column_sum import finish, partial_sums
 
 #: An activation's position is its code in kernels.
-ACTIVATIONS = (None, "gelu_tanh", "gelu_erf", "tanh", "relu")
+ACTIVATIONS = (None, "gelu_tanh", "gelu_erf", "tanh", "relu", "silu")
 
 
 def activation_backward(
@@ -14,7 +14,7 @@ def activation_backward(
     preactivation: Array,
     activation: Activation,
     out: Array,
-    dbias: Array,
+    dbias: Array | None,
     accumulate: bool,
     rebuilt: Array | None = None,
     scratch: Scratch | None = None,

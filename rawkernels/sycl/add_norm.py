@@ -1,8 +1,16 @@
 """Bias, dropout, residual and LayerNorm."""
 
+import struct
+
 from .._records import Array, Dropout, Norm
 from .block import Block
-from .stream import dropout_bytes
+from .stream import dropout_bytes, tensor_bytes
+
+
+def norm_bytes(norm: Norm | None) -> bytes:
+    """A `Norm` of norm.hpp."""
+    gain, shift, eps, centred = norm or (None, None, 0, True)
+    return tensor_bytes(gain) + tensor_bytes(shift) + struct.pack("qf4x", centred, eps)
 
 
 def add_norm(
@@ -19,6 +27,6 @@ def add_norm(
 ) -> None:
     if total is None and out is None:
         return
-    rows, (gain, shift, eps, _) = block.rows(*x.shape), norm or (None, None, 0, True)
-    values = x, bias, dropout_bytes(dropout), residual, total, gain, shift, float(eps), out, stats
-    block.launch("add_norm.add_norm", rows.teams, rows.packed, *values, keep=dropout)
+    rows = block.rows(*x.shape)
+    values = x, bias, dropout_bytes(dropout), residual, total, norm_bytes(norm), out, stats
+    block.launch("add_norm.add_norm", rows.teams, rows.packed, *values, keep=(dropout, norm))

@@ -30,9 +30,9 @@ def add_norm_backward(
 ) -> None:
     rows, scratch, gradients = block.rows(*dout.shape), block.scratch(), (dgain, dshift, dbias)
     sums = [partial_sums(scratch, rows, gradient) for gradient in gradients]
-    gain = None if norm is None else norm.gain
+    gain, centred = (None, True) if norm is None else (norm.gain, norm.centred)
     dropouts = (dropout, None) if dropout_last else (None, dropout)
-    values = dout, gain, total, stats, dskip, *map(dropout_bytes, dropouts), dtotal, dx, *sums
+    values = dout, gain, int(centred), total, stats, dskip, *map(dropout_bytes, dropouts), dtotal, dx, *sums
     block.launch("add_norm_backward.add_norm_backward", rows.teams, rows.packed, *values, keep=dropout)
     for partial, gradient in zip(sums, gradients, strict=True):
         finish(block, partial, gradient, accumulate)

@@ -15,7 +15,7 @@ from .._checks import as_allocation
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype, is_real
 from .._host import DLPACK_ONEAPI, as_host, borrow_host, detached
 from .._operations import Operations
-from .._records import Array, Extent, Feature
+from .._records import FEATURES, Array, Extent
 from ..numpy.arrays import at_address
 from . import (
     activation_backward,
@@ -32,6 +32,8 @@ from . import (
     cosent,
     cross_entropy,
     embed,
+    gated,
+    heads,
     l2_normalize,
     lamb,
     linear,
@@ -51,10 +53,13 @@ class SyclOperations(Block):
     take_rows = copy.take_rows
     copy = copy.copy
     linear_activation = linear.linear_activation
+    linear_gated = gated.linear_gated
+    linear_rotary = heads.linear_rotary
     linear_add_norm = linear.linear_add_norm
     linear_grad_input = linear.linear_grad_input
     linear_grad_weight = linear.linear_grad_weight
     linear_grad_activation = linear.linear_grad_activation
+    linear_grad_gated = gated.linear_grad_gated
     linear = linear.linear
     activation_backward = activation_backward.activation_backward
     column_sum = column_sum.column_sum
@@ -62,6 +67,7 @@ class SyclOperations(Block):
     attention_bits = attention.attention_bits
     attention = attention.attention
     attention_backward = attention_backward.attention_backward
+    head_norm_backward = heads.head_norm_backward
     add_norm = add_norm.add_norm
     add_norm_backward = add_norm_backward.add_norm_backward
     embed_grad_tables = embed.embed_grad_tables
@@ -81,7 +87,7 @@ class SyclOperations(Block):
 class SyclBackend:
     name = "sycl"
     dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16)
-    features: frozenset[Feature] = frozenset()
+    features = FEATURES
 
     def __init__(self, device: Any, spec: str, as_gpu: bool) -> None:
         """`as_gpu` chooses the GPU's kernels, shapes and ordering, which a CPU can run too, slowly."""
@@ -211,14 +217,14 @@ class SyclBackend:
         return make_table(self, rows, self.stream.shapes.span)
 
     def scratch_size(self, extent: Extent) -> int:
-        users = linear, attention_backward, add_norm_backward, cross_entropy, cosent
+        users = linear, gated, attention_backward, add_norm_backward, cross_entropy, cosent
         return max(int(user.scratch_size(self.stream.shapes, extent)) for user in users)
 
     def attention_bits_size(self, extent: Extent) -> int:
         return 0
 
     def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
-        return nullcontext(SyclOperations(self.stream, scratch))  # type: ignore[arg-type]
+        return nullcontext(SyclOperations(self.stream, scratch))
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return self.stream.record(work)

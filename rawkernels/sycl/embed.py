@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .._records import Array, Dropout, Norm
+from .add_norm import norm_bytes
 from .block import Block
 from .stream import dropout_bytes
 
@@ -18,8 +19,8 @@ def embed(
     stats: Array | None,
 ) -> None:
     rows = block.rows(*out.shape)
-    values = ids, *tables, norm.gain, norm.shift, float(norm.eps), dropout_bytes(dropout), total, out, stats
-    block.launch("embed.embed", rows.teams, rows.packed, *values, keep=dropout)
+    values = ids, *tables, norm_bytes(norm), dropout_bytes(dropout), total, out, stats
+    block.launch("embed.embed", rows.teams, rows.packed, *values, keep=(dropout, norm))
 
 
 def embed_grad_tables(

@@ -22,7 +22,7 @@ def scratch_size(shapes: Shapes, extent: Extent) -> int:
     return sums + scratch_bytes(tokens * hidden, tokens * widest, hidden * widest)
 
 
-def _product(
+def wide_product(
     block: Block,
     scratch: Scratch,
     a: Array,
@@ -57,7 +57,7 @@ def _finish(
     activation: Activation | None = None,
     preactivation: Array | None = None,
 ) -> None:
-    if product is out and bias is None and add is None:
+    if product is out and bias is None and add is None and activation is None:
         return
     rows, code = block.rows(*out.shape), ACTIVATIONS.index(activation)
     block.launch(
@@ -66,19 +66,19 @@ def _finish(
 
 
 def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-    _finish(block, _product(block, block.scratch(), x, weight, out, transpose_b=True), out, bias=bias)
+    _finish(block, wide_product(block, block.scratch(), x, weight, out, transpose_b=True), out, bias=bias)
 
 
 def linear_activation(
     block: Block,
     x: Array,
     weight: Array,
-    bias: Array,
+    bias: Array | None,
     activation: Activation,
     preactivation: Array | None,
     out: Array,
 ) -> None:
-    product = _product(
+    product = wide_product(
         block, block.scratch(), x, weight, out if preactivation is None else preactivation, transpose_b=True
     )
     _finish(block, product, out, bias=bias, activation=activation, preactivation=preactivation)
@@ -88,7 +88,7 @@ def linear_add_norm(
     block: Block,
     x: Array,
     weight: Array,
-    bias: Array,
+    bias: Array | None,
     dropout: Dropout | None,
     residual: Array,
     total: Array,
@@ -111,11 +111,11 @@ def linear_add_norm(
 
 
 def linear_grad_input(block: Block, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:
-    _finish(block, _product(block, block.scratch(), dy, weight, out), out, add=add)
+    _finish(block, wide_product(block, block.scratch(), dy, weight, out), out, add=add)
 
 
 def linear_grad_weight(block: Block, dy: Array, x: Array, dweight: Array, accumulate: bool) -> None:
-    product = _product(block, block.scratch(), dy, x, dweight, transpose_a=True, keep_out=accumulate)
+    product = wide_product(block, block.scratch(), dy, x, dweight, transpose_a=True, keep_out=accumulate)
     _finish(block, product, dweight, add=dweight if accumulate else None)
 
 
@@ -126,10 +126,10 @@ def linear_grad_activation(
     preactivation: Array,
     activation: Activation,
     out: Array,
-    dbias: Array,
+    dbias: Array | None,
     accumulate: bool,
     rebuilt: Array | None = None,
 ) -> None:
     scratch = block.scratch()
-    product = _product(block, scratch, dy, weight, out)
+    product = wide_product(block, scratch, dy, weight, out)
     activation_backward(block, product, preactivation, activation, out, dbias, accumulate, rebuilt, scratch)

@@ -4,7 +4,7 @@
 #include "vectors.hpp"
 
 // In the order of ACTIVATIONS in sycl/activation_backward.py.
-enum Activation : Index { IDENTITY, GELU_TANH, GELU_ERF, TANH, RELU };
+enum Activation : Index { IDENTITY, GELU_TANH, GELU_ERF, TANH, RELU, SILU };
 
 struct Activated {
     Floats value, slope;
@@ -38,6 +38,13 @@ INLINE Activated hyperbolic_tangent(Floats x) {
     return {square < 0.03f ? near : (x < 0.0f ? -far : far), 4.0f * e * r * r};
 }
 
+// x · σ(x)
+INLINE Activated silu(Floats x) {
+    Floats e = exponential(-magnitude(x)), upper = 1.0f / (1.0f + e), lower = e * upper;
+    Floats gate = x < 0.0f ? lower : upper;
+    return {x * gate, gate + x * upper * lower};
+}
+
 INLINE Activated relu(Floats x) {
     Ints passes = ~(x <= 0.0f);  // NaN stays NaN
     return {where(passes, x), where(passes, 1.0f)};
@@ -48,5 +55,6 @@ INLINE Activated activate(Activation activation, Floats x) {
     if (activation == GELU_ERF) return gelu_erf(x);
     if (activation == TANH) return hyperbolic_tangent(x);
     if (activation == RELU) return relu(x);
+    if (activation == SILU) return silu(x);
     return {x, 1.0f};
 }

@@ -1,8 +1,8 @@
 // Bias, dropout, residual and LayerNorm in one trip through memory.
 #include "norm.hpp"
 
-KERNEL add_norm(Rows rows, Tensor x, Tensor bias, Dropout dropout, Tensor residual, Tensor total, Tensor gain,
-                Tensor shift, float eps, Tensor out, Tensor stats) {
+KERNEL add_norm(Rows rows, Tensor x, Tensor bias, Dropout dropout, Tensor residual, Tensor total, Norm norm,
+                Tensor out, Tensor stats) {
     Tensor kept = total ? total : out;  // holds the rounded sum for the norm's passes
     for (Index row : rows.of_team()) {
         RowDropout drop{dropout, row};
@@ -16,6 +16,6 @@ KERNEL add_norm(Rows rows, Tensor x, Tensor bias, Dropout dropout, Tensor residu
             kept.store(at, n, value);
             sum += kept.rounded(value);
         }
-        if (out) normalize_row(kept, sum, row, rows.columns, gain, shift, eps, Dropout{}, out, stats);
+        if (out) normalize_row(kept, sum, row, rows.columns, norm, Dropout{}, out, stats);
     }
 }

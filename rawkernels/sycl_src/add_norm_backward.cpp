@@ -2,9 +2,9 @@
 #include "dropout.hpp"
 #include "partial_sums.hpp"
 
-KERNEL add_norm_backward(Rows rows, Tensor dout, Tensor gain, Tensor total, Tensor stats, Tensor dskip,
-                         Dropout of_dout, Dropout dropout, Tensor dtotal, Tensor dx, Tensor gain_sums,
-                         Tensor shift_sums, Tensor bias_sums) {
+KERNEL add_norm_backward(Rows rows, Tensor dout, Tensor gain, Index centred, Tensor total, Tensor stats,
+                         Tensor dskip, Dropout of_dout, Dropout dropout, Tensor dtotal, Tensor dx,
+                         Tensor gain_sums, Tensor shift_sums, Tensor bias_sums) {
     Index columns = rows.columns;
     PartialSums dgain(gain_sums, columns), dshift(shift_sums, columns), dbias(bias_sums, columns);
     for (Index row : rows.of_team()) {
@@ -24,7 +24,7 @@ KERNEL add_norm_backward(Rows rows, Tensor dout, Tensor gain, Tensor total, Tens
                 sum += scaled;
                 dot += scaled * normed;
             }
-            along_ones = team_sum(sum_lanes(sum)) / columns;
+            along_ones = centred ? team_sum(sum_lanes(sum)) / columns : 0.0f;
             along_normed = team_sum(sum_lanes(dot)) / columns;
         }
         for (Index c : my_vectors(columns)) {

@@ -1,6 +1,6 @@
 // Scores, masks, softmax, dropout and the weighted sum, one tile at a time: no score reaches memory.
 // A team takes a tile of one head's queries and walks the keys, with a running maximum and sum.
-#include "attention.hpp"
+#include "distances.hpp"
 
 // Work-items that share a vector of queries in softmax, each with every PARTS-th key.
 constexpr int PARTS = FOR_GPU ? 8 : 1;
@@ -68,6 +68,7 @@ KERNEL attention(Attention spec, Dropout dropout, Tensor out, Tensor qkv, Tensor
     RunningSoftmax softmax{memory.take(PARTS, tile), memory.take(PARTS, tile), memory.take(PARTS, tile),
                            memory.take(1, tile)};
     ScoreDropout drop{dropout, memory.take(4, tile)};
+    DistanceTerms distances(spec, memory);
 
     Index tiles = divide_up(spec.max_length, spec.tile);
     for (Index task : team_tasks(spec.sequences * spec.heads * tiles)) {
@@ -80,22 +81,25 @@ KERNEL attention(Attention spec, Dropout dropout, Tensor out, Tensor qkv, Tensor
         transpose(q_transposed, rows, queries.count, size);
         team_barrier();
 
-        for (int first = 0; first < head.visible_keys(queries); first += tile) {
+        Range<int> visible = head.visible_keys(queries);
+        for (int first : visible) {
             Span keys = head.span(first);
+            bool later = first > visible.first;
             load_tile(rows, head.rows(qkv, KEY, keys));
             drop.draw(head, queries, keys);
             team_barrier();
             multiply<PLAIN>(scores, rows, q_transposed, keys.count, queries.padded(), size, false);
             team_barrier();
+            distances.add_to(scores, head, {queries, keys}, q_transposed, rows);
             softmax.add(scores, head, queries, keys, drop);
             load_tile(rows, head.rows(qkv, VALUE, keys));
             team_barrier();
-            if (first)
+            if (later)
                 for_vectors(queries.count, padded, [&](int q, int c) {
                     write(result.at(q, c), read(result.at(q, c)) * *softmax.decay.at(0, q));
                 });
             team_barrier();
-            multiply<TRANSPOSED>(result, scores, rows, queries.count, padded, keys.count, first > 0);
+            multiply<TRANSPOSED>(result, scores, rows, queries.count, padded, keys.count, later);
             team_barrier();
         }
 

@@ -11,13 +11,16 @@ using LocalMemory = oneapi::experimental::work_group_memory<float[]>;
 
 struct Attention {
     Index tokens, sequences, max_length, heads, head_size, causal;
+    Index window;  // `max_length` for none
+    Index group;
     Index tile;    // queries or keys in a tile: a multiple of PADDING that divides 128
     Index floats;  // the size of a team's tile memory
     Index mask_batch_stride, mask_head_stride, mask_query_stride;  // 0 where it is broadcast
     std::uint64_t offsets, mask;
+    Tensor distance_bias, distance_qk;
 
     INLINE int padded_size() const { return divide_up<int>(head_size, PADDING) * PADDING; }
-    INLINE float scale() const { return 1.0f / sycl::sqrt(float(head_size)); }
+    INLINE float scale() const { return 1.0f / sycl::sqrt(float(distance_qk ? 3 * head_size : head_size)); }
 };
 
 // Some consecutive queries or keys of a sequence.
@@ -43,18 +46,26 @@ struct Head {
     }
 
     INLINE Span span(int first) const { return {first, least<int>(spec.tile, length - first)}; }
-    INLINE int visible_keys(Span queries) const {
-        return spec.causal ? queries.first + queries.count : length;
+
+    // Where the tiles of keys start that some of `queries` see.
+    INLINE Range<int> visible_keys(Span queries) const {
+        int tile = spec.tile, first = queries.first - least<int>(queries.first, spec.window);
+        int end = least<int>(length, queries.first + queries.count + (spec.causal ? 0 : spec.window));
+        return {first / tile * tile, end, tile};
     }
 
     // Where a token is in an array of [heads, tokens].
     INLINE Index place(int position) const { return number * spec.tokens + first_token + position; }
 
     // In an array of [tokens, hidden].
-    INLINE HeadRows rows(Tensor x, Span span) const { return rows(x, span, 1, 0); }
+    INLINE HeadRows rows(Tensor x, Span span) const { return rows(x, span, spec.heads, number); }
 
-    // In an array of [tokens, 3 · hidden].
-    INLINE HeadRows rows(Tensor qkv, Part part, Span span) const { return rows(qkv, span, 3, part); }
+    // In an array like qkv.
+    INLINE HeadRows rows(Tensor qkv, Part part, Span span) const {
+        Index shared = spec.heads / spec.group;
+        Index own = part == QUERY ? number : spec.heads + (part - KEY) * shared + number / spec.group;
+        return rows(qkv, span, spec.heads + 2 * shared, own);
+    }
 
     // The scores of `key` for the queries from `query` on, with the masks applied.
     INLINE Floats masked(Floats scores, int key, int query) const {
@@ -69,14 +80,18 @@ struct Head {
             scores += mask;
         }
         if (spec.causal) scores = lane_numbers() + query < key ? Floats(-INFINITE) : scores;
+        if (spec.window < spec.max_length) {
+            Ints distance = lane_numbers() + (query - key);
+            int window = spec.window;
+            scores = (distance > window) | (distance < -window) ? Floats(-INFINITE) : scores;
+        }
         return scores;
     }
 
 private:
-    INLINE HeadRows rows(Tensor x, Span span, int parts, int part) const {
-        Index hidden = spec.heads * spec.head_size;
-        Index start = ((first_token + span.first) * parts + part) * hidden + number * spec.head_size;
-        return {x, start, parts * hidden, span.count, int(spec.head_size)};
+    INLINE HeadRows rows(Tensor x, Span span, Index heads, Index own) const {
+        Index start = ((first_token + span.first) * heads + own) * spec.head_size;
+        return {x, start, heads * spec.head_size, span.count, int(spec.head_size)};
     }
 };
 
@@ -87,10 +102,10 @@ struct ScoreDropout {
 
     // Call for each tile of keys in turn, with a barrier before the bits are used.
     INLINE void draw(const Head& head, Span queries, Span keys) const {
-        if (!dropout || keys.first % 128) return;
+        if (!dropout || (keys.first % 128 && keys.first != head.visible_keys(queries).first)) return;
         for_vectors(4, queries.padded(), [&](int i, int q) {
             Words rows = same_bits<Words>(lane_numbers()) + Word(head.first_token + queries.first + q);
-            Word word = (head.number << 16) + keys.first / 32 + i;
+            Word word = (head.number << 16) + keys.first / 128 * 4 + i;
             write((Word*)words.at(i, q), dropout.keep_words(rows, word));
         });
     }

@@ -1,10 +1,17 @@
 // Attention's gradients, with the weights and dropout bits made again tile by tile.
-// A team takes a whole head, so every sum has one owner and a fixed order, and no atomics are needed.
-#include "attention.hpp"
+// A team takes all heads that share their keys, so every sum has one owner and a fixed order, with no
+// atomics.
+#include "distances.hpp"
+
+INLINE void clear(Tile tile, int rows) {
+    Tensor values{std::uint64_t(tile.values), FLOAT32};
+    Index count = Index(rows) * tile.pitch;
+    for (Index i : my_vectors(count)) values.store(i, count - i, 0.0f);
+}
 
 // `sums` is float32 [3, heads, tokens, padded head size], where dq, dk and dv add up.
 KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor qkv, Tensor out, Tensor lse,
-                          Tensor sums, Tensor dqkv, Tensor spill, LocalMemory local) {
+                          Tensor sums, Tensor distance_sums, Tensor dqkv, Tensor spill, LocalMemory local) {
     int tile = spec.tile, size = spec.head_size, padded = spec.padded_size();
     TileMemory memory(&local[0], spill, spec.floats);
     Tile q = memory.take(tile, padded), q_transposed = memory.take(padded, tile);
@@ -13,20 +20,23 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
     Tile weights = memory.take(tile, tile), dscores = memory.take(tile, tile);
     Tile log_sum = memory.take(1, tile), mean_slope = memory.take(1, tile);
     ScoreDropout drop{dropout, memory.take(4, tile)};
+    DistanceTerms distances(spec, memory);
+    DistanceSums by_distance{spec, distance_sums};
 
-    for (Index task : team_tasks(spec.sequences * spec.heads)) {
-        Head head(spec, task);
-        auto gradient = [&](Part part, int position) {
-            return Tile{sums.as<float>() + (part * spec.heads * spec.tokens + head.place(position)) * padded,
-                        padded};
-        };
-        auto store = [&](Part part, Span span, float scale) {
-            Tile from = gradient(part, span.first);
-            HeadRows to = head.rows(dqkv, part, span);
-            for_vectors(span.count, size,
-                        [&](int row, int c) { to.store(row, c, read(from.at(row, c)) * scale); });
-        };
+    auto gradient = [&](const Head& head, Part part, int position) {
+        return Tile{sums.as<float>() + (part * spec.heads * spec.tokens + head.place(position)) * padded,
+                    padded};
+    };
+    auto store = [&](const Head& head, Part part, Span span, float scale) {
+        Tile from = gradient(head, part, span.first);
+        HeadRows to = head.rows(dqkv, part, span);
+        for_vectors(span.count, size,
+                    [&](int row, int c) { to.store(row, c, read(from.at(row, c)) * scale); });
+    };
 
+    // dq, and this head's share of dk and dv, which add up in the sums of its group's `leader`.
+    auto through_head = [&](const Head& head, const Head& leader) {
+        if (distance_sums) clear(by_distance.from(head, -head.length), 2 * head.length);
         for (int first_query = 0; first_query < head.length; first_query += tile) {
             Span queries = head.span(first_query);
             load_tile(q, head.rows(qkv, QUERY, queries), spec.scale());
@@ -44,8 +54,10 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
                     i < queries.count ? lse.as<float>()[head.place(first_query + i)] : INFINITE;
             }
 
-            for (int first_key = 0; first_key < head.visible_keys(queries); first_key += tile) {
+            Range<int> visible = head.visible_keys(queries);
+            for (int first_key : visible) {
                 Span keys = head.span(first_key);
+                Band band{queries, keys};
                 load_tile(k, head.rows(qkv, KEY, keys));
                 load_tile(v, head.rows(qkv, VALUE, keys));
                 drop.draw(head, queries, keys);
@@ -53,6 +65,7 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
                 multiply<PLAIN>(weights, k, q_transposed, keys.count, queries.padded(), size, false);
                 multiply<PLAIN>(dscores, v, dy_transposed, keys.count, queries.padded(), size, false);
                 team_barrier();
+                distances.add_to(weights, head, band, q_transposed, k);
                 for_vectors(keys.count, queries.padded(), [&](int j, int i) {
                     Floats score = head.masked(read(weights.at(j, i)), first_key + j, first_query + i);
                     Floats weight = exponential(score - read(log_sum.at(0, i)));
@@ -62,17 +75,28 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
                           kept * read(dscores.at(j, i)) - weight * read(mean_slope.at(0, i)));
                 });
                 team_barrier();
-                bool met = first_query > (spec.causal ? first_key : 0);  // earlier queries saw these keys
-                multiply<PLAIN>(gradient(VALUE, first_key), weights, dy, keys.count, padded, queries.count,
-                                met);
-                multiply<PLAIN>(gradient(KEY, first_key), dscores, q, keys.count, padded, queries.count, met);
-                multiply<TRANSPOSED>(gradient(QUERY, first_query), dscores, k, queries.count, padded,
-                                     keys.count, first_key > 0);
+                Tile dq = gradient(head, QUERY, first_query), dk = gradient(leader, KEY, first_key);
+                multiply<PLAIN>(gradient(leader, VALUE, first_key), weights, dy, keys.count, padded,
+                                queries.count, true);
+                multiply<PLAIN>(dk, dscores, q, keys.count, padded, queries.count, true);
+                multiply<TRANSPOSED>(dq, dscores, k, queries.count, padded, keys.count,
+                                     first_key > visible.first);
                 team_barrier();
+                if (!distance_sums) continue;
+                Tile of_band = by_distance.from(head, band.lowest());
+                if (spec.distance_bias) distances.add_bias_gradient(dscores, band, of_band.values);
+                if (spec.distance_qk) distances.add_product_gradients(dscores, band, q, k, dq, dk, of_band);
             }
-            store(QUERY, queries, spec.scale());
+            store(head, QUERY, queries, spec.scale());
         }
-        store(KEY, {0, head.length}, 1.0f);
-        store(VALUE, {0, head.length}, 1.0f);
+    };
+
+    for (Index task : team_tasks(spec.sequences * spec.heads / spec.group)) {
+        Head leader(spec, task * spec.group);
+        clear(gradient(leader, KEY, 0), leader.length);
+        clear(gradient(leader, VALUE, 0), leader.length);
+        for (Index i = 0; i < spec.group; ++i) through_head(Head(spec, task * spec.group + i), leader);
+        store(leader, KEY, {0, leader.length}, 1.0f);
+        store(leader, VALUE, {0, leader.length}, 1.0f);
     }
 }

@@ -1,8 +1,8 @@
 // Three table look-ups, LayerNorm and dropout in one pass; and a table's gradient without atomics.
 #include "norm.hpp"
 
-KERNEL embed(Rows rows, Tensor ids, Tensor first, Tensor second, Tensor third, Tensor gain, Tensor shift,
-             float eps, Dropout dropout, Tensor total, Tensor out, Tensor stats) {
+KERNEL embed(Rows rows, Tensor ids, Tensor first, Tensor second, Tensor third, Norm norm, Dropout dropout,
+             Tensor total, Tensor out, Tensor stats) {
     Tensor kept = total ? total : out;
     Index columns = rows.columns;
     for (Index row : rows.of_team()) {
@@ -15,7 +15,7 @@ KERNEL embed(Rows rows, Tensor ids, Tensor first, Tensor second, Tensor third, T
             kept.store(row * columns + c, n, value);
             sum += kept.rounded(value);
         }
-        normalize_row(kept, sum, row, columns, gain, shift, eps, dropout, out, stats);
+        normalize_row(kept, sum, row, columns, norm, dropout, out, stats);
     }
 }
 
