@@ -80,14 +80,42 @@ class LabelledTexts:
 
     def batch(self, rows: Integers, seed: Sequence[int]) -> Batch:
         lengths = self._encoded.lengths[rows]
-        tokens = np.repeat(self._ends[rows] - np.cumsum(lengths), lengths)
-        tokens += np.arange(len(tokens))
+        tokens = _tokens_of(self._ends[rows], lengths)
         types = None if self._types is None else self._types[tokens]
         return Batch(self._encoded.ids[tokens], types, lengths, self.labels[rows])
 
     def room(self, sequences: int) -> Room:
         longest = np.sort(self._encoded.lengths)[-sequences:]
         return Room(len(longest), int(longest[-1]), len(longest), int(longest.sum()))
+
+
+class LabelledTokens:
+    """`labels` has a class for each token, or UNSCORED."""
+
+    def __init__(self, encoded: Encoded, labels: Integers) -> None:
+        self.ids, self.labels, self._lengths = encoded.ids, labels, encoded.lengths
+        self._ends = np.cumsum(encoded.lengths)
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def batch(self, rows: Integers, seed: Sequence[int]) -> Batch:
+        lengths = self._lengths[rows]
+        tokens = _tokens_of(self._ends[rows], lengths)
+        return Batch(self.ids[tokens], None, lengths, self.labels[tokens], by_token=True)
+
+    def room(self, sequences: int) -> Room:
+        longest = np.sort(self._lengths)[-sequences:]
+        scored = np.add.reduceat(self.labels != UNSCORED, self._ends - self._lengths, dtype=np.int64)
+        most_scored = max(int(np.sort(scored)[-sequences:].sum()), 1)
+        return Room(len(longest), int(longest[-1]), most_scored, int(longest.sum()))
+
+
+def _tokens_of(ends: Integers, lengths: Integers) -> Integers:
+    """Where the tokens lie of the sequences that have these ends and lengths."""
+    tokens = np.repeat(ends - np.cumsum(lengths), lengths)
+    tokens += np.arange(len(tokens))
+    return tokens
 
 
 class MaskedText:

@@ -21,13 +21,13 @@ from .tables import Row, Source, Table
 
 OUTSIDE = "O"
 MAX_TAGGED = 2**21  # characters in a raw text, all of whose words are kept
-_TOO_LONG = f"a text has more than {MAX_TAGGED:,} characters, the limit for tagging; divide it"
+TOO_LONG = f"a text has more than {MAX_TAGGED:,} characters, the limit for tagging; divide it"
 _WORDS = Role("words", TEXT.flag, ("tokens",), ("words",))
 _TAGS = Role("tags", LABEL.flag, ("tags", "ner_tags"), ("labels", "label", "ner", "entities", "spans"))
 _ENTITIES = Role("entities", LABEL.flag, ("entities",), ("spans", "labels", "label"))
 _USUAL = (*_WORDS.best, *_WORDS.others, *_TAGS.best, *_TAGS.others)
 _CONLL_HEADER = re.compile(r"(word|token)s? .*(tag|label|ner|entity)s?", re.IGNORECASE)
-_PREFIX = re.compile("[BIES]-")
+_MARKS = {"B-": "B", "I-": "I", "E-": "E", "S-": "S", "L-": "E", "U-": "S"}  # the last two are BILOU's
 # Words end at spaces and punctuation, and each Chinese character is one, as in BERT's own tokenizer.
 _SPLITTER = pre_tokenizers.Sequence(
     [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(r"\p{Han}"), "isolated")]
@@ -51,10 +51,17 @@ class Tagged(NamedTuple):
         return None
 
 
+def tag_parts(tag: str) -> tuple[str, str]:
+    """Its mark in BIOES, and its entity's kind. A plain tag is inside an entity of its own name."""
+    if tag[:2] in _MARKS:
+        return _MARKS[tag[:2]], tag[2:]
+    return OUTSIDE if tag == OUTSIDE else "I", tag
+
+
 def word_spans(text: str) -> list[Span]:
     """The words of a raw text, with offsets in Python's characters."""
     if len(text) > MAX_TAGGED:
-        raise InputError(_TOO_LONG)
+        raise InputError(TOO_LONG)
     return [span for _, span in _SPLITTER.pre_tokenize_str(text)]
 
 
@@ -106,14 +113,14 @@ def _cuts_a_word(example: Tagged) -> bool:
 
 
 def _kind(tag: str) -> str:
-    return tag[2:] if _PREFIX.match(tag) else tag
+    return tag_parts(tag)[1]
 
 
 def _joined(line: int, words: Sequence[str], tags: Sequence[str]) -> Tagged:
     ends = itertools.accumulate(len(word) + 1 for word in words)
     spans = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]
     # A letter's case in "b-PER" or "o" means nothing.
-    tags = [tag[0].upper() + tag[1:] if re.match("[bies]-|o$", tag) else tag for tag in tags]
+    tags = [tag[0].upper() + tag[1:] if re.match("[bieslu]-|o$", tag) else tag for tag in tags]
     return Tagged(line, " ".join(words), spans, tags)
 
 
@@ -253,7 +260,7 @@ def _entity(mark: Any, text: str) -> tuple[int, int, str]:
 def _from_spans(line: int, text: str, marks: Sequence[Any]) -> Tagged:
     """An entity that starts or ends inside a word splits the word there."""
     if len(text) > MAX_TAGGED:
-        raise ColumnError(_TOO_LONG)
+        raise ColumnError(TOO_LONG)
     spans: list[Span] = []
     tags: list[str] = []
     at = 0

@@ -173,6 +173,19 @@ class Tokenizer:
         if not any(isinstance(stage, normalizers.Lowercase) for stage in stages):
             self._pipeline.normalizer = normalizers.Sequence([normalizers.Lowercase(), *stages])
 
+    def add_prefix_space(self) -> None:
+        """So that a byte-level tokenizer gives a lone word the tokens that it has in a sentence."""
+        if isinstance(splitter := self._pipeline.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+            splitter.add_prefix_space = True
+            self._settings["add_prefix_space"] = True
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that it adds before a text, and those after it."""
+        self._pipeline.no_truncation()
+        sample = self._pipeline.encode("a")
+        own = [place for place, text in enumerate(sample.sequence_ids) if text is not None]
+        return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+
     def prompt_length(self, prompt: str, max_length: int) -> int:
         """How many tokens at the start of a sequence Sentence Transformers counts as the prompt's."""
         self._pipeline.enable_truncation(max_length, direction=self._loaded.cut_side)

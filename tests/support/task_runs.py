@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rawkernels.model import train
-from support.training_runs import TOPICS, labelled_rows, small_run, write_csv
+from support.training_runs import FILLERS, TOPICS, labelled_rows, small_run, write_csv
 
 
 def _multilabel(count):
@@ -25,12 +25,29 @@ def _rerank(count):
             yield f"{query} {number}", " ".join(random.choice(words, 3)), int(topic == label)
 
 
+def tagged_sentences(count, seed=0):
+    """Words and their tags in BIO. Some sentences pass `small_run`'s length."""
+    random = np.random.default_rng(seed)
+    for _ in range(count):
+        words, tags = [], []
+        for kind in random.choice(list(TOPICS), random.integers(1, 5)):
+            fillers, names = (random.choice(some, random.integers(1, 4)) for some in (FILLERS, TOPICS[kind]))
+            words += [*fillers.tolist(), *names.tolist()]
+            tags += ["O"] * len(fillers) + [f"B-{kind}"] + [f"I-{kind}"] * (len(names) - 1)
+        yield words, tags
+
+
+def _tag(count):
+    return ((" ".join(words), " ".join(tags)) for words, tags in tagged_sentences(count))
+
+
 TABLES = {
     "classify": (["text", "label"], labelled_rows),
     "mlm": (["text", "label"], labelled_rows),
     "multilabel": (["text", "labels"], _multilabel),
     "regress": (["text", "score"], _regress),
     "rerank": (["query", "passage", "label"], _rerank),
+    "tag": (["tokens", "tags"], _tag),
 }
 
 
