@@ -1,6 +1,7 @@
 """The snippets of the README and the docs run, each page's in order.
 
 Python runs as it stands. A `rawkernels` command runs for two steps, with a tiny model for each on the hub.
+A block whose fence names a file is that file.
 Commands that install, test or benchmark are only checked to name what exists.
 """
 
@@ -118,6 +119,9 @@ def check_names(words):
 
 @pages_with("sh")
 def test_the_commands_of_a_page_run(page, readers_files, monkeypatch, capsys):
+    samples = dict(re.findall(r"^```\w+ (\S+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+    for name, sample in samples.items():
+        Path(name).write_text(sample)
     for line in "".join(snippets(page, "sh")).splitlines():
         # Ranks have tests of their own.
         words = shlex.split(re.sub(r"^mpiexec -n \d+ |^(\w+=\S+ )+", "", line), comments=True)
@@ -125,6 +129,6 @@ def test_the_commands_of_a_page_run(page, readers_files, monkeypatch, capsys):
             monkeypatch.setattr("sys.stdin", io.StringIO(words[1]))
             words = words[3:]
         if words[:1] in (["rawkernels"], ["./rk"]) and words[1] != "test":
-            run_rawkernels(words[1:], capsys)
+            run_rawkernels(words[1:] + ["--held-out", "0"] * any(word in samples for word in words), capsys)
         else:
             check_names(words)
