@@ -6,7 +6,8 @@ from ._api.config import BertConfig
 from ._api.encoder import Encoder, TransformerLayer
 from ._api.profile import profile, tune
 from ._api.train_step import TrainStep
-from ._inference.inference import embed, predict
+from ._inference.inference import embed, evaluate, predict
+from ._inference.pipeline import Pipeline
 from ._layers.config import LayerConfig
 from ._optim.optimizers import Adam, Lamb
 from ._optim.schedule import Schedule
@@ -19,10 +20,12 @@ __all__ = [
     "Encoder",
     "Lamb",
     "LayerConfig",
+    "Pipeline",
     "Schedule",
     "TrainStep",
     "TransformerLayer",
     "embed",
+    "evaluate",
     "predict",
     "profile",
     "train",

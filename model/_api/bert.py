@@ -50,6 +50,7 @@ class Bert(Model):
 
     params: ScaledParameters
     _chosen_loss: Loss | None = None
+    _PARAMETERS: type[Any] = ScaledParameters
     _CONNECTED = "_turns", "_runner", "_spares", "_awaiting"
 
     def __init__(
@@ -85,7 +86,7 @@ class Bert(Model):
         require_features(self.backend, architecture.features)
         shapes = architecture.shapes
         stored = stored_weights(source, shapes, config, HEADS[head].kind, skipped) if source else None
-        self.params = ScaledParameters(self.backend, self.dtype, shapes, architecture.padded_rows)
+        self.params = self._PARAMETERS(self.backend, self.dtype, shapes, architecture.padded_rows)
         loaded = set(self.params.fill(stored) if stored else ())
         self.initialized = tuple(name for name in shapes if name not in loaded)
         self.params.fill(architecture.starting_weights(self.initialized, self.seed))

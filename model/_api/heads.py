@@ -13,7 +13,7 @@ from .._families._family import CLASS_SUFFIXES, Family, HeadKind
 from .._hub.folder import CONFIG
 from .._network.losses import Cells, CrossEntropy, Loss
 
-HeadName: TypeAlias = Literal["classify", "mlm", "multilabel", "regress", "tag", "rerank"] | None
+HeadName: TypeAlias = Literal["classify", "mlm", "multilabel", "regress", "tag", "rerank", "embed"] | None
 
 
 class Offer(NamedTuple):

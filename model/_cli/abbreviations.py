@@ -10,6 +10,7 @@ _FIRST_FLAGS = {
     " eval-every cache-dir",
     "predict": _READING,
     "embed": _READING,
+    "evaluate": "label-column",  # --label is short for it here as in train
     "profile": _SIZING,
     "tune": f"{_SIZING} list pin unpin",
 }

@@ -2,31 +2,20 @@
 
 import argparse
 import dataclasses
-import io
-import itertools
 import logging
 import os
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import rawkernels
-from rawkernels._files import writing
 
-from .._core.messages import InputError, counted, explaining_memory, explaining_writes, log, report
-from .._data.columns import Reading
-from .._data.files import Origin, bounded_lines, encoding_named
-from .._data.lines import doubt_lines
-from .._inference.inference import Texts, embed, output_file, predict
-from .._inference.predictions import write_predictions
+from .._core.messages import explaining_memory, log, report
 from .._tasks._settings import Settings, flag
 from .._training.loop import Interrupted
 from .._training.train import train
 from .abbreviations import spelled_out
+from .inference import add_inference_arguments, run_embed, run_evaluate, run_predict
 from .info import describe
 from .profiling import add_model_arguments, add_tuning_arguments, run_profile, run_tune
 
@@ -39,6 +28,7 @@ _GROUPS = {
     "out": "output",
 }  # by first flag
 _SHARED = ("text_column", "pair_column", "header", "encoding", "max_length", "backend", "quiet")
+_SETTINGS = {"predict": ("threshold",), "evaluate": ("label_column", "label_separator", "threshold")}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -86,27 +76,15 @@ def _parser() -> argparse.ArgumentParser:
             group = training.add_argument_group(_GROUPS[name])
         _add_setting(group, name)
 
-    predicting = add("predict", _predict, "Label each text of a file with a trained classifier.")
-    embedding = add("embed", _embed, "Write a vector for each text of a file.")
-    for command in (predicting, embedding):
-        command.add_argument("model", metavar="MODEL", help="a folder or hub name")
-        command.add_argument("texts", metavar="FILE", help="a table or lines of text; - for standard input")
-        if command is predicting:
-            command.add_argument(
-                "--out",
-                type=Path,
-                metavar="FILE",
-                help="a .csv, .tsv or .jsonl file (default: CSV on stdout)",
-            )
-        else:
-            command.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .npy file")
-        command.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
-        command.add_argument("--batch-size", type=int, metavar="N", help="texts at a time (default: 64)")
-        command.add_argument(
-            "--dtype", metavar="TYPE", help="fp32, or bf16 or fp16 for speed (default: fp32)"
-        )
-        for name in _SHARED:
-            _add_setting(command, name)
+    for name, function, text in (
+        ("predict", run_predict, "Write a trained model's answer for each text of a file."),
+        ("embed", run_embed, "Write a vector for each text of a file."),
+        ("evaluate", run_evaluate, "Judge a trained model on a file that has the right answers."),
+    ):
+        command = add(name, function, text)
+        add_inference_arguments(command, name)
+        for setting in (*_SHARED, *_SETTINGS.get(name, ())):
+            _add_setting(command, setting)
     sized = explaining_memory("a step", "lower --batch-size or --seq-length")
     add_model_arguments(add("profile", sized(run_profile), "Time each kernel of a step."))
     add_tuning_arguments(add("tune", sized(run_tune), "Store the fastest kernel for each product of a step."))
@@ -127,66 +105,3 @@ def _add_setting(parser: Any, name: str) -> None:
         parser.add_argument(flag(name), metavar=kind, help=text)
     elif kind in (int, float):  # and what is left has no flag
         parser.add_argument(flag(name), type=kind, metavar={int: "N", float: "X"}[kind], help=text)
-
-
-@contextmanager
-def _source(texts: str, options: dict[str, Any]) -> Iterator[Texts]:
-    """The file, or for "-" standard input: its lines as they come, or a table if a flag names a column."""
-    if texts != "-":
-        yield texts
-    elif options.keys() & {"text_column", "pair_column", "header", "keep"}:
-        with tempfile.TemporaryDirectory() as folder:  # a table is read more than once
-            with open(path := Path(folder, "stdin"), "wb") as file:
-                shutil.copyfileobj(sys.stdin.buffer, file)
-            yield path
-    else:
-        encoding = options.pop("encoding", None)
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict")
-        yield _input_lines()
-
-
-def _input_lines() -> Iterator[str]:
-    origin = Origin("standard input")
-    lines = bounded_lines(sys.stdin, origin)
-    try:
-        first = []
-        for line in itertools.islice(
-            lines, 5
-        ):  # each goes on at once, since its writer may wait for an answer
-            first.append(line)
-            yield line.strip()
-        doubt_lines(origin, first, Reading())
-        yield from map(str.strip, lines)
-    except UnicodeError as error:
-        raise InputError(f"standard input cannot be read ({error}); see --encoding") from None
-
-
-def _predict(
-    model: str,
-    texts: str,
-    out: Path | None = None,
-    overwrite: bool = False,
-    quiet: bool = False,
-    **options: Any,
-) -> None:
-    with _source(texts, options) as source:
-        if out is not None:
-            out = output_file(out, (".csv", ".tsv", ".jsonl"), overwrite, source)
-        predictions = predict(model, source, **options)
-        if out is None:
-            if isinstance(sys.stdout, io.TextIOWrapper):
-                sys.stdout.reconfigure(encoding="utf-8")
-            with explaining_writes("standard output", "--out"):
-                count = write_predictions(predictions, sys.stdout, ".csv")
-                sys.stdout.flush()
-        else:
-            with explaining_writes(out, "--out"), writing(out, "w") as file:
-                count = write_predictions(predictions, file, out.suffix.lower())
-    log.info(f"Labelled {counted(count, 'text')}" + (f" in {out}" if out else ""))
-
-
-def _embed(model: str, texts: str, out: Path, quiet: bool = False, **options: Any) -> None:
-    with _source(texts, options) as source:
-        rows, width = embed(model, source, out=out, **options).shape
-    log.info(f"Wrote {counted(rows, 'vector')} of {width} values to {out}")

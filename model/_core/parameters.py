@@ -212,6 +212,25 @@ class Parameters(Mapping[str, Array]):
         return backend.asarray(backend.to_numpy(array) if on_device else array, self.flat_master.dtype)
 
 
+class Weights(Parameters):
+    """For inference alone: each weight once, in the type that is computed in, and no gradients."""
+
+    def _allocate(self, size: int) -> None:
+        backend = self.backend
+        self.flat_master = allocate(backend, size, self.dtype, "Choose a smaller model", zeros=True)
+        self.flat_grad, self.flat_working = backend.empty(0, wide(self.dtype)), None
+        self.kernel_weights, self.kernel_grads = self.views(self.flat_master, padded=True), {}
+        self._masters = self.views(self.flat_master)
+        self.turns = self._turns = Turns(backend)
+
+    def set_frozen(self, names: Iterable[str]) -> None:
+        self.frozen = frozenset(names)
+
+    def fill(self, weights: Iterable[tuple[str, NDArray[Any]]]) -> list[str]:
+        with np.errstate(over="ignore"):  # the results that such a weight spoils are refused
+            return super().fill(weights)
+
+
 def _some(names: list[str]) -> str:
     shown = ", ".join(map(str, names[:6]))
     return shown if len(names) <= 6 else f"{shown} and {len(names) - 6} more"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 MAX_COLUMNS = 2**16
+NO_SUCH_COLUMN = "no column is called"
 _PUNCTUATION = re.compile(r"[\W_]")
 
 TEXT_NAMES = (
@@ -117,7 +118,7 @@ class Role(NamedTuple):
                 )
         shown = ", ".join(repr(name[:40]) for name in names[:20])
         if given:
-            raise ColumnError(f"no column is called {given!r}; found {shown}")
+            raise ColumnError(f"{NO_SUCH_COLUMN} {given!r}; found {shown}")
         raise ColumnError(f"no {self.name} column among {shown}; name it with {self.flag}")
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._core.messages import InputError
 from .folder import CONFIG
 from .options import Options
-from .sentence import GENERAL, MODULES, read_modules, read_prompts
+from .sentence import GENERAL, MODULES, TextSettings, read_modules, read_prompts
 
 _ACTIVATIONS = "Sigmoid", "Identity", "Tanh"  # of torch.nn
 
@@ -14,6 +14,7 @@ _ACTIVATIONS = "Sigmoid", "Identity", "Tanh"  # of torch.nn
 class CrossEncoderModel(NamedTuple):
     activation: str = "sigmoid"
     default_prompt: str = ""  # which goes before the query
+    text: TextSettings = TextSettings()
 
     @classmethod
     def load(cls, folder: Path) -> "CrossEncoderModel":
@@ -22,16 +23,17 @@ class CrossEncoderModel(NamedTuple):
             (config.part("sentence_transformers"), "activation_fn"),
             (config, "sbert_ce_default_activation_function"),
         ]
-        prompt = ""
+        prompt, text = "", TextSettings()
         if general.get("model_type", str) == "CrossEncoder" and (folder / MODULES).is_file():
             kinds = [module.kind for module in read_modules(folder / MODULES)]
             if kinds != ["Transformer"]:
                 raise InputError(f"{folder / MODULES} lists {', '.join(kinds)}; expected a Transformer alone")
             places.insert(0, (general, "activation_fn"))
             _, prompt = read_prompts(general)
+            text = TextSettings.load(folder, "sequence-classification")
         for options, key in places:
             if path := options.get(key, str):
                 if not path.startswith("torch.nn.") or path.rpartition(".")[2] not in _ACTIVATIONS:
                     raise options.refusal(key, f"one of torch.nn's {', '.join(_ACTIVATIONS)}")
-                return cls(path.rpartition(".")[2].lower(), prompt)
-        return cls(default_prompt=prompt)
+                return cls(path.rpartition(".")[2].lower(), prompt, text)
+        return cls(default_prompt=prompt, text=text)

@@ -11,6 +11,10 @@ RECORD, METRICS = "run.json", "metrics.json"
 class TrainedOn(NamedTuple):
     columns: tuple[str, ...]  # of the texts, if they were named
     pairs: bool | None  # None if that is not known
+    label: str | None = None  # these four as they were given
+    label_separator: str | None = None
+    threshold: float | None = None
+    batch_size: int | None = None
 
 
 def trained_on(model: object) -> TrainedOn:
@@ -23,7 +27,11 @@ def trained_on(model: object) -> TrainedOn:
     pairs = _contents(folder / METRICS).get("pairs")
     if not isinstance(pairs, bool):  # older runs tell only by the columns that they named
         pairs = bool(pair) if text or pair else None
-    return TrainedOn(columns, pairs)
+    kinds = {"--label-column": str, "--label-separator": str, "--threshold": float, "--batch-size": int}
+    given: list[Any] = [
+        settings[key] if type(settings.get(key)) is kind else None for key, kind in kinds.items()
+    ]
+    return TrainedOn(columns, pairs, *given)
 
 
 def _contents(path: Path) -> dict[str, Any]:

@@ -37,7 +37,11 @@ _TOKENIZER_SETTINGS = (
     *("model_max_length", "truncation_side", "model_input_names", "split_special_tokens", "do_lower_case"),
     *("strip_accents", "tokenize_chinese_chars", "add_prefix_space"),
 )
-_TEXT_ONLY = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+#: For each `transformer_task`: what the model gives, and what the module calls it.
+_OUTPUTS = {
+    "feature-extraction": ("last_hidden_state", "token_embeddings"),
+    "sequence-classification": ("logits", "scores"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +58,28 @@ class Dense:
 @dataclass(frozen=True)
 class Normalize:
     """x / max(|x|, 1e-12)."""
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """How the Transformer module has its texts tokenized."""
+
+    max_length: int | None = None
+    lower_case: bool = False
+    tokenizer_settings: Mapping[str, Any] = field(default_factory=dict)  # which win over the tokenizer's
+
+    @classmethod
+    def load(cls, folder: Path, task: str = "feature-extraction") -> "TextSettings":
+        text = _transformer_options(folder, task)
+        tokenizer = text.part("tokenizer_args" if "tokenizer_args" in text.values else "processor_kwargs")
+        tokenizer.require_only(*_TOKENIZER_SETTINGS, "padding_side", "use_fast", "trust_remote_code")
+        return cls(
+            _length_in_calls(text.part("processing_kwargs"))
+            or tokenizer.size("model_max_length", SHORTEST)
+            or text.size("max_seq_length", SHORTEST),
+            text.flag("do_lower_case", False),
+            {key: value for key, value in tokenizer.values.items() if key in _TOKENIZER_SETTINGS},
+        )
 
 
 @dataclass(frozen=True)
@@ -80,9 +106,7 @@ class SentenceModel:
         pooling = _module_options(folder, pooler)
         modes = _pooling_modes(pooling)
         prompts, default_prompt = read_prompts(general)
-        text = _transformer_options(folder)
-        tokenizer = text.part("tokenizer_args" if "tokenizer_args" in text.values else "processor_kwargs")
-        tokenizer.require_only(*_TOKENIZER_SETTINGS, "padding_side", "use_fast", "trust_remote_code")
+        text = TextSettings.load(folder)
         return cls(
             modes=modes,
             include_prompt=pooling.flag("include_prompt", True),
@@ -90,11 +114,9 @@ class SentenceModel:
             kept_values=general.size("truncate_dim", 1),
             prompts=prompts,
             default_prompt=default_prompt,
-            max_length=_length_in_calls(text.part("processing_kwargs"))
-            or tokenizer.size("model_max_length", SHORTEST)
-            or text.size("max_seq_length", SHORTEST),
-            lower_case=text.flag("do_lower_case", False),
-            tokenizer_settings={k: v for k, v in tokenizer.values.items() if k in _TOKENIZER_SETTINGS},
+            max_length=text.max_length,
+            lower_case=text.lower_case,
+            tokenizer_settings=text.tokenizer_settings,
         )
 
     def width(self, hidden_size: int) -> int:
@@ -174,12 +196,13 @@ def read_prompts(general: Options) -> tuple[dict[str, str], str]:
     return prompts, prompts.get(general.get("default_prompt_name", str), "")
 
 
-def _transformer_options(folder: Path) -> Options:
+def _transformer_options(folder: Path, task: str) -> Options:
     files = [Options.read(folder / name) for name in TRANSFORMER_FILES]
     text = next((file for file in files if file.values), files[0])
-    text.require("transformer_task", "feature-extraction")
-    text.require("modality_config", _TEXT_ONLY)
-    text.require("module_output_name", "token_embeddings")
+    output, name = _OUTPUTS[task]
+    text.require("transformer_task", task)
+    text.require("modality_config", {"text": {"method": "forward", "method_output_name": output}})
+    text.require("module_output_name", name)
     for key in "model_args", "model_kwargs", "config_args", "config_kwargs":
         text.part(key).require_only("trust_remote_code", "attn_implementation", "dtype", "torch_dtype")
     text.require_only(

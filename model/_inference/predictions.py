@@ -1,39 +1,77 @@
-"""Predictions as CSV, TSV or JSONL."""
+"""What `predict` and `rank` give for a text."""
 
-import csv
-import json
-import re
-from collections.abc import Iterable
-from typing import IO, Any
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
 
-from .._core.messages import escaped
-from .inference import Prediction
+from .._data.columns import Example
+from .._hub.sentence import Floats
 
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_AFTER_LINE = "labels", "probabilities"  # so that the columns before them stay in their places
+_ONLY_IN_PYTHON = "pair", "logits"
 
 
-def write_predictions(predictions: Iterable[Prediction], file: IO[str], suffix: str) -> int:
-    """Write in the format that goes with `suffix`, or else CSV. Returns how many there were."""
-    # With every text quoted and the text first, no choice of separator makes a new cell out of one.
-    table = csv.writer(
-        file, delimiter="\t" if suffix == ".tsv" else ",", quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
-    )
-    count, shown = 0, escaped if file.isatty() else str
-    for count, each in enumerate(predictions, 1):
-        row: dict[str, Any] = {"text": each.text} | ({} if each.pair is None else {"text_pair": each.pair})
-        row |= {"label": each.label, "probability": round(each.probability, 6), "line": each.line}
-        if suffix == ".jsonl":
-            file.write(json.dumps(row, ensure_ascii=False) + "\n")
-            continue
-        if count == 1:
-            table.writerow(row)
-        table.writerow(shown(_inert(cell)) if isinstance(cell, str) else cell for cell in row.values())
-    if not count and suffix != ".jsonl":
-        table.writerow(["text", "label", "probability", "line"])
-    return count
+class _Labelled(NamedTuple):
+    text: str
+    pair: str | None
+    label: str
+    probability: float
+    logits: Floats  # one for each label, in the model's order
+    line: int  # where the text starts in its file, or its position among the texts, from 1
 
 
-def _inert(cell: str) -> str:
-    """Spreadsheets run a cell that starts like a formula, quoted or not. An apostrophe keeps it text."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+class Prediction(_Labelled):
+    """A classifier's or a multi-label model's: six values, and its other fields as attributes alone."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "text_pair":
+            return self.pair
+        raise AttributeError(f"this prediction has no field {name!r}")
+
+    def _replace(self, **changes: Any) -> Self:
+        changed = super()._replace(**changes)
+        vars(changed).update(vars(self))
+        return changed
+
+
+class Answer(SimpleNamespace):
+    """Any other model's prediction: `text`, `pair`, `line` and its task's fields."""
+
+
+class Ranked(NamedTuple):
+    position: int  # among the passages, from 0
+    score: float
+    text: str
+
+
+def fields_of(example: Example, answer: Mapping[str, Any]) -> dict[str, Any]:
+    """A row of the output, in its order."""
+    fields: dict[str, Any] = {"text": example.text}
+    if example.pair is not None:
+        fields["text_pair"] = example.pair
+    fields |= answer
+    fields["line"] = example.line
+    for name in _AFTER_LINE:
+        if name in fields:
+            fields[name] = fields.pop(name)
+    for name, value in (example.kept or {}).items():
+        fields[_free_name(name, fields, example.kept or ())] = value
+    return fields
+
+
+def _free_name(name: str, fields: Mapping[str, Any], kept: Iterable[str]) -> str:
+    free = name
+    while free in fields or free in _ONLY_IN_PYTHON or (free != name and free in kept):
+        free = f"input_{free}"
+    return free
+
+
+def prediction_of(example: Example, answer: Mapping[str, Any], logits: Floats | None) -> Prediction | Answer:
+    """Only a model that labels whole texts has `logits`."""
+    fields = fields_of(example, answer)
+    if logits is None:
+        return Answer(**{"pair": example.pair, "text_pair": example.pair} | fields)
+    label, probability = fields.pop("label"), fields.pop("probability")
+    prediction = Prediction(fields.pop("text"), example.pair, label, probability, logits, fields.pop("line"))
+    vars(prediction).update(fields)
+    return prediction

@@ -84,7 +84,9 @@ class Task(ABC):
 
     head: ClassVar[HeadName]
     metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss. The first is the one that is drawn
+    fields: ClassVar[tuple[str, ...]] = ()  # those that `answers` always gives
     options: ClassVar[tuple[str, ...]] = ()  # the settings of `TASK_OPTIONS` that it takes
+    cuts: ClassVar[bool] = True  # whether `encode` drops what is past the length limit
     draws_confusions: ClassVar[bool] = False
     pretrains: ClassVar[bool] = False  # by default from scratch, for one epoch, at a rate for that
 

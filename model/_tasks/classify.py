@@ -25,6 +25,7 @@ from ._task import Data, Evaluation, Report
 class Classify(TableTask):
     head = "classify"
     metrics = "accuracy", "macro_f1"
+    fields = "label", "probability"
     options = "class_weights", "keep_labels"
     draws_confusions = True
 

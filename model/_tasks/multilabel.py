@@ -23,6 +23,7 @@ from ._task import Data, Evaluation, Report
 class Multilabel(TableTask):
     head = "multilabel"
     metrics = "micro_f1", "macro_f1"
+    fields = "label", "probability", "labels", "probabilities"
     options = "class_weights", "keep_labels", "label_separator", "threshold"
 
     read_split = staticmethod(read_multilabel)

@@ -38,6 +38,7 @@ def _rescale(bert: Bert, factor: float, shift: float) -> None:
 class Regress(TableTask):
     head = "regress"
     metrics = "spearman", "pearson", "mae"
+    fields = ("score",)
 
     read_split = staticmethod(read_scored)
     read = staticmethod(scored_examples)

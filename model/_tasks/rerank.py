@@ -24,6 +24,7 @@ _ACTIVATIONS: dict[str, Any] = {"sigmoid": metrics.sigmoid, "tanh": np.tanh, "id
 class Rerank(TableTask):
     head = "rerank"
     metrics = "mrr", "ndcg"
+    fields = ("score",)
 
     read_split = staticmethod(read_ranked)
 

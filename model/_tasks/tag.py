@@ -41,6 +41,7 @@ class Tag(TableTask):
     metrics = "entity_f1", "entity_precision", "entity_recall", "accuracy"
     options = "class_weights", "keep_labels"
     fields = ("entities",)
+    cuts = False
 
     read_split = staticmethod(read_tagged)
     read = staticmethod(tagged_examples)

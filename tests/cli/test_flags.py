@@ -28,12 +28,12 @@ def test_the_first_releases_abbreviations_keep_their_meaning(monkeypatch, typed,
         assert got == {"data": None} | expected
 
 
-@pytest.mark.parametrize("command", ["train", "predict", "embed", "profile", "tune"])
+@pytest.mark.parametrize("command", ["train", "predict", "embed", "evaluate", "profile", "tune"])
 def test_help_says_what_each_flag_takes(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     said = capsys.readouterr().out
-    assert "NAME" not in said and ("FILE" in said or "FOLDER" in said)
+    assert "NAME" not in said.replace("--prompt NAME", "") and ("FILE" in said or "FOLDER" in said)
 
 
 def test_trains_settings_show_in_its_signature_and_help():

@@ -1,0 +1,69 @@
+"""Loading a model's folder for one head: its weights, its tokenizer as the peer sets it up, and its task."""
+
+import threading
+from typing import NamedTuple
+
+from rawkernels._backend import Backend
+from rawkernels._checks import as_integer
+
+from .._api.config import config_from_json
+from .._api.heads import HeadName, stored_head
+from .._api.stored_weights import has_head
+from .._core.messages import explaining_memory
+from .._data.columns import Example
+from .._data.files import PathLike
+from .._families import family_of
+from .._hub.cross_encoder import CrossEncoderModel
+from .._hub.folder import CONFIG, model_folder, read_json
+from .._hub.sentence import SentenceModel
+from .._hub.tokenizer import SHORTEST, Tokenizer
+from .._tasks import task_named
+from .._tasks._task import Task, Tokens
+from .served import ServedBert
+
+
+class Loaded(NamedTuple):
+    bert: ServedBert
+    task: Task
+    sentence: SentenceModel  # only for the head "embed"
+    tokenizing: threading.Lock  # a tokenizer keeps the length that it cuts to, so calls take turns
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.task.tokens.tokenizer
+
+    def tokens(self, max_length: int | None) -> Tokens:
+        config, length = self.bert.config, self.task.tokens.max_length
+        if max_length is not None:
+            length = as_integer("--max-length", max_length, SHORTEST, config.max_length)
+        return Tokens(self.tokenizer, length, config)
+
+
+def task_of(name_or_folder: PathLike) -> HeadName:
+    stored = read_json(model_folder(name_or_folder, weights=False) / CONFIG)
+    family = family_of(config_from_json(stored, {}).model_type)
+    head = stored_head(stored, family)
+    # Some embedding models still name the class that they were pretrained in.
+    if head == "mlm" and not has_head(model_folder(name_or_folder), family, "masked_lm"):
+        return "embed"
+    return head or "embed"
+
+
+def load(name_or_folder: PathLike, head: HeadName, backend: str | Backend | None, dtype: object) -> Loaded:
+    with explaining_memory("the model", "choose a smaller model or another --backend"):
+        bert = ServedBert.from_pretrained(
+            name_or_folder, None if head == "embed" else head, backend=backend, dtype=dtype
+        )
+    folder, config = bert.source, bert.config
+    assert folder and head
+    sentence = SentenceModel.load(folder, config.hidden_size) if head == "embed" else SentenceModel()
+    text = CrossEncoderModel.load(folder).text if head == "rerank" else sentence
+    tokenizer = Tokenizer.load(folder, text.tokenizer_settings)
+    if text.lower_case:
+        tokenizer.lower_case()
+    length = min(text.max_length or tokenizer.max_length(config.max_length), config.max_length)
+    task = task_named("mlm" if head == "embed" else head)(
+        Tokens(tokenizer, length, config), bert.label_names, folder
+    )
+    task.encode([Example(1, "text")])  # so that it reads now what it needs of the folder
+    return Loaded(bert, task, sentence, threading.Lock())

@@ -1,0 +1,52 @@
+"""A `Bert` that only computes forward."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rawkernels._records import Array
+
+from .._api.bert import Bert
+from .._core.parameters import Weights
+from .._network.batch import Batch, Goal, Rows
+from .._network.passes import Pass
+
+_MOST_RECORDED_TOKENS = 8192  # in larger batches launches cost little, and a shape seldom comes again
+#: Hidden values in a batch: enough to fill a GPU, and on a CPU few enough to stay near its caches.
+_GPU_BATCH, _CPU_BATCH = 1 << 24, 1 << 20
+_MOST_TOKENS = 1 << 15
+
+
+class ServedBert(Bert):
+    """It holds each weight once, in the type that it computes in, and replays small batches as graphs."""
+
+    _PARAMETERS = Weights
+
+    @functools.cached_property
+    def batch_tokens(self) -> int:
+        is_cpu = self.backend.name == "numpy" or "cpu" in self.backend.spec
+        return min((_CPU_BATCH if is_cpu else _GPU_BATCH) // self.config.hidden_size, _MOST_TOKENS)
+
+    @property
+    def per_token(self) -> bool:
+        return self._network.architecture.head.readout.per_token
+
+    def _run(self, goal: Goal, batch: Batch, rows: Rows, dropping: bool) -> Pass:
+        work, graphs = self._load(goal, batch, rows, dropping)
+        recordings = graphs.setdefault(self, {})
+        if dropping in recordings:
+            recordings[dropping]()
+            return work
+        work.forward(dropping)
+        if work.shape.tokens <= _MOST_RECORDED_TOKENS:  # captured only if the shape does come again
+            recordings[dropping] = self.backend.record(functools.partial(work.forward, dropping))
+        return work
+
+    def fetch(self, outputs: list[Array]) -> NDArray[Any]:
+        """The rows of several calls together on the host, whichever stream the calls were queued on."""
+        with self._turns:
+            parts = [self.backend.to_numpy(part) for part in outputs]
+        none = np.empty((0, self._network.architecture.head.columns), np.float32)
+        return parts[0] if len(parts) == 1 else np.concatenate([none, *parts])

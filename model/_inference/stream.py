@@ -1,0 +1,145 @@
+"""Running a model over chunks of texts in order, with the stages overlapped.
+
+    read chunk n + 3  →  tokenize n + 1 and n + 2  →  compute n  →  the caller uses n - 1
+
+Only tokenizing has a thread of its own, and the device works through its queue meanwhile. All else happens
+in the caller's thread, so an error or Ctrl-C unwinds as in any generator, and at most five chunks exist.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rawkernels._records import Array
+from rawkernels._rounding import ceil_div
+
+from .._core.messages import InputError, counted, explaining_memory
+from .._data.columns import Example
+from .._hub.tokenizer import Encoded
+from .served import ServedBert
+from .texts import Chunk, Feed, chunks
+
+_TOKENIZED_AHEAD = 2
+_LONG_JOB = 2  # seconds
+
+
+class Result(NamedTuple):
+    examples: list[Example]
+    encoded: Encoded
+    outputs: NDArray[Any]  # the head's, all finite
+
+
+class Stream(NamedTuple):
+    """How one call runs its texts."""
+
+    bert: ServedBert
+    encode: Callable[[Sequence[Example]], Encoded]
+    compute: Callable[..., Array]  # a method of `bert`
+    batch_size: int | None
+
+    def results(self, feed: Feed, max_length: int, progress: bool) -> Iterator[Result]:
+        results = self._computed(chunks(feed, self.bert.batch_tokens, max_length, self.batch_size))
+        return _with_bar(results, feed.total) if progress and feed.total != 1 else results
+
+    def _tokenized(self, chunks: Iterator[Chunk]) -> Generator[tuple[Chunk, Encoded], None, None]:
+        ahead: deque[tuple[Chunk, Future[Encoded]]] = deque()
+        worker = ThreadPoolExecutor(1, "rawkernels-tokenizer")  # its thread starts with the first job
+        try:
+            for chunk in chunks:
+                if chunk.is_due and not ahead:
+                    yield chunk, self.encode(chunk.examples)
+                    continue
+                ahead.append((chunk, worker.submit(self.encode, chunk.examples)))
+                while len(ahead) > (0 if chunk.is_due else _TOKENIZED_AHEAD):
+                    oldest, job = ahead.popleft()
+                    yield oldest, job.result()
+            for oldest, job in ahead:
+                yield oldest, job.result()
+        finally:
+            worker.shutdown(cancel_futures=True)
+
+    def _computed(self, chunks: Iterator[Chunk]) -> Generator[Result, None, None]:
+        queued: tuple[list[Example], Encoded, list[Array]] | None = None
+        with closing(self._tokenized(chunks)) as tokenized:
+            for chunk, encoded in tokenized:
+                # Fetching waits for all that is queued, so it comes before the next chunk is.
+                earlier = self._fetch(*queued) if queued else None
+                queued = chunk.examples, encoded, self._queue(encoded)
+                if earlier:
+                    yield earlier
+                if chunk.is_due:
+                    yield self._fetch(*queued)
+                    queued = None
+        if queued:
+            yield self._fetch(*queued)
+
+    def _queue(self, encoded: Encoded) -> list[Array]:
+        ids, lengths = encoded.ids, encoded.lengths
+        types = encoded.types if self.bert.config.type_vocab_size > 1 else None
+        outputs = []
+        for sequences, tokens in batches(lengths, self.bert.batch_tokens, self.batch_size):
+            work = counted(sequences.stop - sequences.start, "text")
+            # An overflow is reported with its line.
+            with explaining_memory(work, "lower --batch-size or --max-length"), np.errstate(all="ignore"):
+                some_types = None if types is None else types[tokens]
+                outputs.append(
+                    self.compute(ids[tokens], lengths=lengths[sequences], token_type_ids=some_types)
+                )
+        return outputs
+
+    def _fetch(self, examples: list[Example], encoded: Encoded, queued: list[Array]) -> Result:
+        outputs = self.bert.fetch(queued)
+        if not np.isfinite(outputs).all():
+            line = self._line_of(examples, int(np.isfinite(outputs).all(axis=1).argmin()))
+            raise not_finite(f"the result for the text on line {line}", self.bert)
+        return Result(examples, encoded, outputs)
+
+    def _line_of(self, examples: list[Example], row: int) -> int:
+        """A text may have several sequences, and a sequence a row for each token."""
+        for example in examples:
+            lengths = self.encode([example]).lengths
+            row -= int(lengths.sum()) if self.bert.per_token else len(lengths)
+            if row < 0:
+                break
+        return example.line
+
+
+def batches(lengths: NDArray[np.int32], tokens: int, most: int | None) -> Iterator[tuple[slice, slice]]:
+    """Each one's sequences and tokens. They are of like size, and pass `tokens` by less than a sequence."""
+    ends = lengths.cumsum()
+    total, first, start = int(ends[-1]) if len(ends) else 0, 0, 0
+    while first < len(lengths):
+        share = ceil_div(total - start, ceil_div(total - start, tokens))
+        last = min(int(ends.searchsorted(start + share)) + 1, first + (most or len(lengths)))
+        end = int(ends[last - 1])
+        yield slice(first, last), slice(start, end)
+        first, start = last, end
+
+
+def not_finite(what: str, bert: ServedBert) -> InputError:
+    advice = "the model's weights may be damaged"
+    if bert.dtype.name == "float16":
+        advice = "its values may pass that type's range, so try --dtype bf16 or fp32"
+    return InputError(f"{what} is not finite with --dtype {bert.dtype.name}; {advice}")
+
+
+def _with_bar(results: Generator[Result, None, None], total: int | None) -> Iterator[Result]:
+    """For a long job on a terminal."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield from results
+        return
+    from tqdm import tqdm
+
+    with (
+        closing(results),
+        tqdm(total=total, unit=" texts", unit_scale=True, delay=_LONG_JOB, leave=False) as bar,
+    ):
+        for result in results:
+            bar.update(len(result.examples))
+            yield result
