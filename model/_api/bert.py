@@ -1,5 +1,6 @@
 """An encoder of any family, with no head or with one of those in heads.py."""
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from .._core.model import Model
 from .._core.spares import Spares
 from .._families import family_of
 from .._hub.folder import write_model
+from .._hub.sentence import SentenceModel
 from .._network.architecture import Architecture
 from .._network.batch import Batch, Goal, Rows
 from .._network.losses import Loss
@@ -26,6 +28,7 @@ from .._network.passes import Pass
 from .._network.runner import Bound, Runner
 from .._optim.state import ScaledParameters
 from .config import BertConfig
+from .embedding import embedding_head, embedding_loss, module_weights, sentence_files
 from .heads import HEADS, HeadName, checked_labels
 from .pretrained import config_to_json, open_pretrained
 from .stored_weights import stored_weights, to_transformers
@@ -51,6 +54,7 @@ class Bert(Model):
     params: ScaledParameters
     _chosen_loss: Loss | None = None
     _PARAMETERS: type[Any] = ScaledParameters
+    _sentence: SentenceModel | None = None  # what the "embed" head does
     _CONNECTED = "_turns", "_runner", "_spares", "_awaiting"
 
     def __init__(
@@ -77,24 +81,36 @@ class Bert(Model):
         label_names: tuple[str, ...],
         source: Path | None = None,
         skipped: tuple[str, ...] = (),
+        sentence: SentenceModel | None = None,
     ) -> None:
         """The weights come from the folder `source`, but for those that it lacks and the `skipped`."""
         self.config, self.head, self.label_names, self.source = config, head, label_names, source
         self._stored_config: dict[str, Any] = {}
         self._stored_files: dict[Path, bytes] = {}
+        self._sentence = sentence or (SentenceModel() if head == "embed" else None)
         architecture = self._architecture()
         require_features(self.backend, architecture.features)
-        shapes = architecture.shapes
+        shapes, of_modules = architecture.shapes, module_weights(sentence) if sentence else {}
+        skipped = (*skipped, *of_modules)
         stored = stored_weights(source, shapes, config, HEADS[head].kind, skipped) if source else None
         self.params = self._PARAMETERS(self.backend, self.dtype, shapes, architecture.padded_rows)
-        loaded = set(self.params.fill(stored) if stored else ())
+        loaded = set(self.params.fill(itertools.chain(stored or (), of_modules.items())))
         self.initialized = tuple(name for name in shapes if name not in loaded)
         self.params.fill(architecture.starting_weights(self.initialized, self.seed))
         self._connect()
 
+    def _twin(self, backend: Backend) -> "Bert":
+        """One that does the same work on random weights."""
+        twin = Bert.__new__(Bert)
+        Model.__init__(twin, backend, self.dtype, 0)
+        twin._chosen_loss = self._chosen_loss
+        twin._set_up(self.config, self.head, self.label_names, sentence=self._sentence)
+        return twin._set_frozen(self.params.frozen).train(self.training)
+
     def _architecture(self) -> Architecture:
         config, family = self.config, family_of(self.config.model_type)
-        return family.architecture(config, family.head(config, HEADS[self.head].kind, self.num_labels))
+        head = family.head(config, HEADS[self.head].kind, self.num_labels)
+        return family.architecture(config, embedding_head(self._sentence, head) if self._sentence else head)
 
     def _connect(self) -> None:
         architecture, make_loss = self._architecture(), HEADS[self.head].loss
@@ -129,13 +145,14 @@ class Bert(Model):
         self = cls.__new__(cls)
         Model.__init__(self, backend, dtype, seed)
         found = open_pretrained(name_or_folder, head, num_labels, label_names, overrides)
-        self._set_up(found.config, found.head, found.label_names, found.folder, found.skipped)
+        self._set_up(found.config, found.head, found.label_names, found.folder, found.skipped, found.sentence)
         self._stored_config, self._stored_files = found.settings, found.files
         return self.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str], dtype: object = None) -> None:
         """Write a folder that Transformers opens, with the tokenizer files that the model came with.
 
+        With the "embed" head, Sentence Transformers opens it too.
         The weights are the masters, unless `dtype` names a type to round them to.
         """
         if not isinstance(folder, str | os.PathLike):
@@ -143,8 +160,12 @@ class Bert(Model):
         saved = wide(self.dtype) if dtype is None else as_choice("dtype", as_dtype(dtype), FLOATS)
         weights = {name: array.astype(saved, copy=False) for name, array in self.state_dict().items()}
         config = config_to_json(self.config, self.head, self.label_names, self._stored_config)
+        files = self._stored_files
+        if self._sentence:
+            of_modules = {name: weights.pop(name) for name in module_weights(self._sentence)}
+            files = sentence_files(self._sentence, self.config.hidden_size, of_modules, files)
         tensors = to_transformers(weights, self.config, HEADS[self.head].kind)
-        write_model(Path(folder).expanduser(), config | {"dtype": saved.name}, tensors, self._stored_files)
+        write_model(Path(folder).expanduser(), config | {"dtype": saved.name}, tensors, files)
 
     def __repr__(self) -> str:
         config = self.config
@@ -186,6 +207,18 @@ class Bert(Model):
             self._runner.change(Network(architecture, loss, self.params))
         return self
 
+    def set_loss(self, loss: Literal["ranking", "cosent"], *, matryoshka: Sequence[int] = ()) -> Self:
+        """Choose the "embed" head's loss, and the sizes of the vectors' prefixes whose losses are added.
+
+        With "ranking", as at first, an anchor's label is the row of its positive. Positives and negatives
+        have -100. With "cosent", rows 2i and 2i + 1 are a pair, and label i is its score.
+        """
+        if self.head != "embed":
+            raise ValueError(f"head: got {self.head!r}, expected 'embed' for set_loss")
+        with self._turns:
+            self._use_loss(embedding_loss(loss, matryoshka, self._network.architecture.head.columns))
+        return self
+
     def _use_loss(self, loss: Loss) -> None:
         """In place of the head's usual one, for a task that has options."""
         self._chosen_loss = loss
@@ -223,8 +256,12 @@ class Bert(Model):
             self._awaiting.drop()
             self._runner.reserve(size, for_backward=self.head is not None)
 
-    def _pack(self, input_ids: object, mask: object, token_type_ids: object, lengths: object) -> Batch:
-        return pack(self.backend, self._network.architecture, input_ids, mask, token_type_ids, lengths)
+    def _pack(
+        self, ids: object, mask: object, types: object, lengths: object, prompt_lengths: object = None
+    ) -> Batch:
+        if prompt_lengths is not None and self.head != "embed":
+            raise ValueError(f"prompt_lengths: got some for head={self.head!r}, expected head='embed'")
+        return pack(self.backend, self._network.architecture, ids, mask, types, lengths, prompt_lengths)
 
     def _load(self, goal: Goal, batch: Batch, rows: Rows, dropping: bool) -> Bound:
         self._awaiting.drop()
@@ -278,11 +315,18 @@ class Bert(Model):
         *,
         token_type_ids: object = None,
         lengths: object = None,
+        prompt_lengths: object = None,
     ) -> Array:
-        """The head's scores in float32: [B, labels], or for "tag" and "mlm" a row for each token."""
+        """The head's scores in float32: [B, labels], or for "tag" and "mlm" a row for each token.
+
+        For "embed" they are the vectors. `prompt_lengths`, one number or one for each sequence, counts the
+        tokens up to the end of a prompt. A model whose `include_prompt` is false does not pool them.
+        """
         if self.head is None:
             raise ValueError("head: got None, expected one such as 'classify' for logits; encode needs none")
-        return self._outputs(self._pack(input_ids, attention_mask, token_type_ids, lengths), False)
+        return self._outputs(
+            self._pack(input_ids, attention_mask, token_type_ids, lengths, prompt_lengths), False
+        )
 
     @exclusive
     def evaluate(
@@ -294,11 +338,12 @@ class Bert(Model):
         token_type_ids: object = None,
         lengths: object = None,
         loss_weight: float | None = None,
+        prompt_lengths: object = None,
     ) -> Array:
         """The loss of `forward`, without dropout and without keeping anything for `backward`."""
-        batch = self._pack(input_ids, attention_mask, token_type_ids, lengths)
+        batch = self._pack(input_ids, attention_mask, token_type_ids, lengths, prompt_lengths)
         rows = self._network.scored_rows(batch, labels, loss_weight)
-        return self._runner.keep_loss(self._run("loss", batch, rows, False))
+        return self._runner.keep_loss(self._run("loss", batch, rows, False).buffers)
 
     def forward(
         self,
@@ -310,6 +355,7 @@ class Bert(Model):
         lengths: object = None,
         loss_weight: float | None = None,
         for_backward: bool = False,
+        prompt_lengths: object = None,
     ) -> Array:
         """The loss as a 0-d array; without labels, the logits or the hidden states.
 
@@ -318,9 +364,11 @@ class Bert(Model):
         For a loss of your own, give no labels but `for_backward=True`, and then `backward(d_output=...)`.
         """
         if labels is None and not as_flag("for_backward", for_backward):
-            predict = self.logits if self.head else self.encode
-            return predict(input_ids, attention_mask, token_type_ids=token_type_ids, lengths=lengths)
-        batch = self._pack(input_ids, attention_mask, token_type_ids, lengths)
+            given = {"token_type_ids": token_type_ids, "lengths": lengths}
+            if self.head is None and prompt_lengths is None:
+                return self.encode(input_ids, attention_mask, **given)
+            return self.logits(input_ids, attention_mask, **given, prompt_lengths=prompt_lengths)
+        batch = self._pack(input_ids, attention_mask, token_type_ids, lengths, prompt_lengths)
         return self._forward_for_backward(batch, labels, loss_weight)
 
     __call__ = forward
@@ -334,7 +382,7 @@ class Bert(Model):
         rows, dropping = self._network.scored_rows(batch, labels, loss_weight), self.training
         work = self._run("gradients", batch, rows, dropping)
         self._awaiting.keep(_Pending(work, dropping))
-        return self._runner.keep_loss(work)
+        return self._runner.keep_loss(work.buffers)
 
     @exclusive
     def backward(

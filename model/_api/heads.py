@@ -11,6 +11,7 @@ from rawkernels._checks import as_integer
 from .._core.limits import MAX_ROWS
 from .._families._family import CLASS_SUFFIXES, Family, HeadKind
 from .._hub.folder import CONFIG
+from .._network.contrastive import Ranking
 from .._network.losses import Cells, CrossEntropy, Loss
 
 HeadName: TypeAlias = Literal["classify", "mlm", "multilabel", "regress", "tag", "rerank", "embed"] | None
@@ -33,6 +34,7 @@ HEADS: dict[HeadName, Offer] = {
     "regress": Offer("sequence", functools.partial(Cells, "squared_error"), 1, "regression"),
     "tag": Offer("tokens", CrossEntropy, 2),
     "rerank": Offer("sequence", _BINARY, 1),
+    "embed": Offer(None, Ranking),  # the bare model to Transformers; embedding.py has the rest
 }
 
 

@@ -12,6 +12,7 @@ from .._families._family import CLASS_SUFFIXES
 from .._hub import folder as hub
 from .._hub.contents import travelling_files
 from .._hub.download import take_hub_options
+from .._hub.sentence import SentenceModel
 from .._network.steps import Scores
 from .config import BertConfig, check_supported, config_from_json
 from .heads import HEADS, HeadName, checked_labels, default_labels, stored_head, stored_kind, stored_labels
@@ -30,6 +31,7 @@ class Pretrained(NamedTuple):
     skipped: tuple[str, ...]  # weights that the folder may have, but for other labels
     settings: dict[str, Any]  # those of its config.json that still hold
     files: dict[Path, bytes]  # that are saved again as they are
+    sentence: SentenceModel | None  # for the "embed" head
 
 
 def open_pretrained(
@@ -74,8 +76,9 @@ def open_pretrained(
     folder = hub.model_folder(name_or_folder, **options)
     if automatic and chosen == "mlm" and not has_head(folder, family, offer.kind):
         chosen = None  # some embedding models still name the class that they were pretrained in
+    sentence = SentenceModel.load(folder, config.hidden_size) if chosen == "embed" else None
     files = travelling_files(folder, chosen)
-    return Pretrained(folder, config, chosen, labels, skipped, settings, files)
+    return Pretrained(folder, config, chosen, labels, skipped, settings, files, sentence)
 
 
 def config_to_json(

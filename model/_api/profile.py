@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rawkernels._backend import Backend
 from rawkernels._checks import as_integer
 from rawkernels._records import Array
 
-from .._network.batch import UNSCORED
+from .._network.batch import UNSCORED, Integers
+from .._network.contrastive import Cosent, Ranking
+from .._network.losses import Cells
 from .._optim.optimizers import Adam
 from .bert import Bert
 from .encoder import Encoder
@@ -146,23 +149,27 @@ def _layer_step(model: Encoder, backend: Any, batch: int, length: int) -> Callab
     return step
 
 
-def _bert_step(model: Bert, backend: Any, batch: int, length: int) -> Callable[[], object]:
-    as_integer("seq_length", length, 1, model.config.max_length)
-    twin = Bert(
-        model.config, model.head, num_labels=model.num_labels or None, backend=backend, dtype=model.dtype
-    )
-    twin.train(model.training)
-    if model.frozen:
-        twin.freeze(*model.frozen)
-    random = np.random.default_rng(0)
-    ids = random.integers(0, model.config.vocab_size, (batch, length))
-    if not (model.head and model.training):
-        return lambda: twin.logits(ids) if model.head == "classify" else twin.encode(ids)
+def _random_labels(model: Bert, ids: Integers, random: np.random.Generator) -> NDArray[Any]:
+    batch, loss = len(ids), model._network.loss
     if model.head == "mlm":
         scored = random.permutation(ids.size).reshape(ids.shape) < _SCORED_SHARE * ids.size
-        labels = np.where(scored, ids, UNSCORED)
-    else:
-        labels = random.integers(0, model.num_labels, batch)
+        return np.where(scored, ids, UNSCORED)
+    if isinstance(loss, Ranking):  # the first half are anchors
+        return np.where(np.arange(batch) < batch // 2, np.arange(batch) + batch // 2, UNSCORED)
+    if isinstance(loss, Cosent):
+        return random.random(batch // 2)
+    if isinstance(loss, Cells):
+        return random.random((batch, model.num_labels))
+    return random.integers(0, model.num_labels, ids.shape if model.head == "tag" else batch)
+
+
+def _bert_step(model: Bert, backend: Any, batch: int, length: int) -> Callable[[], object]:
+    as_integer("seq_length", length, 1, model.config.max_length)
+    twin, random = model._twin(backend), np.random.default_rng(0)
+    ids = random.integers(0, model.config.vocab_size, (batch, length))
+    if not (model.head and model.training):
+        return lambda: twin.encode(ids) if model.head in (None, "mlm") else twin.logits(ids)
+    labels = _random_labels(model, ids, random)
     # A scale of 1 cannot overflow, which would skip the update and hide its time.
     optimizer = Adam(twin.params, lr=1e-5, weight_decay=0.01, max_grad_norm=1.0, loss_scale=None)
 

@@ -65,8 +65,10 @@ def stored_weights(
     files, family = open_weights(folder), family_of(config.model_type)
     stored, found = {_plain(name, family): name for name in files}, {}
     for ours, shape in shapes.items():
+        if ours in skipped:
+            continue
         keys = [stored.get(_plain(name, family), name) for name in family.tensor_names(ours, kind)]
-        if ours in skipped or (ours.startswith("head.") and keys[0] not in files):
+        if ours.startswith("head.") and keys[0] not in files:
             continue
         for key, rows in zip(keys, _rows_of_parts(shape[0], len(keys), config), strict=True):
             _check_tensor(folder, files, key, [rows, *shape[1:]])

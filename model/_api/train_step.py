@@ -2,18 +2,39 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from rawkernels._checks import as_flag, check_hook
+import numpy as np
+
+from rawkernels._checks import as_flag, as_integer, check_hook
 from rawkernels._records import Array
 
 from .._core.guards import Turns, exclusive
+from .._core.limits import MAX_SEQUENCES
+from .._network.batch import Batch, Goal, Rows
 from .._network.passes import Pass
+from .._network.runner import Bound
 from .._optim.optimizers import Optimizer
 from .._optim.settings import Settings
 from .bert import Bert
 
 Work = Callable[[], None]
+
+
+class GradientSum(Protocol):
+    def reduce(self, values: Array) -> None:
+        """Start to sum finished `values` over the ranks, in place."""
+
+    def wait(self) -> None:
+        """Order later work after the sums."""
+
+
+class Ranks(NamedTuple):
+    """They all get the same batch, and each runs its share of the sequences."""
+
+    rank: int
+    size: int
+    summing: GradientSum
 
 
 class _Recording(NamedTuple):
@@ -35,6 +56,8 @@ class TrainStep:
     finishes it is queued, and `before_update` is called last. Both run on the host in each updating
     step, which is then cut into one graph for each slice.
     """
+
+    _ranks: Ranks | None = None  # for a loss that gathers
 
     def __init__(
         self,
@@ -76,16 +99,77 @@ class TrainStep:
         lengths: object = None,
         loss_weight: float | None = None,
         update: bool = True,
+        prompt_lengths: object = None,
+        parts: int = 1,
     ) -> Array:
-        """The loss, as in `Bert.forward`. Without `update`, the next call adds to these gradients."""
-        bert, optimizer, dropping = self._bert, self._optimizer, self._bert.training
-        batch = bert._pack(input_ids, attention_mask, token_type_ids, lengths)
+        """The loss, as in `Bert.forward`. Without `update`, the next call adds to these gradients.
+
+        With the "embed" head, `parts` runs the batch in so many pieces to save memory. All its vectors
+        are still compared with each other.
+        """
+        bert = self._bert
+        batch = bert._pack(input_ids, attention_mask, token_type_ids, lengths, prompt_lengths)
         rows = bert._network.scored_rows(batch, labels, loss_weight)
         bert._network.check_trains("TrainStep")
-        update, accumulate = as_flag("update", update), self._accumulating_for == optimizer.steps
-        settings = optimizer.prepare() if update else None
-        bound = bert._load("gradients", batch, rows, dropping)
+        update, parts = as_flag("update", update), as_integer("parts", parts, 1, MAX_SEQUENCES)
+        if parts > 1 and bert.head != "embed":
+            raise ValueError(f"parts: got {parts} for head={bert.head!r}, expected 1; see update=False")
+        settings = self._optimizer.prepare() if update else None
+        if parts > 1 or self._ranks:
+            return self._in_parts(batch, rows, parts, settings)
+        bound = bert._load("gradients", batch, rows, bert.training)
+        self._finish(bound, settings)
+        return bert._runner.keep_loss(bound.work.buffers)
 
+    def _in_parts(self, batch: Batch, rows: Rows, parts: int, settings: Settings | None) -> Array:
+        """Every part forward for its vectors, the loss on them all, and then each part backward.
+
+        A part runs forward again for that, with the same dropout. Only the first need not, since it is the
+        last to give its vectors.
+        """
+        bert, (rank, ranks, summing) = self._bert, self._ranks or (0, 1, None)
+        ends = [batch.sequences * (rank * parts + i) // (ranks * parts) for i in range(parts + 1)]
+        whole, first_pass, dropping = bert._runner.load_whole(rows), bert.passes, bert.training
+
+        def forward(i: int, goal: Goal) -> Bound:
+            part = batch.part(ends[i], ends[i + 1])
+            bert.passes = first_pass + i * dropping
+            bound = bert._load(goal, part, Rows(np.arange(part.sequences)), dropping)
+            graphs = bound.graphs.setdefault(self, {})
+            if dropping not in graphs:
+                graphs[dropping] = bert.backend.record(functools.partial(bound.work.forward, dropping))
+                self.graphs += 1
+            graphs[dropping]()
+            return bound
+
+        with bert.backend.operations() as ops:
+            ops.zero(whole.outputs)
+        for i in reversed(range(parts)):
+            bound = forward(i, "outputs" if i else "own_loss")
+            if count := ends[i + 1] - ends[i]:
+                with bert.backend.operations() as ops:
+                    ops.copy(bound.work.outputs(dropping)[:count], whole.outputs[ends[i] : ends[i + 1]])
+        if summing:  # the other ranks' rows are zero here
+            summing.reduce(whole.outputs)
+            summing.wait()
+        whole.score()
+        for i in range(parts):
+            if i:
+                self._accumulating_for = None  # if a part does not fit, the next call starts afresh
+                bound = forward(i, "own_loss")
+                self._accumulating_for = self._optimizer.steps
+            outputs = bound.work.outputs(dropping)
+            with bert.backend.operations() as ops:
+                ops.zero(outputs)
+                if count := ends[i + 1] - ends[i]:
+                    ops.copy(whole.outputs[ends[i] : ends[i + 1]], outputs[:count])
+            self._finish(bound, settings if i == parts - 1 else None)
+        return bert._runner.keep_loss(whole.buffers)
+
+    def _finish(self, bound: Bound, settings: Settings | None) -> None:
+        """Replay what is left of a pass, and with `settings` the update."""
+        optimizer, dropping, update = self._optimizer, self._bert.training, settings is not None
+        accumulate = self._accumulating_for == optimizer.steps
         recordings, kind = bound.graphs.setdefault(self, {}), (dropping, accumulate, update)
         recording = recordings.get(kind)
         if recording is None or recording.settings != settings:
@@ -95,11 +179,11 @@ class TrainStep:
             call()
         optimizer.steps += update
         self._accumulating_for = None if update else optimizer.steps
-        return bert._runner.keep_loss(bound.work)
 
     def _record(self, work: Pass, dropping: bool, accumulate: bool, settings: Settings | None) -> _Recording:
         calls: list[Callable[[], object]] = []
-        waiting: list[Work] = [functools.partial(work.forward, dropping)]
+        # A pass without a loss of its own has been forward already.
+        waiting: list[Work] = [functools.partial(work.forward, dropping)] if work.shape.scores else []
 
         def cut(*hooks: Callable[[], object]) -> None:
             if waiting:

@@ -10,6 +10,9 @@ from rawkernels._select import get_backend
 from .._api.bert import Bert
 from .._api.config import BertConfig
 from .._api.profile import profile, tune
+from .._tasks import TASK_NAMES
+
+_HEADS: dict[str, Any] = {**{name: name for name in TASK_NAMES}, "embed": None, "train-embed": "embed"}
 
 
 def add_model_arguments(command: argparse.ArgumentParser) -> None:
@@ -17,7 +20,7 @@ def add_model_arguments(command: argparse.ArgumentParser) -> None:
         "--model", metavar="FOLDER", help="a folder or hub name, for its sizes (default: BERT-base)"
     )
     command.add_argument(
-        "--task", choices=("mlm", "classify", "embed"), help="embed is inference (default: mlm)"
+        "--task", choices=_HEADS, help="embed is inference, and train-embed trains vectors (default: mlm)"
     )
     command.add_argument("--batch-size", type=int, metavar="N", help="(default: 32 on CUDA, else 4)")
     command.add_argument("--seq-length", type=int, metavar="N", help="(default: 512 on CUDA, else 128)")
@@ -47,7 +50,7 @@ def _subject(
     )
     cuda = opened.name == "cuda"
     dtype = dtype or (BFLOAT16 if cuda and BFLOAT16 in opened.dtypes else FLOAT32)
-    head: Any = None if task == "embed" else task
+    head = _HEADS[task]
     return (
         Bert(config, head, backend=opened, dtype=dtype).train(head is not None),
         (32 if cuda else 4) if batch_size is None else batch_size,

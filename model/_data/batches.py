@@ -13,7 +13,7 @@ from .._hub.tokenizer import Encoded, Tokenizer
 UNSCORED = -100
 
 # Streams of random numbers drawn from one seed.
-SPLIT, _ORDER, _MASKS, _EVALUATION = range(1, 5)
+SPLIT, ORDER, _MASKS, _EVALUATION = range(1, 5)
 
 Integers = NDArray[np.integer[Any]]
 
@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     lengths: Integers  # [sequences]
     labels: NDArray[Any]  # along the first axis, one a sequence or one a token
     by_token: bool = False
+    prompt_lengths: Integers | None = None  # [sequences]
 
     @property
     def scored(self) -> int:
@@ -42,6 +43,7 @@ class Batch(NamedTuple):
             self.lengths[rows],
             self.labels[tokens if self.by_token else rows],
             self.by_token,
+            None if self.prompt_lengths is None else self.prompt_lengths[rows],
         )
 
 
@@ -80,7 +82,7 @@ class LabelledTexts:
 
     def batch(self, rows: Integers, seed: Sequence[int]) -> Batch:
         lengths = self._encoded.lengths[rows]
-        tokens = _tokens_of(self._ends[rows], lengths)
+        tokens = tokens_of(self._ends[rows], lengths)
         types = None if self._types is None else self._types[tokens]
         return Batch(self._encoded.ids[tokens], types, lengths, self.labels[rows])
 
@@ -101,7 +103,7 @@ class LabelledTokens:
 
     def batch(self, rows: Integers, seed: Sequence[int]) -> Batch:
         lengths = self._lengths[rows]
-        tokens = _tokens_of(self._ends[rows], lengths)
+        tokens = tokens_of(self._ends[rows], lengths)
         return Batch(self.ids[tokens], None, lengths, self.labels[tokens], by_token=True)
 
     def room(self, sequences: int) -> Room:
@@ -111,7 +113,7 @@ class LabelledTokens:
         return Room(len(longest), int(longest[-1]), most_scored, int(longest.sum()))
 
 
-def _tokens_of(ends: Integers, lengths: Integers) -> Integers:
+def tokens_of(ends: Integers, lengths: Integers) -> Integers:
     """Where the tokens lie of the sequences that have these ends and lengths."""
     tokens = np.repeat(ends - np.cumsum(lengths), lengths)
     tokens += np.arange(len(tokens))
@@ -187,10 +189,17 @@ class Batches:
         self.per_epoch = ceil_div(len(data), batch_size)
         self._epoch, self._order = -1, np.arange(0)
 
+    def steps(self, epochs: float, most: float) -> int:
+        """In so many epochs, but at `most` that many. One of the two may be infinite."""
+        return int(min(epochs * self.per_epoch, most))
+
+    def epochs(self, steps: int) -> float:
+        return steps / self.per_epoch
+
     def at(self, step: int) -> Batch:
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch:
-            self._order = np.random.default_rng([self._seed, _ORDER, epoch]).permutation(len(self.data))
+            self._order = np.random.default_rng([self._seed, ORDER, epoch]).permutation(len(self.data))
             self._epoch = epoch
         rows = self._order[index * self._batch_size : (index + 1) * self._batch_size]
         return self.data.batch(rows, (self._seed, _MASKS, step))

@@ -151,17 +151,27 @@ def read_tensor(folder: Path, file: Any, name: str) -> NDArray[Any]:
     return tensor
 
 
+def _check_finite(tensors: Mapping[str, NDArray[Any]]) -> None:
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise ValueError(
+                f"{name}: got values that are not finite in {tensor.dtype}, so nothing was saved"
+            )
+
+
+def tensor_bytes(tensors: dict[str, NDArray[Any]]) -> bytes:
+    """A small file of weights, as one of `write_model`'s `files`."""
+    _check_finite(tensors)
+    return safetensors.numpy.save(tensors, metadata={"format": "pt"})
+
+
 def write_model(
     folder: Path, config: Mapping[str, Any], tensors: dict[str, NDArray[Any]], files: Mapping[Path, bytes]
 ) -> None:
     """The configuration and the weights are both written before either replaces an older file."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"folder: got the file {folder}, expected a folder")
-    for name, tensor in tensors.items():
-        if not np.isfinite(tensor).all():
-            raise ValueError(
-                f"{name}: got values that are not finite in {tensor.dtype}, so nothing was saved"
-            )
+    _check_finite(tensors)
     with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
         config_path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         try:

@@ -4,7 +4,7 @@ Each setting that changes the vectors of `SentenceTransformer.encode` is either 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from rawkernels._checks import as_choice
 
 from .._core.messages import InputError
-from .folder import CONFIG, TRANSFORMER_FILES, open_weights, read_tensor
+from .folder import CONFIG, TOKENIZER_FILES, TRANSFORMER_FILES, open_weights, read_tensor
 from .options import Options
 from .tokenizer_files import SHORTEST
 
@@ -32,7 +32,7 @@ _MODES = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
-_ACTIVATIONS = "Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"  # of torch.nn
+_ACTIVATIONS = "Identity", "Tanh", "ReLU", "GELU", "SiLU"  # of torch.nn
 _TOKENIZER_SETTINGS = (
     *("model_max_length", "truncation_side", "model_input_names", "split_special_tokens", "do_lower_case"),
     *("strip_accents", "tokenize_chinese_chars", "add_prefix_space"),
@@ -51,7 +51,7 @@ class Dense:
     path: Path  # its sub-folder
     weight: Floats  # [out, in]
     bias: Floats | None
-    activation: str  # identity, tanh, relu, gelu, sigmoid or silu
+    activation: str  # identity, tanh, relu, gelu or silu
     residual: Floats | None  # where it is square it is the identity, and no parameter
 
 
@@ -123,6 +123,19 @@ class SentenceModel:
         widths = [len(step.weight) for step in self.steps if isinstance(step, Dense)]
         whole = widths[-1] if widths else hidden_size * len(self.modes)
         return min(whole, self.kept_values or whole)
+
+
+def with_pooling_files(files: Mapping[Path, bytes], modes: Sequence[str], hidden: int) -> dict[Path, bytes]:
+    """A plain model's `files`, and those from which any Sentence Transformers reads its pooling."""
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+    ]
+    pooling = {f"pooling_mode_{key}": mode in modes for mode, key in _MODES.items()}
+    added = {MODULES: modules, f"1_Pooling/{CONFIG}": {"word_embedding_dimension": hidden} | pooling}
+    # Without a list of modules, any other files of Sentence Transformers had no effect.
+    kept = {path: content for path, content in files.items() if str(path) in TOKENIZER_FILES}
+    return kept | {Path(name): json.dumps(value, indent=2).encode() for name, value in added.items()}
 
 
 class Module(NamedTuple):

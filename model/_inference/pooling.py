@@ -35,7 +35,6 @@ _ACTIVATIONS: dict[str, Callable[[Floats], Any]] = {
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
 }
 

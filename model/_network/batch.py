@@ -31,6 +31,7 @@ class Batch(NamedTuple):
     longest: int
     given_shape: tuple[int, ...]  # of `input_ids`
     kept: Integers | None  # each token's place in the flattened `input_ids`; None if all were kept
+    prompt_lengths: Integers | None = None  # how many of each sequence's first tokens are a prompt's
 
     @property
     def sequences(self) -> int:
@@ -50,6 +51,17 @@ class Batch(NamedTuple):
         starts = self.offsets[:-1]
         return np.where(starts < self.offsets[1:], starts, -1)
 
+    def part(self, start: int, stop: int) -> "Batch":
+        """These sequences, as if they had been given packed."""
+        offsets = self.offsets[start : stop + 1]
+        tokens = slice(offsets[0], offsets[-1])
+        ids, longest = self.ids[tokens], int(np.diff(offsets).max(initial=0))
+        types = None if self.types is None else self.types[tokens]
+        prompts = None if self.prompt_lengths is None else self.prompt_lengths[start:stop]
+        return Batch(
+            ids, self.positions[tokens], types, offsets - offsets[0], longest, ids.shape, None, prompts
+        )
+
 
 class Rows(NamedTuple):
     """What reaches the head, and what the loss compares it with."""
@@ -65,6 +77,7 @@ class Shape(NamedTuple):
     sequences: int
     max_length: int
     rows: int
+    sides: tuple[int, ...] = ()  # rows on each side of a loss that compares them with each other
 
     @property
     def scores(self) -> bool:
@@ -88,12 +101,12 @@ def _granule(count: int) -> int:
 
 
 @functools.lru_cache(4096)
-def _bucket(count: int) -> int:
+def bucket(count: int) -> int:
     return round_up(max(count, 1), _granule(count))
 
 
 def shape_of(goal: Goal, tokens: int, sequences: int, longest: int, rows: int) -> Shape:
-    padded, max_length = _bucket(tokens), _bucket(round_up(max(longest, 1), 128))
+    padded, max_length = bucket(tokens), bucket(round_up(max(longest, 1), 128))
     if not padded == tokens == sequences * max_length:
         sequences = round_up(sequences + ceil_div(_granule(padded), max_length), 8)  # room for the filling
-    return Shape(goal, padded, sequences, max_length, _bucket(rows))
+    return Shape(goal, padded, sequences, max_length, bucket(rows))

@@ -26,13 +26,17 @@ class Head(NamedTuple):
     steps: tuple[Step, ...] = ()
     idle: tuple[Step, ...] = ()  # never run: their weights are only kept, to be saved again
     token_steps: tuple[Step, ...] = ()  # before the readout. They always run, and keep the width
+    kept: int | None = None  # only so many of the last step's columns are outputs
 
     @property
-    def _widths(self) -> list[int]:
+    def widths(self) -> list[int]:
         """Of each step's input, and of the output."""
-        return list(
-            itertools.accumulate(self.steps, lambda n, step: step.output_width(n), initial=self.hidden)
-        )
+        first = self.readout.output_width(self.hidden)
+        return list(itertools.accumulate(self.steps, lambda n, step: step.output_width(n), initial=first))
+
+    def _types(self, dtype: DType) -> list[DType]:
+        first = self.readout.output_type(dtype)
+        return list(itertools.accumulate(self.steps, lambda t, step: step.output_type(t), initial=first))
 
     @property
     def scores(self) -> Scores | None:
@@ -41,7 +45,8 @@ class Head(NamedTuple):
     @property
     def columns(self) -> int:
         """Of the outputs, without padding."""
-        return self.scores.count if self.scores else self._widths[-1]
+        whole = self.scores.count if self.scores else self.widths[-1]
+        return min(whole, self.kept or whole)
 
     @property
     def idle_shapes(self) -> Shapes:
@@ -50,7 +55,7 @@ class Head(NamedTuple):
     @property
     def shapes(self) -> Shapes:
         own = [step.shapes(self.hidden) for step in self.token_steps]
-        own += [step.shapes(width) for step, width in zip(self.steps, self._widths, strict=False)]
+        own += [step.shapes(width) for step, width in zip(self.steps, self.widths, strict=False)]
         return {name: shape for shapes in (*own, self.idle_shapes) for name, shape in shapes.items()}
 
     def leading_shape(self, batch: Batch) -> tuple[int, ...]:
@@ -58,11 +63,11 @@ class Head(NamedTuple):
         return batch.given_shape if self.readout.per_token else (batch.sequences,)
 
     def buffers(self, backend: Backend, shape: Shape, dtype: DType) -> list[Buffer]:
-        widths, rows = self._widths, shape.rows
+        widths, types, rows = self.widths, self._types(dtype), shape.rows
         most_rows = max(rows, shape.tokens) if self.token_steps else rows
         extent = Extent(most_rows, 1, 1, max(widths[:-1], default=self.hidden), 1, widths[-1], dtype)
         buffers = [Buffer("head.scratch", (backend.scratch_size(extent),), BYTE)]
-        buffers += [Buffer(f"head.{i}", (rows, width), dtype) for i, width in enumerate(widths)]
+        buffers += [Buffer(f"head.{i}", (rows, width), types[i]) for i, width in enumerate(widths)]
         buffers += [buffer for step in self.steps for buffer in step.buffers(rows, dtype)]
         buffers += self.readout.buffers(shape, self.hidden, dtype)
         for i, step in enumerate(self.token_steps, 1):
@@ -71,7 +76,7 @@ class Head(NamedTuple):
             buffers += step.buffers(shape.tokens, dtype)
         if shape.for_backward:
             buffers += [Buffer("head.d_tokens0", (shape.tokens, self.hidden), dtype)] * bool(self.token_steps)
-            buffers += [Buffer(f"head.d{i}", (rows, width), dtype) for i, width in enumerate(widths[:-1])]
+            buffers += [Buffer(f"head.d{i}", (rows, width), types[i]) for i, width in enumerate(widths[:-1])]
         return [buffer._replace(first=HEAD, last=HEAD) for buffer in buffers]
 
     def _path(self, frame: Frame) -> list[int]:

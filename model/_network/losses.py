@@ -1,5 +1,7 @@
 """Losses: outputs and targets to a value and the outputs' gradient. They do not know their head."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,11 +10,11 @@ from numpy.typing import NDArray
 from rawkernels._backend import Backend
 from rawkernels._checks import check_shape, host_integers, locate
 from rawkernels._dtypes import FLOATS, DType, wide
-from rawkernels._operations import Operations
 from rawkernels._records import Array, CellLoss
 
-from .batch import UNSCORED, Integers, check_range
-from .frame import Frame, HostInputs, Input
+from .._core.planner import Buffer
+from .batch import UNSCORED, Integers, Shape, check_range
+from .frame import HostInputs, Input
 
 
 class Targets(NamedTuple):
@@ -22,25 +24,48 @@ class Targets(NamedTuple):
 
 
 class Loss(Protocol):
-    """The sum of a term for each row, times a weight. So a batch's loss is the sum of its parts'."""
+    @property
+    def gathers(self) -> bool:
+        """Whether it needs the outputs of all of a batch's parts at once. If not, it sums over the parts."""
 
     def read(self, backend: Backend, labels: object, leading_shape: tuple[int, ...]) -> Targets:
         """Check what the user gave."""
 
-    def inputs(self, rows: int, dtype: DType) -> list[Input]: ...
+    def sides(self, values: NDArray[Any]) -> tuple[int, ...]:
+        """`Shape.sides` for these targets."""
+
+    def inputs(self, shape: Shape, dtype: DType) -> list[Input]: ...
+
+    def buffers(self, backend: Backend, shape: Shape, width: int, dtype: DType) -> list[Buffer]:
+        """For outputs of `width` columns, with any padding."""
 
     def write(self, inputs: HostInputs, values: NDArray[Any]) -> None:
         """The rows after `values` count for nothing."""
 
-    def queue(self, ops: Operations, frame: Frame, outputs: Array, loss_scale: Array | None) -> None:
+    def queue(
+        self, backend: Backend, b: Mapping[str, Array], outputs: Array, loss_scale: Array | None
+    ) -> None:
         """Write the buffer `loss`. With a `loss_scale`, replace the outputs by their scaled gradient."""
+
+
+class _Summed:
+    """The sum of a term for each row, times a weight. It needs no memory but the head's scratch."""
+
+    gathers = False
+
+    def sides(self, values: NDArray[Any]) -> tuple[int, ...]:
+        return ()
+
+    def buffers(self, backend: Backend, shape: Shape, width: int, dtype: DType) -> list[Buffer]:
+        return []
 
 
 def _weights_input(weights: NDArray[Any] | None, dtype: DType) -> list[Input]:
     return [] if weights is None else [Input("class_weights", weights.shape, wide(dtype))]
 
 
-class CrossEntropy(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CrossEntropy(_Summed):
     classes: int
     class_weights: NDArray[Any] | None = None  # the mean is then a weighted one, as in PyTorch
 
@@ -58,8 +83,8 @@ class CrossEntropy(NamedTuple):
         weights = self.class_weights
         return Targets(given, scored, len(scored) if weights is None else float(weights[given[scored]].sum()))
 
-    def inputs(self, rows: int, dtype: DType) -> list[Input]:
-        return [Input("labels", (rows,)), *_weights_input(self.class_weights, dtype)]
+    def inputs(self, shape: Shape, dtype: DType) -> list[Input]:
+        return [Input("labels", (shape.rows,)), *_weights_input(self.class_weights, dtype)]
 
     def write(self, inputs: HostInputs, values: NDArray[Any]) -> None:
         labels = inputs["labels"]
@@ -67,15 +92,19 @@ class CrossEntropy(NamedTuple):
         if self.class_weights is not None:
             inputs["class_weights"][:] = self.class_weights
 
-    def queue(self, ops: Operations, frame: Frame, outputs: Array, loss_scale: Array | None) -> None:
-        b, gradient = frame.buffers, None if loss_scale is None else outputs
+    def queue(
+        self, backend: Backend, b: Mapping[str, Array], outputs: Array, loss_scale: Array | None
+    ) -> None:
+        gradient = None if loss_scale is None else outputs
         results = b["loss"], gradient, loss_scale
-        ops.cross_entropy(
-            outputs, b["labels"], self.classes, b["loss_weight"], *results, b.get("class_weights")
-        )
+        with backend.operations(b["head.scratch"]) as ops:
+            ops.cross_entropy(
+                outputs, b["labels"], self.classes, b["loss_weight"], *results, b.get("class_weights")
+            )
 
 
-class Cells(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Cells(_Summed):
     """A term for each output, against a number: a share from 0 to 1, or for squared error any."""
 
     kind: CellLoss
@@ -102,9 +131,9 @@ class Cells(NamedTuple):
         counted = ~np.isnan(values)
         return Targets(values, np.flatnonzero(counted.any(axis=1)), int(counted.sum()))
 
-    def inputs(self, rows: int, dtype: DType) -> list[Input]:
+    def inputs(self, shape: Shape, dtype: DType) -> list[Input]:
         return [
-            Input("targets", (rows, self.classes), wide(dtype)),
+            Input("targets", (shape.rows, self.classes), wide(dtype)),
             *_weights_input(self.class_weights, dtype),
         ]
 
@@ -114,7 +143,12 @@ class Cells(NamedTuple):
         if self.class_weights is not None:
             inputs["class_weights"][:] = self.class_weights
 
-    def queue(self, ops: Operations, frame: Frame, outputs: Array, loss_scale: Array | None) -> None:
-        b, gradient = frame.buffers, None if loss_scale is None else outputs
+    def queue(
+        self, backend: Backend, b: Mapping[str, Array], outputs: Array, loss_scale: Array | None
+    ) -> None:
+        gradient = None if loss_scale is None else outputs
         results = b["loss"], gradient, loss_scale
-        ops.cell_loss(outputs, b["targets"], self.kind, b["loss_weight"], *results, b.get("class_weights"))
+        with backend.operations(b["head.scratch"]) as ops:
+            ops.cell_loss(
+                outputs, b["targets"], self.kind, b["loss_weight"], *results, b.get("class_weights")
+            )

@@ -37,6 +37,14 @@ def _check_no_gaps(kept: Integers, offsets: Integers, width: int) -> None:
         )
 
 
+def _prompt_lengths(backend: Backend, given: object, sequences: int, limit: int) -> Integers:
+    counts = host_integers(backend, "prompt_lengths", given)
+    if counts.ndim:
+        check_shape("prompt_lengths", counts, (sequences,))
+    check_range("prompt_lengths", counts.reshape(-1), limit + 1)
+    return counts if counts.ndim else np.full(sequences, counts)
+
+
 def pack(
     backend: Backend,
     architecture: Architecture,
@@ -44,6 +52,7 @@ def pack(
     attention_mask: object,
     token_type_ids: object,
     lengths: object,
+    prompt_lengths: object = None,
 ) -> Batch:
     embeddings, heads = architecture.embeddings, architecture.most_heads
     ids = host_integers(backend, "input_ids", input_ids)
@@ -88,4 +97,7 @@ def pack(
             f"input_ids: got a sequence of {needed} tokens, expected at most {embeddings.max_length}"
         )
     longest = int((offsets[1:] - offsets[:-1]).max(initial=0))
-    return Batch(ids, positions, types, offsets, longest, given_shape, kept)
+    prompts = None
+    if prompt_lengths is not None:
+        prompts = _prompt_lengths(backend, prompt_lengths, len(spans), embeddings.max_length)
+    return Batch(ids, positions, types, offsets, longest, given_shape, kept, prompts)

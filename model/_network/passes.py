@@ -58,7 +58,7 @@ class PassPlan:
         inputs += embeddings.inputs(shape, dtype, to_embeddings) + self.readout.inputs(shape)
         if shape.scores:
             assert network.loss is not None
-            inputs += [Input("loss_weight", (1,), wide(dtype)), *network.loss.inputs(shape.rows, dtype)]
+            inputs += [Input("loss_weight", (1,), wide(dtype)), *network.loss.inputs(shape, dtype)]
         self.upload = Upload(inputs)
 
         sizes = Sizes(shape.tokens, shape.sequences, shape.max_length, dtype)
@@ -74,8 +74,10 @@ class PassPlan:
         ]
         if shape.goal != "hidden":
             buffers += head.buffers(backend, shape, dtype)
-        if shape.scores:
+        if shape.scores and network.loss is not None:
             buffers.append(Buffer("loss", (1,), wide(dtype), HEAD, EMBED_BACKWARD))
+            of_loss = network.loss.buffers(backend, shape, head.widths[-1], dtype)
+            buffers += [buffer._replace(first=HEAD, last=HEAD) for buffer in of_loss]
         if architecture.final_norm:
             buffers += architecture.final_norm.buffers(backend, shape.tokens, dtype, to_body)
         if to_body:
@@ -137,9 +139,9 @@ class Pass:
             return
         with self._backend.operations(b["head.scratch"]) as ops:
             self._architecture.head.forward(ops, frame, b["y"])
-            if network.loss is not None and self.shape.scores:
-                loss_scale = network.params.loss_scale if self.shape.for_backward else None
-                network.loss.queue(ops, frame, self.outputs(dropping), loss_scale)
+        if network.loss is not None and self.shape.scores:
+            loss_scale = network.params.loss_scale if self.shape.for_backward else None
+            network.loss.queue(self._backend, b, self.outputs(dropping), loss_scale)
 
     def read_hidden(self, out: Array) -> None:
         """After `forward` to the hidden states, copy those at each place of `input_ids`."""

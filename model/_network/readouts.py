@@ -5,19 +5,23 @@ from typing import Protocol
 
 import numpy as np
 
-from rawkernels._dtypes import DType
+from rawkernels._dtypes import DType, wide
 from rawkernels._operations import Operations
-from rawkernels._records import Array, Spans
+from rawkernels._records import Array, PoolingMode, Spans
 
 from .._core.planner import Buffer
 from .batch import Batch, Integers, Rows, Shape
-from .frame import Frame, HostInputs, Input
+from .frame import INT32, Frame, HostInputs, Input
 
 
 class Readout(Protocol):
     @property
     def per_token(self) -> bool:
         """Whether there is a row for each place of `input_ids`, and not one for each sequence."""
+
+    def output_width(self, hidden: int) -> int: ...
+
+    def output_type(self, dtype: DType) -> DType: ...
 
     def tokens(self, batch: Batch) -> Integers:
         """`Rows.tokens` for all rows."""
@@ -38,6 +42,12 @@ class Pick:
     """Each row is one token's: every token's, or each sequence's first."""
 
     per_token: bool = False
+
+    def output_width(self, hidden: int) -> int:
+        return hidden
+
+    def output_type(self, dtype: DType) -> DType:
+        return dtype
 
     def tokens(self, batch: Batch) -> Integers:
         return batch.each_token() if self.per_token else batch.first_tokens()
@@ -76,27 +86,48 @@ class LastToken(Pick):
         return np.where(first < 0, -1, np.maximum(first, last))
 
 
-class Mean(Pick):
+@dataclass(frozen=True)
+class Pooled(Pick):
     """Of each sequence's tokens. Filler sequences are pooled too, and then the real ones are picked."""
+
+    modes: tuple[PoolingMode, ...] = ("mean",)  # their vectors lie side by side
+    skips_prompts: bool = False
+    widens: bool = False  # to float32
+
+    def output_width(self, hidden: int) -> int:
+        return hidden * len(self.modes)
+
+    def output_type(self, dtype: DType) -> DType:
+        return wide(dtype) if self.widens else dtype
 
     def tokens(self, batch: Batch) -> Integers:
         return np.arange(batch.sequences)
 
     def inputs(self, shape: Shape) -> list[Input]:
-        return super().inputs(shape._replace(tokens=shape.sequences))
+        skipped = [Input("skipped", (shape.sequences,))] if self.skips_prompts else []
+        return super().inputs(shape._replace(tokens=shape.sequences)) + skipped
+
+    def write(self, inputs: HostInputs, batch: Batch, rows: Rows) -> None:
+        super().write(inputs, batch, rows)
+        if self.skips_prompts and batch.prompt_lengths is not None:
+            inputs["skipped"][: batch.sequences] = batch.prompt_lengths
 
     def buffers(self, shape: Shape, hidden: int, dtype: DType) -> list[Buffer]:
-        return [Buffer("head.means", (shape.sequences, hidden), dtype)]
+        pooled = Buffer("head.pooled", (shape.sequences, self.output_width(hidden)), self.output_type(dtype))
+        argmax = [Buffer("head.argmax", (shape.sequences, hidden), INT32)] if "max" in self.modes else []
+        return [pooled, *argmax]
 
     def forward(self, ops: Operations, frame: Frame, y: Array, out: Array) -> None:
-        means = frame.buffers["head.means"]
-        ops.pool(y, Spans(frame.tokens.offsets), ["mean"], means)
-        super().forward(ops, frame, means, out)
+        b = frame.buffers
+        spans = Spans(frame.tokens.offsets, b.get("skipped"))
+        ops.pool(y, spans, self.modes, b["head.pooled"], b.get("head.argmax"))
+        super().forward(ops, frame, b["head.pooled"], out)
 
     def backward(self, ops: Operations, frame: Frame, dout: Array, dy: Array) -> None:
-        d_means = frame.buffers["head.means"]
-        super().backward(ops, frame, dout, d_means)
-        ops.pool_backward(d_means, Spans(frame.tokens.offsets), ["mean"], dy)
+        b = frame.buffers
+        spans = Spans(frame.tokens.offsets, b.get("skipped"))
+        super().backward(ops, frame, dout, b["head.pooled"])
+        ops.pool_backward(b["head.pooled"], spans, self.modes, dy, b.get("head.argmax"))
 
 
-EACH_TOKEN, FIRST_TOKEN, MEAN = Pick(per_token=True), Pick(), Mean()
+EACH_TOKEN, FIRST_TOKEN, MEAN = Pick(per_token=True), Pick(), Pooled()

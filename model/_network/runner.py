@@ -1,6 +1,6 @@
 """Getting a batch onto the device and its loss back, with no allocation and no wait once warm."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,12 +12,14 @@ from rawkernels._records import Array
 
 from .._core.limits import FOR_INFERENCE, FOR_TRAINING
 from .._core.workspace import Workspace
-from .batch import Batch, Goal, Rows, Shape, shape_of
+from .batch import Batch, Goal, Rows, Shape, bucket, shape_of
 from .network import Network
 from .passes import Pass, PassPlan
+from .whole_batch import WholeBatch, WholeBatchPlan
 
 _LOSSES_PER_SLAB = 2**16
 _MOST_HEADROOM = 32 << 20
+_FOR_A_WHOLE_BATCH = "That is for comparing all of a batch's vectors; lower the batch size"
 
 
 class Bound(NamedTuple):
@@ -36,6 +38,7 @@ class Runner:
     def __init__(self, network: Network) -> None:
         self.network, self.backend = network, network.params.backend
         self.workspace: Workspace[Bound] = Workspace(self.backend)
+        self._whole_batches: Workspace[WholeBatch] = Workspace(self.backend)
         self._wide = wide(network.params.dtype)
         self._new_slab()
 
@@ -50,6 +53,8 @@ class Runner:
     def size_for(self, goal: Goal, tokens: int, sequences: int, longest: int, rows: int) -> int:
         """Bytes for a batch of these sizes, whether or not it needs filling up."""
         shapes = {shape_of(goal, count, sequences, longest, rows) for count in (tokens, max(tokens - 1, 0))}
+        if self.network.loss is not None and self.network.loss.gathers:
+            shapes = {shape._replace(sides=(shape.rows, shape.rows)) for shape in shapes}
         return _with_headroom(max(PassPlan(self.network, shape).memory.size for shape in shapes))
 
     def reserve(self, size: int, for_backward: bool) -> None:
@@ -66,17 +71,31 @@ class Runner:
     def load(self, goal: Goal, batch: Batch, rows: Rows, key: NDArray[np.uint32]) -> Bound:
         """The pass that suits the batch, with its inputs and weights in place."""
         shape = shape_of(goal, len(batch.ids), batch.sequences, batch.longest, len(rows.tokens))
+        if self.network.loss is not None and rows.targets is not None:
+            shape = shape._replace(sides=self.network.loss.sides(rows.targets))
         bound = self.workspace.get(shape) or self._bind(shape)
         bound.work.upload(batch, rows, key)
         self.network.params.refresh()
         return bound
 
-    def keep_loss(self, work: Pass) -> Array:
-        """A copy of the pass's loss in a place that is never used again. Its slab lives while it does."""
+    def load_whole(self, rows: Rows) -> WholeBatch:
+        """Room for the outputs of a batch that runs in parts, with its targets in place."""
+        assert self.network.loss is not None and rows.targets is not None
+        shape = Shape("gradients", 0, 0, 0, bucket(len(rows.tokens)), self.network.loss.sides(rows.targets))
+        if (whole := self._whole_batches.get(shape)) is None:
+            plan = WholeBatchPlan(self.network, shape)
+            if plan.memory.size > self._whole_batches.size:
+                self._whole_batches.reserve(_with_headroom(plan.memory.size), _FOR_A_WHOLE_BATCH)
+            whole = self._whole_batches.bind(shape, plan.memory, lambda views: WholeBatch(plan, views))
+        whole.upload(rows.targets, rows.weight)
+        return whole
+
+    def keep_loss(self, buffers: Mapping[str, Array]) -> Array:
+        """A copy of the buffer `loss` in a place that is never used again. Its slab lives while it does."""
         if self._losses_used == _LOSSES_PER_SLAB:
             self._new_slab()
         slot = self._losses[self._losses_used : self._losses_used + 1]
         self._losses_used += 1
         with self.backend.operations() as ops:
-            ops.copy(work.buffers["loss"], slot)
+            ops.copy(buffers["loss"], slot)
         return slot.reshape(())

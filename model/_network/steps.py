@@ -35,6 +35,9 @@ class Step(ABC):
     def output_width(self, width: int) -> int:
         return width
 
+    def output_type(self, dtype: DType) -> DType:
+        return dtype
+
     def buffers(self, rows: int, dtype: DType) -> list[Buffer]:
         """Beside its output and its input's gradient."""
         return []
@@ -104,6 +107,105 @@ class Dense(Step):
         ops.activation_backward(dy, preactivation, self.activation, dy, linear.dbias, accumulate)
         linear.grad_weight(ops, dy, x, accumulate)
         linear.grad_input(ops, dy, dx)
+
+
+@dataclass(frozen=True)
+class Projection(Step):
+    """A linear layer with no activation."""
+
+    size: int
+    name: str
+    biased: bool = True
+
+    def shapes(self, width: int) -> Shapes:
+        return linear_shapes(f"head.{self.name}_", width, self.size, self.biased)
+
+    def output_width(self, width: int) -> int:
+        return self.size
+
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
+        frame.tensors.linear(f"head.{self.name}_").forward(ops, x, y)
+
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        frame.tensors.linear(f"head.{self.name}_").backward(ops, x, dy, dx, accumulate)
+
+
+@dataclass(frozen=True)
+class Residual(Step):
+    """branch(x) + x, where x goes through a projection called `name` if the widths differ."""
+
+    branch: Step
+    width: int
+    name: str
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        return self.branch.features
+
+    @property
+    def _skip(self) -> Projection | None:
+        size = self.output_width(self.width)
+        return None if size == self.width else Projection(size, self.name, biased=False)
+
+    def shapes(self, width: int) -> Shapes:
+        return {**self.branch.shapes(width), **(self._skip.shapes(width) if self._skip else {})}
+
+    def output_width(self, width: int) -> int:
+        return self.branch.output_width(width)
+
+    def buffers(self, rows: int, dtype: DType) -> list[Buffer]:
+        return [
+            *self.branch.buffers(rows, dtype),
+            Buffer(f"head.{self.name}_y", (rows, self.output_width(self.width)), dtype),
+            Buffer(f"head.{self.name}_dx", (rows, self.width), dtype),
+        ]
+
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
+        self.branch.forward(ops, frame, x, y)
+        skipped = frame.buffers[f"head.{self.name}_y"] if self._skip else x
+        if self._skip:
+            self._skip.forward(ops, frame, x, skipped)
+        ops.add_norm(y, residual=skipped, total=y)
+
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        d_branch = frame.buffers[f"head.{self.name}_y"]
+        ops.copy(dy, d_branch)  # which the branch may overwrite
+        self.branch.backward(ops, frame, x, d_branch, dx, accumulate)
+        d_skipped = frame.buffers[f"head.{self.name}_dx"] if self._skip else dy
+        if self._skip:
+            self._skip.backward(ops, frame, x, dy, d_skipped, accumulate)
+        ops.add_norm(dx, residual=d_skipped, total=dx)
+
+
+@dataclass(frozen=True)
+class Widen(Step):
+    """To float32. No step with weights may follow."""
+
+    def output_type(self, dtype: DType) -> DType:
+        return wide(dtype)
+
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
+        ops.copy(x, y)
+
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        ops.copy(dy, dx)
+
+
+@dataclass(frozen=True)
+class UnitLength(Step):
+    def forward(self, ops: Operations, frame: Frame, x: Array, y: Array) -> None:
+        ops.l2_normalize(x, y)
+
+    def backward(
+        self, ops: Operations, frame: Frame, x: Array, dy: Array, dx: Array, accumulate: bool
+    ) -> None:
+        ops.l2_normalize_backward(dy, x, dx)
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,10 @@ class Evaluator:
     """Every rank gets the whole result. The model must be in evaluation mode."""
 
     def __init__(self, bert: Bert, batch_size: int, share: Share | None = None) -> None:
-        self._bert, self._batch_size, self._share = bert, batch_size, share or Share()
+        self._bert, self.batch_size, self._share = bert, batch_size, share or Share()
 
     def _own_parts(self, data: Dataset) -> Iterator[tuple[int, Batch]]:
-        for number, batch in enumerate(in_order(data, self._batch_size)):
+        for number, batch in enumerate(in_order(data, self.batch_size)):
             yield from ((number, part) for part in self._share.of(batch) if len(part.lengths))
 
     def outputs(self, data: Dataset) -> NDArray[Any]:
@@ -37,7 +37,12 @@ class Evaluator:
         bert, own = self._bert, []
         for number, part in self._own_parts(data):
             with np.errstate(all="ignore"):  # the caller reports what is not finite
-                logits = bert.logits(part.ids, lengths=part.lengths, token_type_ids=part.types)
+                logits = bert.logits(
+                    part.ids,
+                    lengths=part.lengths,
+                    token_type_ids=part.types,
+                    prompt_lengths=part.prompt_lengths,
+                )
             rows = bert.backend.to_numpy(logits)
             own.append((number, rows[part.labels != UNSCORED] if part.by_token else rows))
         everyones = [block for blocks in self._share.gather(own) for block in blocks]

@@ -5,7 +5,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -44,6 +44,15 @@ def _option(default: Any, kind: Any, text: str, *, free: bool = False, **limits:
 
 def flag(name: str) -> str:
     return "DATA" if name == "data" else "--" + name.replace("_", "-")
+
+
+def _sizes(name: str, given: Any) -> tuple[int, ...]:
+    """Largest first."""
+    try:
+        sizes = [int(size) for size in given.split(",")] if isinstance(given, str) else list(given)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name}: got {given!r:.80}, expected sizes such as 256,64") from None
+    return tuple(sorted({as_integer(name, size, 1) for size in sizes}, reverse=True))
 
 
 @dataclass(frozen=True)
@@ -103,7 +112,7 @@ class Settings:
     max_steps: int | None = _option(
         None, int, "end the run and its schedule after this many steps", minimum=1
     )
-    batch_size: int = _option(32, int, "sequences in a step, over all ranks and parts", minimum=1)
+    batch_size: int = _option(32, int, "examples in a step, over all ranks and parts", minimum=1)
     accumulate: int = _option(
         1, int, "split each batch into this many parts, to save memory", free=True, minimum=1
     )
@@ -117,6 +126,9 @@ class Settings:
     max_grad_norm: float = _option(1.0, float, "clip gradients to this norm; 0 for no clipping", minimum=0)
     class_weights: str | Mapping[str, float] | None = _option(
         None, "WEIGHTS", "balanced, or a weight for labels by name, such as spam=5,ham=1"
+    )
+    matryoshka: str | Sequence[int] | None = _option(
+        None, "SIZES", "for embed, also train the vectors' first so many values, such as 256,64"
     )
     seed: int = _option(0, int, "decides the start, the split, the order, masks and dropout", minimum=0)
     backend: str | Backend | None = _option(
@@ -193,6 +205,8 @@ class Settings:
                 str(name): as_number(f"--class-weights: {name}", w) for name, w in self.class_weights.items()
             }
             object.__setattr__(self, "class_weights", json.dumps(named, sort_keys=True))
+        if self.matryoshka is not None:
+            object.__setattr__(self, "matryoshka", _sizes("--matryoshka", self.matryoshka))
         for first, second in _EXCLUSIVE:
             if (is_frame(value := getattr(self, first)) or value) and getattr(self, second):
                 raise ValueError(f"{flag(first)} and {flag(second)}: got both, expected at most one")
@@ -228,7 +242,7 @@ class Settings:
 
 
 #: Settings that only some tasks take. Each task names its own in `options`.
-TASK_OPTIONS = "label_separator", "keep_labels", "class_weights", "threshold"
+TASK_OPTIONS = "label_separator", "keep_labels", "class_weights", "matryoshka", "threshold"
 
 _EXCLUSIVE = (
     ("model", "config"),

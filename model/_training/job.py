@@ -107,7 +107,7 @@ def prepare(settings: Settings, backend: Backend) -> Job:
         model_folder(name, revision=Path(settings.model).name)
     batches = task.batches(data.train, settings.batch_size, settings.seed)
     epochs = settings.epochs or (math.inf if settings.max_steps else 1 if kind.pretrains else 5)
-    steps = int(min(epochs * batches.per_epoch, settings.max_steps or math.inf))
+    steps = batches.steps(epochs, settings.max_steps or math.inf)
     with explaining_memory("the model and its optimizer", "choose a smaller --model or --config"):
         bert = _model(settings, config, task, backend, dtype)
         task.start(bert, data, settings)

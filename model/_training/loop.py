@@ -264,7 +264,7 @@ class Loop:
         recent = min(job.batches.per_epoch, ceil_div(position.step, 10))
         metrics = {
             "steps": position.step,
-            "epochs": position.step / job.batches.per_epoch,
+            "epochs": job.batches.epochs(position.step),
             "train_loss": float(np.mean(history.losses[-recent:])),
             **(report.scores if report else {}),
             **({"best_step": best.step} if best else {}),

@@ -4,7 +4,7 @@ from typing import Any
 
 from rawkernels._records import Array
 
-from .._api.train_step import TrainStep
+from .._api.train_step import Ranks, TrainStep
 from .._data.batches import Batch
 from .job import Job
 from .team import Team
@@ -18,9 +18,16 @@ class Step:
             {"on_gradients": summing.reduce, "before_update": summing.wait} if summing else {}
         )
         self._train = TrainStep(job.bert, job.optimizer, **hooks)
+        loss = job.bert._network.loss
+        assert loss is not None
+        self._loss = loss
+        if summing and loss.gathers:
+            self._train._ranks = Ranks(team.rank, team.size, summing)
 
     def __call__(self, batch: Batch) -> list[Array]:
         """The losses whose sum, over all ranks, is the batch's mean loss. The host does not wait for them."""
+        if self._loss.gathers:
+            return self._whole(batch)
         parts = self._share.of(batch)
         weight = None if parts[0] is batch else self._weight_of_mean(batch)
         return [
@@ -36,7 +43,17 @@ class Step:
             for part in parts
         ]
 
+    def _whole(self, batch: Batch) -> list[Array]:
+        """Every rank computes the same loss, so the leader's alone counts."""
+        loss = self._train(
+            batch.ids,
+            None,
+            batch.labels,
+            lengths=batch.lengths,
+            prompt_lengths=batch.prompt_lengths,
+            parts=self._share.parts,
+        )
+        return [] if self._share.rank else [loss]
+
     def _weight_of_mean(self, batch: Batch) -> float:
-        loss = self._bert._network.loss
-        assert loss is not None
-        return 1 / (loss.read(self._bert.backend, batch.labels, batch.labels.shape[:1]).terms or 1)
+        return 1 / (self._loss.read(self._bert.backend, batch.labels, batch.labels.shape[:1]).terms or 1)

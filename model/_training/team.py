@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,17 +12,10 @@ from rawkernels._records import Array
 from rawkernels._select import get_backend
 from rawkernels.cuda import device_count
 
+from .._api.train_step import GradientSum
 from .._core.messages import InputError, report
 
 T = TypeVar("T")
-
-
-class GradientSum(Protocol):
-    def reduce(self, values: Array) -> None:
-        """Start to sum a finished part of the gradients over the ranks, in place."""
-
-    def wait(self) -> None:
-        """Order later work after the sums."""
 
 
 class Team:

@@ -22,6 +22,29 @@ def test_a_profile_covers_the_step_and_leaves_the_model_alone(backend):
     bert.backward()
 
 
+@pytest.mark.parametrize(
+    ("task", "loss"),
+    [
+        ("multilabel", "cell_loss"),
+        ("regress", "cell_loss"),
+        ("rerank", "cell_loss"),
+        ("tag", "cross_entropy"),
+        ("train-embed", "l2_normalize_backward"),
+        ("embed", None),
+    ],
+)
+def test_each_task_has_its_own_step(tmp_path, capsys, task, loss):
+    tiny_bert("numpy", None).save_pretrained(tmp_path)
+    sizes = ["--batch-size", "3", "--seq-length", "8"]
+    assert main(["profile", "--model", str(tmp_path), "--backend", "numpy", "--task", task, *sizes]) == 0
+    table = capsys.readouterr().out
+    assert "adam" in table and loss in table if loss else "adam" not in table
+
+
+def test_the_twin_has_the_models_loss(backend):
+    assert "cosent" in str(profile(tiny_bert(backend, "embed").set_loss("cosent"), 4, 8))
+
+
 def test_a_layers_products_are_counted():
     kernels = profile(TransformerLayer(LayerConfig(16, 2, 64), backend="numpy"), 3, 5).kernels
     products = [kernel for kernel in kernels if kernel.flops]

@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -130,10 +131,12 @@ def test_accumulation_and_hooks(backend):
     assert_close("weights", flat(bert.state_dict()), flat(whole.state_dict()), 1e-5)
 
 
-def test_a_warm_step_neither_allocates_nor_waits(backend, dtype, monkeypatch):
-    bert, optimizer = trainee(backend, dtype=dtype)
+@pytest.mark.parametrize(("head", "parts"), [("mlm", 1), ("embed", 1), ("embed", 2)])
+def test_a_warm_step_neither_allocates_nor_waits(backend, dtype, monkeypatch, head, parts):
+    bert, optimizer = trainee(backend, head, dtype=dtype)
     bert.reserve(3, 140, scored=200)
-    step, batches = TrainStep(bert, optimizer), [random_batch("mlm", lengths) for lengths in LENGTHS]
+    step = functools.partial(TrainStep(bert, optimizer), parts=parts)
+    batches = [random_batch(head, lengths) for lengths in LENGTHS]
     memory = bert._runner.workspace.memory
     for batch in batches:
         step(*batch)
@@ -182,7 +185,7 @@ def test_graphs_go_with_the_workspace(backend):
 
 
 def test_shapes_are_few_and_waste_little():
-    assert shape_of("loss", 32 * 512, 32, 512, 2458)[1:] == (16384, 32, 512, 2560)
+    assert shape_of("loss", 32 * 512, 32, 512, 2458)[1:5] == (16384, 32, 512, 2560)
     assert len({shape_of("loss", n, 32, n // 7, 32) for n in range(300, 700)}) == 4
     for tokens in range(2048, 70000, 37):
         shape = shape_of("loss", tokens, 600, 128, 1)

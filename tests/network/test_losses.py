@@ -1,5 +1,7 @@
 """Each head's loss and gradients against PyTorch's, on Transformers' logits."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -35,7 +37,7 @@ def test_loss_and_every_gradient(backend, tmp_path, head, weights):
     with poisoned(backend):
         bert = tiny_bert(backend, head).eval()
         if weights is not None:
-            bert._use_loss(bert._network.loss._replace(class_weights=weights))
+            bert._use_loss(dataclasses.replace(bert._network.loss, class_weights=weights))
         evaluated, loss = float(bert.evaluate(*batch)), float(bert(*batch))
         bert.backward()
     peer = in_transformers(bert, tmp_path)

@@ -26,7 +26,7 @@ def in_transformers(bert, folder, **options):
     return model.double().eval()
 
 
-def peer_gradients(bert, peer):
+def peer_gradients(bert, peer, names=None):
     """Zeros where it has none."""
 
     def gradient(name):
@@ -34,4 +34,6 @@ def peer_gradients(bert, peer):
         return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
 
     family, kind = family_of(bert.config.model_type), HEADS[bert.head].kind
-    return {name: torch.cat(list(map(gradient, family.tensor_names(name, kind)))) for name in bert.grads}
+    return {
+        name: torch.cat(list(map(gradient, family.tensor_names(name, kind)))) for name in names or bert.grads
+    }

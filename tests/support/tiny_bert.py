@@ -50,6 +50,9 @@ def random_batch(head, lengths=(13, 4, 9), seed=0):
         return ids, mask, np.where(mask & (random.random(mask.shape) < 0.8), ids % LABELS, -100)
     if head == "multilabel":
         return ids, mask, ids[:, :1] // 2 ** np.arange(LABELS) % 2
+    if head == "embed":  # anchors and positives in turn, and perhaps a negative
+        following = np.arange(1, len(ids) + 1)
+        return ids, mask, np.where((following % 2 == 1) & (following < len(ids)), following, -100)
     if head in ("regress", "rerank"):
         return ids, mask, ids[:, 0] / VOCABULARY
     return ids, mask, ids[:, 0] % LABELS
