@@ -34,7 +34,9 @@ def lowest(requirement):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
-    parser.add_argument("--extras", default="transformers,jax,compile,sycl,parquet,xlsx,tensorboard")
+    parser.add_argument(
+        "--extras", default="transformers,jax,compile,sycl,parquet,sentencepiece,xlsx,tensorboard"
+    )
     parser.add_argument("--environment", type=Path, default=ROOT / "build" / "lowest")
     options, pytest_arguments = parser.parse_known_args()
     extras = options.extras.split(",") if options.extras else []

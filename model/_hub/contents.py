@@ -80,7 +80,7 @@ def _own_vocabulary(folder: Path) -> tuple[str, ...]:
     with suppress(*_UNREADABLE):
         model = read_json(folder / "tokenizer.json")["model"]
         if isinstance(model["vocab"], list):
-            return ("sentencepiece.bpe.model",)
+            return "sentencepiece.bpe.model", "spm.model"
         if "merges" in model:
             if set(json.loads((folder / "vocab.json").read_bytes())) >= set(model["vocab"]):
                 return "vocab.json", "merges.txt"

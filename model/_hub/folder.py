@@ -18,11 +18,13 @@ from numpy.typing import NDArray
 from rawkernels._files import replacing
 
 from .download import download
+from .pickled import PickledWeights
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+PICKLED = "pytorch_model.bin"  # read only where there are no safetensors
 
 #: Nothing reads these where there is a tokenizer.json.
-VOCABULARY_FILES = "vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model"
+VOCABULARY_FILES = "vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model", "spm.model"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -61,9 +63,19 @@ def model_folder(name_or_folder: str | os.PathLike[str], weights: bool = True, *
 
     patterns = [CONFIG, *TOKENIZER_FILES, *SENTENCE_FILES, *([WEIGHTS, WEIGHTS_INDEX] if weights else [])]
     folder = download(name, patterns, **options)
-    if weights and not (folder / WEIGHTS).is_file() and (folder / WEIGHTS_INDEX).is_file():
-        download(name, list(map(glob.escape, _shard_names(folder))), **options | {"revision": folder.name})
+    if weights and (others := _other_weights(folder)):
+        download(name, list(map(glob.escape, others)), **options | {"revision": folder.name})
     return folder
+
+
+def _other_weights(folder: Path) -> list[str]:
+    """What stands in for a model.safetensors that the model, or a Dense module of it, does not have."""
+    names = [
+        f"{each.name}/{PICKLED}" for each in folder.glob("[0-9]_Dense") if not (each / WEIGHTS).is_file()
+    ]
+    if not (folder / WEIGHTS).is_file():
+        names += _shard_names(folder) if (folder / WEIGHTS_INDEX).is_file() else [PICKLED]
+    return names
 
 
 def _read(path: Path) -> bytes:
@@ -118,20 +130,24 @@ def _shard_names(folder: Path) -> list[str]:
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
-    if not (folder / WEIGHTS_INDEX).is_file():
-        raise FileNotFoundError(
-            f"{folder}: found no {WEIGHTS}. Pickled weights such as pytorch_model.bin are not read; "
-            "Transformers' save_pretrained converts them"
-        )
-    return [folder / name for name in _shard_names(folder)]
+    if (folder / WEIGHTS_INDEX).is_file():
+        return [folder / name for name in _shard_names(folder)]
+    if (folder / PICKLED).is_file():
+        return [folder / PICKLED]
+    raise FileNotFoundError(
+        f"{folder}: found no {WEIGHTS} or {PICKLED}; Transformers' save_pretrained converts other forms"
+    )
 
 
 def open_weights(folder: Path) -> dict[str, Any]:
-    """For each tensor's name, the open file that has it. Nothing is read yet but the headers."""
+    """For each tensor's name, the open file that has it. Of safetensors, only the headers are read yet."""
     files: dict[str, Any] = {}
     for path in _weight_files(folder):
         if not path.is_file():
             raise FileNotFoundError(f"{folder}: found no {path.name}, which {WEIGHTS_INDEX} lists")
+        if path.name == PICKLED:
+            pickled = PickledWeights(path)
+            return dict.fromkeys(pickled.keys(), pickled)
         try:
             # A mapped file that shrinks meanwhile would end the process.
             file: Any = safetensors.safe_open(path, framework="np", backend="pread")

@@ -5,12 +5,13 @@ and tokenizer_config.json. So the file alone does not say which tokens Transform
 """
 
 import base64
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers import Tokenizer as Pipeline
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from .options import Options
 
@@ -20,17 +21,22 @@ Named = Callable[[str], tuple[str, int]]  # a special token and its id, by role
 BERT_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 ROBERTA_TOKENS = {"pad": "<pad>", "unk": "<unk>", "cls": "<s>", "sep": "</s>", "mask": "<mask>"}
 _WITH_ENDS = ROBERTA_TOKENS | {"bos": "<s>", "eos": "</s>"}
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 @dataclass(frozen=True)
 class TokenizerClass:
     model: str  # the kind of vocabulary
     build: Callable[[Stored, Options, str], Any]  # the stages up to the model, given the unknown token
-    brackets: Callable[[Named, Options], Any]  # the post-processor
+    brackets: Callable[[Named, Options], Any] | None  # the post-processor, unless `build` keeps the file's
     tokens: Mapping[str, str]  # the default for each role
     has_types: bool = False
     mask_takes_space: bool = False  # the one before it
     extra_tokens: tuple[str, ...] = ()
+    sentencepiece: str | None = None  # the file that can stand in for tokenizer.json
 
 
 def _wordpiece(stored: Stored, config: Options, unknown: str) -> Any:
@@ -56,12 +62,49 @@ def _byte_level(stored: Stored, config: Options, unknown: str) -> Any:
     return pipeline
 
 
-def _unigram(stored: Stored, config: Options, unknown_id: int) -> Any:
-    pipeline = Pipeline(models.Unigram(list(map(tuple, stored["model"]["vocab"])), unknown_id, False))
+def _qwen2(stored: Stored, config: Options, unknown: str) -> Any:
+    pipeline, words = _byte_level(stored, config, unknown), Regex(_QWEN2_WORDS)
+    to_bytes = pre_tokenizers.ByteLevel(config.flag("add_prefix_space", False), use_regex=False)
+    pipeline.normalizer = normalizers.NFC()
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(words, "isolated"), to_bytes])
+    if "post_processor" not in stored:  # there is no tokenizer.json, so Transformers would follow these
+        config.require("add_bos_token", False)
+        config.require("add_eos_token", False)
+    bare = json.loads(Pipeline(models.BPE()).to_str()) | {"post_processor": stored.get("post_processor")}
+    pipeline.post_processor = Pipeline.from_str(json.dumps(bare)).post_processor
+    return pipeline
+
+
+def _precompiled(stored: Stored) -> Any:
+    """SentencePiece's own normalizer, if the file has it."""
     normalizer = stored.get("normalizer") or {}
     stages = normalizer.get("normalizers", [normalizer])
-    if tables := [stage["precompiled_charsmap"] for stage in stages if stage.get("type") == "Precompiled"]:
-        pipeline.normalizer = normalizers.Precompiled(base64.b64decode(tables[0]))
+    tables = [stage["precompiled_charsmap"] for stage in stages if stage.get("type") == "Precompiled"]
+    return normalizers.Precompiled(base64.b64decode(tables[0])) if tables else None
+
+
+def _deberta(stored: Stored, config: Options, unknown: str) -> Any:
+    pieces = list(map(tuple, stored["model"]["vocab"]))
+    unknown_id = pieces.index((unknown, 0.0)) if (unknown, 0.0) in pieces else stored["model"]["unk_id"]
+    pipeline, strip = Pipeline(models.Unigram(pieces, unknown_id, False)), normalizers.Strip(False, True)
+    stages: list[Any] = [normalizers.Lowercase()] * config.flag("do_lower_case", False)
+    if (table := _precompiled(stored)) is not None:
+        stages += [table, strip, normalizers.Replace(Regex(" {2,}"), " ")]
+    else:
+        stages += [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
+    pipeline.normalizer = normalizers.Sequence(stages)
+    scheme = "always" if config.flag("add_prefix_space", True) else "first"
+    splits: list[Any] = [pre_tokenizers.Punctuation("isolated")] * config.flag("split_by_punct", False)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence(
+        [*splits, pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    )
+    pipeline.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    return pipeline
+
+
+def _unigram(stored: Stored, config: Options, unknown_id: int) -> Any:
+    pipeline = Pipeline(models.Unigram(list(map(tuple, stored["model"]["vocab"])), unknown_id, False))
+    pipeline.normalizer = _precompiled(stored)
     scheme = "always" if config.flag("add_prefix_space", True) else "never"
     pipeline.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
@@ -114,6 +157,17 @@ CLASSES = {
         _WITH_ENDS,
         mask_takes_space=True,
         extra_tokens=("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"),
+    ),
+    "DebertaV2Tokenizer": TokenizerClass(
+        "Unigram",
+        _deberta,
+        _bert_brackets,
+        BERT_TOKENS | {"bos": "[CLS]", "eos": "[SEP]"},
+        has_types=True,
+        sentencepiece="spm.model",
+    ),
+    "Qwen2Tokenizer": TokenizerClass(
+        "BPE", _qwen2, None, dict.fromkeys(("unk", "eos", "pad"), "<|endoftext|>")
     ),
 }
 #: These follow tokenizer.json in every stage.

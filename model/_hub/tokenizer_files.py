@@ -13,6 +13,7 @@ from .._core.messages import InputError, log
 from .._families import MODEL_TYPES, family_of
 from .folder import CONFIG, read_json
 from .options import Options
+from .spm import read_sentencepiece
 from .tokenizer_classes import CLASSES, PLAIN_CLASSES, Stored, TokenizerClass
 
 PIPELINE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -56,7 +57,7 @@ def load_pipeline(folder: Path, overrides: Mapping[str, Any]) -> Loaded:
             raise config.refusal(f"{role}_token", f"a token, which {name} needs")
         return str(named[role]), pipeline.token_to_id(str(named[role]))
 
-    if kind:
+    if kind and kind.brackets:
         pipeline.post_processor = kind.brackets(with_id, config)
     config.require("truncation_side", "left", "right")
     stored_side = (stored.get("truncation") or {}).get("direction", "right").lower()
@@ -100,6 +101,10 @@ def _vocabulary(folder: Path, kind: TokenizerClass | None) -> Stored:
     if kind and kind.model == "BPE" and pieces.is_file() and merges.is_file():
         vocabulary, pairs = models.BPE.read_file(str(pieces), str(merges))
         return {"model": {"vocab": vocabulary, "merges": pairs}}
+    if kind and kind.sentencepiece:
+        if (folder / kind.sentencepiece).is_file():
+            return read_sentencepiece(folder / kind.sentencepiece)
+        raise FileNotFoundError(f"expected tokenizer.json or {kind.sentencepiece}")
     raise FileNotFoundError("expected tokenizer.json, vocab.txt, or vocab.json with merges.txt")
 
 

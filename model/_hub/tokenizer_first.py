@@ -38,6 +38,8 @@ def first_pipeline(folder: Path, files: Mapping[str, bytes]) -> Loaded:
 
 
 def first_digest(folder: Path | None, files: Mapping[str, bytes]) -> str | None:
+    if files.keys().isdisjoint((PIPELINE, "vocab.txt", "vocab.json")):  # that release read no other
+        return None
     try:
         return hashlib.sha256(_pipeline_json(folder, files)).hexdigest()[:32]
     except TypeError:  # a vocab.txt without [CLS] or [SEP], which that release refused

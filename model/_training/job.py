@@ -21,7 +21,7 @@ from .._data.batches import Batches
 from .._data.files import digest_files
 from .._families import family_of
 from .._families._config import OPTIONAL
-from .._hub.folder import model_folder, read_json
+from .._hub.folder import PICKLED, model_folder, read_json
 from .._hub.tokenizer import Tokenizer
 from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
@@ -117,7 +117,7 @@ def prepare(settings: Settings, backend: Backend) -> Job:
         "DATA": {"sha256": data.digests[0], "rules": 1 if reading.first_rules else 2},
         "--eval": data.digests[1] and {"sha256": data.digests[1]},
         "--tokenizer": task.tokens.tokenizer.identity(),
-        "--model": bert.source and {"sha256": digest_files(sorted(bert.source.glob("*.safetensors")))},
+        "--model": bert.source and {"sha256": digest_files(_weight_files(bert.source))},
         "--config": _identity_of(config),
     }
     identity = json.loads(json.dumps(identity))  # as it will be read back
@@ -133,6 +133,10 @@ def _check_options(settings: Settings, kind: type[Task]) -> None:
         as_choice("--keep-best", settings.keep_best, ("loss", *kind.metrics))
     if settings.tensorboard:
         summary_writer()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors")) or [folder / PICKLED]
 
 
 def _identity_of(config: BertConfig) -> dict[str, Any]:

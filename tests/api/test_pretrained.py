@@ -151,10 +151,14 @@ def overgrown(name):
         (indexed("absent.safetensors"), "found no absent.safetensors"),
         (cut_short("config.json"), "config.json: got a damaged file"),
         (cut_short("model.safetensors"), "model.safetensors: got a damaged or partial file"),
+        (
+            lambda folder: (folder / "model.safetensors").unlink(),
+            "found no model.safetensors or pytorch_model.bin",
+        ),
         (lambda folder: (folder / "config.json").unlink(), "found no config.json"),
         (
             lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
-            "Pickled weights",
+            "pytorch_model.bin: got a damaged file",
         ),
         (lambda folder: folder.rename(folder.with_name("elsewhere")), "neither a folder nor a name"),
     ],

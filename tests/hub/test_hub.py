@@ -13,6 +13,7 @@ import pytest
 from support.tiny_bert import tiny_config
 
 from rawkernels.model import Bert, BertConfig
+from rawkernels.model._hub.folder import model_folder
 
 OLD, NEW = "a" * 40, "b" * 40
 load = functools.partial(Bert.from_pretrained, backend="numpy")
@@ -50,8 +51,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(about).encode())
         if name == "gated" and self.headers["Authorization"] != "Bearer key":
             return self.answer(401, X_Error_Code="GatedRepo")
-        hub.fetched.add(rest[0])
-        return self.answer(200, files[rest[0]], ETag=f'"{tags[rest[0]]}"', X_Repo_Commit=commit)
+        file = "/".join(filter(None, rest))
+        hub.fetched.add(file)
+        return self.answer(200, files[file], ETag=f'"{tags[file]}"', X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
@@ -106,6 +108,15 @@ def test_only_what_is_needed_is_fetched(hub, tmp_path):
     load("our/model").save_pretrained(tmp_path / "saved")
     assert hub.fetched == hub.commits[NEW].keys() - {"pytorch_model.bin"}
     assert (tmp_path / "saved" / "vocab.txt").read_bytes() == b"[PAD]"
+
+
+def test_a_pickle_is_fetched_where_there_are_no_safetensors(hub, monkeypatch):
+    files = {name: content for name, content in hub.commits[OLD].items() if name != "model.safetensors"}
+    files |= {"2_Dense/config.json": b"{}", "2_Dense/pytorch_model.bin": b"dense"}
+    monkeypatch.setitem(hub.commits, OLD, files)
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin: got a damaged"):
+        load("our/model", revision="v1")
+    assert (model_folder("our/model", revision="v1") / "2_Dense/pytorch_model.bin").read_bytes() == b"dense"
 
 
 def test_all_files_come_from_one_commit_though_the_branch_moves(hub):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import sys
 
 import pytest
 import tokenizers
@@ -29,6 +30,13 @@ DECODER = {
     "900": {"content": "covid19", "special": False, "normalized": True, "single_word": True},
 }
 MASK = {"content": "<mask>", "lstrip": True, "normalized": True, "rstrip": False, "single_word": False}
+_A, _B, _END = (
+    {"Sequence": {"id": "A", "type_id": 0}},
+    {"Sequence": {"id": "B", "type_id": 0}},
+    {"SpecialToken": {"id": "<pad>", "type_id": 0}},
+)
+APPENDING = {"type": "TemplateProcessing", "single": [_A, _END], "pair": [_A, _B, _END]}
+APPENDING |= {"special_tokens": {"<pad>": {"id": "<pad>", "ids": [1], "tokens": ["<pad>"]}}}
 
 
 def folder(kind, model_type, settings=None, **more):
@@ -93,13 +101,40 @@ FOLDERS = {
         {"tokenizer_class": "CamembertTokenizer", "additional_special_tokens": ["<ent>"]},
         stored={"added_tokens": []},
     ),
+    "deberta": folder("Unigram", "deberta-v2", {"unk_token": "<unk>", "do_lower_case": True}),
+    "spm.model": folder("SentencePiece", "deberta-v2", {"do_lower_case": False, "vocab_type": "spm"}),
+    "spm.model with options": folder(
+        "SentencePiece",
+        "deberta-v2",
+        {"split_by_punct": True, "add_prefix_space": False, "do_lower_case": True},
+        files=ADDED,
+    ),
+    "qwen3": folder("BPE", "qwen3", bare=True),
+    "qwen3 that appends a token": folder(
+        "BPE",
+        "qwen3",
+        {
+            "tokenizer_class": "Qwen2Tokenizer",
+            "unk_token": None,
+            "pad_token": "<pad>",
+            "add_eos_token": False,
+        },
+        stored={"post_processor": APPENDING},
+    ),
     "plain Unigram": folder("Unigram", "bert", PLAIN),
 }
 
 
 def our_tokens(tokenizer, limit):
-    each = [tokenizer.encode([Example(1, *texts)], limit) for texts in INPUTS]
-    return [(one.ids.tolist(), one.types.tolist()) for one in each]
+    def tokens(texts):
+        try:
+            encoded = tokenizer.encode([Example(1, *texts)], limit)
+        except InputError as error:  # no model can read nothing
+            assert "gives no token" in str(error)
+            return [], []
+        return encoded.ids.tolist(), encoded.types.tolist()
+
+    return list(map(tokens, INPUTS))
 
 
 def their_tokens(tokenizer, limit):
@@ -144,12 +179,23 @@ def test_published_tokenizers(name):
         (bert({"do_lower_case": "false"}), "do_lower_case: got 'false'"),
         (bert({"cls_token": None}), "cls_token: got None"),
         (folder("BPE", "bert"), "a BPE vocabulary, which the tokenizer_class BertTokenizer"),
+        (folder("BPE", "qwen3", {"add_eos_token": True}, bare=True), "add_eos_token: got True"),
+        (folder("BPE", "deberta-v2", bare=True), "expected tokenizer.json or spm.model"),
+        (folder("SentencePiece", "deberta-v2", files={"spm.model": "damaged"}), "cannot load the tokenizer"),
         (folder("BPE", "gpt2"), "tokenizer_class: got None, expected for a gpt2 model"),
     ],
 )
 def test_what_is_not_reproduced_is_refused_by_name(tmp_path, made, message):
     with pytest.raises(InputError, match=message):
         Tokenizer.load(tokenizer_folder(tmp_path, **made))
+
+
+def test_spm_model_names_its_extra(tmp_path, monkeypatch):
+    tokenizer_folder(tmp_path, "SentencePiece", "deberta-v2")
+    assert Tokenizer.load(tmp_path).identity()["sha256"] is None  # the first release could not read it
+    monkeypatch.setitem(sys.modules, "sentencepiece.sentencepiece_model_pb2", None)
+    with pytest.raises(InputError, match=r"\.\[sentencepiece\]"):
+        Tokenizer.load(tmp_path)
 
 
 def test_lower_casing_against_the_file_is_reported(tmp_path, caplog):

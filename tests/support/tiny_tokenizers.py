@@ -1,10 +1,13 @@
 """Tokenizer folders with small vocabularies of each kind, and texts that tell tokenizers apart."""
 
 import functools
+import io
 import json
 
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
+
+from support.packages import needs
 
 AWKWARD = [
     "",
@@ -54,6 +57,24 @@ def _trained(kind):
     return pipeline.to_str()
 
 
+@functools.cache
+def _sentencepiece():
+    """With the special tokens where DeBERTa-v3 has them."""
+    file, places = io.BytesIO(), {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    needs("sentencepiece").SentencePieceTrainer.train(
+        sentence_iterator=iter(_CORPUS),
+        model_writer=file,
+        vocab_size=100,
+        hard_vocab_limit=False,
+        control_symbols=["<e2>"],
+        user_defined_symbols=["covid19"],
+        minloglevel=2,
+        **{f"{role}_id": index for index, role in enumerate(places)},
+        **{f"{role}_piece": piece for role, piece in places.items()},
+    )
+    return file.getvalue()
+
+
 def tiny_pipeline(kind):
     """A cased "WordPiece", a byte-level "BPE", or a "Unigram"."""
     return tokenizers.Tokenizer.from_str(_trained(kind))
@@ -63,7 +84,9 @@ def tokenizer_folder(folder, kind, model_type, settings=None, *, stored=None, fi
     """`stored` changes tokenizer.json. A `bare` folder has the vocabulary's own files in its place."""
     folder.mkdir(parents=True, exist_ok=True)
     contents = {"config.json": {"model_type": model_type}, "tokenizer_config.json": settings}
-    if bare:
+    if kind == "SentencePiece":
+        (folder / "spm.model").write_bytes(_sentencepiece())
+    elif bare:
         tiny_pipeline(kind).model.save(str(folder))
     else:
         contents["tokenizer.json"] = json.loads(_trained(kind)) | (stored or {})
