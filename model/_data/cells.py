@@ -52,6 +52,8 @@ def _for_json(value: object) -> object:
 
 
 def as_text(value: object, column: str) -> str:
+    if type(value) is str and value.isascii() and len(value) <= MAX_CHARACTERS:  # nearly every cell
+        return value.strip()
     if is_nested(value):
         raise ColumnError(f"{column!r} holds several values, expected one text or number")
     return as_written(value).strip()

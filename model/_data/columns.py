@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 MAX_COLUMNS = 2**16
 NO_SUCH_COLUMN = "no column is called"
@@ -43,12 +43,8 @@ class Example(NamedTuple):
     kept: Mapping[str, str] | None = None  # the columns of `Reading.keep`
 
 
-class Record(NamedTuple):
-    """A row as any format gives it."""
-
-    line: int
-    names: Sequence[str]
-    values: Sequence[Any]
+#: A row as any format gives it: its line, the names of its columns, and its values.
+Record: TypeAlias = tuple[int, Sequence[str], Sequence[Any]]
 
 
 class ColumnError(Exception):
@@ -135,7 +131,7 @@ class Schema(NamedTuple):
     usual: Sequence[str] = ()  # the names that mark a header, beside those of texts and labels
     labelled: bool = True
     #: Says which further columns are read, where a row may have any number of them.
-    open_ended: Callable[[str], bool] | None = None
+    open_ended: Callable[[str], bool] = lambda _: False
 
 
 def pairs_among(names: Sequence[str]) -> list[tuple[str, str]]:

@@ -1,10 +1,11 @@
 """Records from CSV and TSV files: which separator they have, and what their quotes mean."""
 
 import csv
+import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .._core.messages import InputError
 from .columns import Record, Wanted, listed
@@ -14,6 +15,7 @@ from .grid import HEAD_ROWS, Header, Line, check_width, find_header, grid_record
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are then part of the text
 _NAME_LINES = 5  # that a name in a header may span
+_Rows = Iterator[tuple[int, list[str]]]
 
 
 def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
@@ -34,18 +36,21 @@ def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
     numbered = not wanted.reading.header and _has_row_names(lines, head, header)
     if numbered:
         header = header._replace(names=["", *header.names])
-    rows = _Rows(file, header, from_r=numbered or header.separator == " ")
-    quoted = rows.separator != "\t" or _quotes_are_syntax(rows, wanted.reading.first_rules)
-    spaced = any(f"{header.separator} " in line for number, line in lines if number == header.line)
+    separator = header.separator if len(header.names) > 1 else _NO_SEPARATOR
+    rows = functools.partial(_rows, file, header, separator, numbered or separator == " ")
+    quoted = separator != "\t" or _quotes_are_syntax(
+        file, rows, len(header.names), wanted.reading.first_rules
+    )
+    spaced = any(f"{separator} " in line for number, line in lines if number == header.line)
     warned = False
-    for record in grid_records(file, head, header, rows.read(quoted), wanted):
-        if not warned and (warned := _holds_rows(record.values, rows.separator, spaced)):
+    for line, names, cells in grid_records(file, head, header, rows(quoted), wanted):
+        if not warned and (warned := _holds_rows(cells, separator, spaced)):
             file.warn(
-                record.line,
+                line,
                 "a quoted cell starts here whose lines look like rows; they are read as one text. "
                 'If its quote is part of a text, put the text in quotes and write that one as ""',
             )
-        yield record
+        yield line, names, cells
 
 
 def header_in(line: str, wanted: Wanted, separators: str = _SEPARATORS) -> tuple[str, list[str]] | None:
@@ -61,39 +66,28 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-class _Rows:
+def _rows(file: TextFile, header: Header, separator: str, from_r: bool, quoted: bool) -> _Rows:
     """The rows under a header, each with the line on which it starts. A blank one has no cells."""
-
-    def __init__(self, file: TextFile, header: Header, from_r: bool) -> None:
-        self.file, self.width, self._after, self._from_r = file, len(header.names), header.line, from_r
-        self.separator = header.separator if self.width > 1 else _NO_SEPARATOR
-
-    def read(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-        # Files that were joined end to end have byte-order marks inside.
-        lines = (
-            line.removeprefix("\ufeff") for line in itertools.islice(self.file.lines(), self._after, None)
-        )
-        reader = csv.reader(
-            (line.replace('\\"', '""') for line in lines) if self._from_r else lines,
-            delimiter=self.separator,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        line = self._after + 1
-        try:
-            for row in reader:
-                check_width(self.file, line, row)
-                cells = [cell.strip(" \t\n\xa0\x1a") for cell in row]
-                empty_text = row == [""] and self.width == 1  # written as ""
-                yield line, cells if any(cells) or empty_text else []
-                line = self._after + reader.line_num + 1
-        except csv.Error as error:
-            cause = 'a quoted cell does not end properly; write a quote inside a cell as ""'
-            raise self.file.error(line, TOO_LONG if "limit" in str(error) else cause) from None
-
-    def is_whole(self, cells: list[str]) -> bool:
-        return not cells or (len(cells) >= self.width and not any(cells[self.width :]))
+    # Files that were joined end to end have byte-order marks inside.
+    lines = (line.removeprefix("\ufeff") for line in itertools.islice(file.lines(), header.line, None))
+    reader = csv.reader(
+        (line.replace('\\"', '""') for line in lines) if from_r else lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = header.line + 1
+    try:
+        for row in reader:
+            check_width(file, line, row)
+            cells = [cell.strip(" \t\n\xa0\x1a") for cell in row]
+            is_blank = not any(cells) and (row != [""] or len(header.names) > 1)  # "" alone is an empty text
+            yield line, [] if is_blank else cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        cause = 'a quoted cell does not end properly; write a quote inside a cell as ""'
+        raise file.error(line, TOO_LONG if "limit" in str(error) else cause) from None
 
 
 def _head(lines: Sequence[tuple[int, str]], separators: str, joins: bool) -> Iterator[Line]:
@@ -154,14 +148,14 @@ def _has_row_names(lines: Sequence[tuple[int, str]], head: Sequence[Line], heade
     return len(header.names) > 1 and wider == [str(number) for number in range(1, len(rows) + 1)]
 
 
-def _quotes_are_syntax(rows: _Rows, first_rules: bool) -> bool:
+def _quotes_are_syntax(file: TextFile, rows: Callable[[bool], _Rows], width: int, first_rules: bool) -> bool:
     """Spreadsheets quote cells in TSV files; most other programs leave quotes as part of the text."""
-    if not all(rows.is_whole(cells) for _, cells in rows.read(quoted=False)):
+    if any(0 < len(cells) < width or any(cells[width:]) for _, cells in rows(False)):
         return True
     joined = None  # the first cell that takes in other cells
     try:
-        for line, cells in rows.read(quoted=True):
-            if not rows.is_whole(cells):
+        for line, cells in rows(True):
+            if 0 < len(cells) < width or any(cells[width:]):
                 return False
             for column, cell in enumerate(cells):
                 if "\n" in cell or "\t" in cell:
@@ -172,14 +166,12 @@ def _quotes_are_syntax(rows: _Rows, first_rules: bool) -> bool:
         return joined is None
     # Both readings give whole rows. The quotes are stray if what they would take in is like its column.
     line, column, breaks = joined
-    later = (_kinds(cells) for number, cells in rows.read(quoted=False) if number >= line)
+    later = (_kinds(cells) for number, cells in rows(False) if number >= line)
     first, *middle, last = [*itertools.islice(later, breaks + 1), []][: max(breaks + 1, 2)]
     taken = {*first[column + 1 :], *itertools.chain(*middle), *last[:column]}
-    seen = Counter(kind for _, cells in rows.read(quoted=False) for kind in _kinds(cells) if kind in taken)
+    seen = Counter(kind for _, cells in rows(False) for kind in _kinds(cells) if kind in taken)
     if stray := max(seen.values(), default=0) > 1:
-        rows.file.warn(
-            line, "the quote that opens here is read as part of its text, since each line is a row"
-        )
+        file.warn(line, "the quote that opens here is read as part of its text, since each line is a row")
     return not stray
 
 

@@ -5,12 +5,11 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TypeAlias, cast
-
-import chardet
 
 from .._core.messages import InputError, log
 
@@ -19,6 +18,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 MAX_CHARACTERS = 2**26  # in a line, a cell or a text
 TOO_LONG = f"more than {MAX_CHARACTERS:,} characters, the limit for a line, a cell or a text"
 _BLOCK = 1 << 18
+_EXAMINED = 1 << 26  # bytes that the encoding is guessed from: a corpus may not fit in memory
+_FIRST_ENCODINGS = "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
+_ACCENTED_WORD = re.compile(r"\w{,20}[^\0-\x7f][\w\x80-\U0010ffff]{,20}")
 
 # A lone surrogate, which no valid text decodes to.
 _BAD, _MARK_BAD_BYTES = "\udc80", "rawkernels.mark"
@@ -52,11 +54,8 @@ class TextFile(Origin):
         super().__init__(self.path)
         self.suffix = text_suffix(self.path)
         try:
-            self.encoding = encoding_named(encoding or self._guess())
-            guessed = not encoding and not self.encoding.startswith("utf")
-            if guessed and first_rules:
-                self.encoding = "cp1252"
-            self._check(guessed)
+            self.encoding = encoding_named(encoding or self._guess(first_rules))
+            self._check(guessed=not encoding and not self.encoding.startswith("utf"))
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{self.path}: the gzip data is damaged ({error})") from None
 
@@ -77,16 +76,18 @@ class TextFile(Origin):
             zipped = file.read(2) == b"\x1f\x8b"
         return cast(IO[bytes], gzip.open(self.path)) if zipped else self.path.open("rb")
 
-    def _guess(self) -> str:
-        # A corpus may not fit in memory, and its first accent may come late.
+    def _guess(self, first_rules: bool) -> str:
+        import chardet
+
         with self._open_bytes() as file:
-            sample = bytearray(file.read(2048) + file.readline(_BLOCK))
-            while len(sample) <= _BLOCK and (line := file.readline(_BLOCK)):
-                if not line.isascii() or 0 in line:
-                    sample += line
-        found = chardet.detect(
-            sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, max_bytes=_BLOCK
-        )
+            found = chardet.detect(
+                file.read(_EXAMINED + 1),
+                encoding_era=chardet.EncodingEra.MODERN_WEB,
+                max_bytes=_EXAMINED,
+                prefer_superset=False,  # or else UTF-8 whose first accent comes later would be Windows-1252
+                include_encodings=_FIRST_ENCODINGS if first_rules else None,
+                exclude_encodings=["cp1258"],  # hardly used, and Italian is taken for it
+            )
         if not found["encoding"] and found["mime_type"] != "application/octet-stream":
             raise InputError(f"{self.path} is {found['mime_type']}; save it as CSV, JSONL or plain text")
         return found["encoding"] or "utf-8"  # it names none for a text with many control characters
@@ -98,14 +99,9 @@ class TextFile(Origin):
                 if _BAD in block:
                     line += block.count("\n", 0, block.index(_BAD))
                     raise self.error(line, f"this is not valid {name}; name the encoding with --encoding")
-                if guessed and not block.isascii():
-                    at, text = next(
-                        each for each in enumerate(block.split("\n"), line) if not each[1].isascii()
-                    )
-                    word = next(word for word in text.split(" ") if not word.isascii())
-                    self.warn(
-                        at, f"not UTF-8, so read as {name}: {word!r:.60}. If that is wrong, pass --encoding"
-                    )
+                if guessed and not block.isascii() and (word := _ACCENTED_WORD.search(block)):
+                    note = f"not UTF-8, so read as {name}: {word[0]!r}. If that is wrong, pass --encoding"
+                    self.warn(line + block.count("\n", 0, word.start()), note)
                     guessed = False
                 line += block.count("\n")
 
@@ -120,19 +116,19 @@ def bounded_lines(text: IO[str], origin: Origin) -> Iterator[str]:
     number = 0
     while line := text.readline(MAX_CHARACTERS + 2):
         number += 1
-        if len(line) - line.endswith("\n") > MAX_CHARACTERS:
+        if len(line) > MAX_CHARACTERS and line[MAX_CHARACTERS] != "\n":
             raise origin.error(number, TOO_LONG)
         yield line
 
 
 def encoding_named(encoding: str) -> str:
-    """The codec for a user's name of an encoding. UTF-8 may start with a byte-order mark."""
+    """The codec for a name. UTF-8 includes ASCII, and may start with a byte-order mark."""
     try:
         "".encode(encoding)
         name = codecs.lookup(encoding).name
     except LookupError:
         raise InputError(f"--encoding: got {encoding!r}, expected a name such as cp1251") from None
-    return "utf-8-sig" if name == "utf-8" else name
+    return "utf-8-sig" if name in ("utf-8", "ascii") else name
 
 
 def text_suffix(path: Path) -> str:

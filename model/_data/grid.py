@@ -84,17 +84,18 @@ def grid_records(
     usual = max(len(dict(split).get(header.line, names)), min((len(cells) for _, cells in below), default=0))
     keys, blank, gap = list(map(plain, names)), 0, 0
     words, needed = wanted.known | set(keys), {keys[position] for position in positions}
+    longest = max(map(len, names)) + 16  # longer cells are no names, and most texts are longer
 
     @functools.lru_cache(1024)
     def is_name(cell: str) -> bool:
-        return plain(cell) in words
+        return len(cell) < longest and plain(cell) in words
 
     for line, cells in rows:
         if not cells:
             gap += 1
             continue
         blank, gap = blank + gap, 0
-        if len(names) > 1 and (is_name(cells[0][:100]) or is_name(cells[-1][:100])):
+        if len(names) > 1 and (is_name(cells[0][:longest]) or is_name(cells[-1][:longest])):
             found = [plain(cell[:1000]) for cell in trimmed(cells)]
             if found == keys:
                 origin.warn(line, "passed over a repeat of the header")
@@ -117,7 +118,7 @@ def grid_records(
                 else "name them all"
             )
             raise origin.error(line, f"{len(cells)} cells under a header of {len(names)}; {advice}")
-        yield Record(line, names, cells)
+        yield line, names, cells
     if blank and not wanted.schema.labelled:  # results no longer line up with the file's rows
         log.warning(f"{origin.name}: passed over {counted(blank, 'blank row')}")
 

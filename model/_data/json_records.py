@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,15 +12,15 @@ from .columns import ColumnError, Record, Wanted, listed
 from .files import TextFile
 
 MAX_DOCUMENT = 2**29  # characters of JSON that is not one record to a line, and so is read whole
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
-_OBJECTS = re.compile(r"\[\s*[{\]]")  # an array of them, as each page of a download is
+# What stands between values. Brackets do too where objects follow, so that each of those has its own line.
+_GAP = re.compile(r"[\s,\[\]\ufeff\x1a]*+(?={|\Z)|[\s,\ufeff]*")
 _WRAPPERS = "data", "rows", "records", "items", "results", "examples"
 
 
 def json_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
     values = _values(file)
     first = list(itertools.islice(values, 2))
-    if len(first) == 1 and isinstance(first[0][1], dict) and not wanted.reading.first_rules:
+    if len(first) == 1 and not wanted.reading.first_rules:
         try:
             if (rows := _rows_in(first[0][1], wanted)) is not None:
                 file.unit, first = "record", list(enumerate(rows, 1))
@@ -30,41 +31,37 @@ def json_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
         if type(value) is not type(first[0][1]) or not isinstance(value, dict | list | str):
             raise file.error(line, 'expected an object such as {"text": "..."}')
         if isinstance(value, dict):
-            yield Record(line, list(value), list(value.values()))
+            yield line, list(value), list(value.values())
         elif isinstance(value, str):
-            yield Record(line, ["text"], [value])
+            yield line, ["text"], [value]
         elif names is None and wanted.recognised(cells := list(map(str, value))):
             names = cells
         elif names is None or len(value) != len(names):
             raise file.error(line, f"a list of {len(value)} values; name each with --header")
         else:
-            yield Record(line, names, value)
+            yield line, names, value
 
 
-def _rows_in(whole: dict[str, Any], wanted: Wanted) -> list[Any] | None:
-    """The rows of a table that is written as one object. None if the object is itself a row."""
+def _rows_in(whole: object, wanted: Wanted) -> list[Any] | None:
+    """The rows of a table that is written as one value. None if the value is itself a row."""
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else None
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):  # pandas' "split"
         if not all(isinstance(row, list) and len(row) == len(whole["columns"]) for row in whole["data"]):
             raise ColumnError("each row of 'data' must have a value for each of 'columns'")
         return [dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"]]
-    tables = [
-        key for key, rows in whole.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-    ]
+    tables = [key for key, rows in whole.items() if isinstance(rows, list) and rows and type(rows[0]) is dict]
+    wrapped = [key for key in tables if key in _WRAPPERS]
     try:
         role, position = next(iter(wanted.locate(list(whole)).items()))
     except ColumnError:
-        if len(tables) > 1 and len(tables := [key for key in tables if key in _WRAPPERS] or tables) > 1:
-            raise ColumnError(
-                f"the rows could be {' or '.join(map(repr, tables))}; save one of them"
-            ) from None
-        if tables:
-            return list(whole[tables[0]])
-        if len(whole) == 1 and isinstance(inner := next(iter(whole.values())), list | dict):
-            return inner if isinstance(inner, list) else _rows_in(inner, wanted) or [inner]
-        if whole and all(isinstance(row, dict) for row in whole.values()):
-            by_index = wanted.recognised(list(next(iter(whole.values())))) > wanted.recognised(list(whole))
-            return list(whole.values()) if by_index else None
-        return None
+        if len(keys := wrapped or tables) > 1:
+            raise ColumnError(f"the rows could be {' or '.join(map(repr, keys))}; save one of them") from None
+        inner = [whole[key] for key in keys or whole]
+        if len(inner) == 1 and is_nested(inner[0]):
+            return _rows_in(inner[0], wanted) or (inner if inner[0] else [])
+        by_index = inner and all(isinstance(row, dict) for row in inner)  # pandas' "index"
+        return inner if by_index and wanted.recognised([*inner[0]]) > wanted.recognised([*whole]) else None
     texts = list(whole.values())[position]
     if isinstance(texts, dict):  # pandas' default: each column maps the index to its values
         series = {name: column for name, column in whole.items() if isinstance(column, dict)}
@@ -76,53 +73,47 @@ def _rows_in(whole: dict[str, Any], wanted: Wanted) -> list[Any] | None:
         if len(set(map(len, columns.values()))) > 1:
             raise ColumnError(f"the columns {', '.join(map(repr, columns))} differ in length")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return next((whole[key] for key in tables if key in _WRAPPERS), None)
+    return whole[wrapped[0]] if wrapped else None
 
 
 def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each value with its line. JSONL streams; from the first line that is no object, all is read at once."""
     for number, line in enumerate(file.lines() if file.start().lstrip()[:1] == "{" else ["["], 1):
-        if line.isspace():
-            continue
         try:
             value = JSON.decode(line.strip(",\n\ufeff\x1a"))
         except (ValueError, RecursionError):
             value = None
-        if not isinstance(value, dict):
-            yield from _spread_values(file, number)
+        if isinstance(value, dict):
+            yield number, value
+        elif not line.isspace():
+            yield from _values_from(file, number)
             return
-        yield number, value
 
 
-def _spread_values(file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
-    """The values from `line` on, and in place of an array its items, each with the line where it starts."""
+def _values_from(file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
     with file.open() as lines:
-        for _ in range(line - 1):
-            lines.readline()
+        deque(itertools.islice(lines, line - 1), maxlen=0)
         text = "".join(itertools.islice(iter(lambda: lines.read(1 << 20), ""), (MAX_DOCUMENT >> 20) + 1))
-    at, counted, arrays, depth = 0, 0, 0, 0
-    while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        if len(text) > MAX_DOCUMENT:
-            raise file.error(
-                line, f"more than {MAX_DOCUMENT:,} characters of JSON; write one record on each line"
-            )
-        if _OBJECTS.match(text, at) or text[at] == ("]" if depth else "["):
-            step = 1 if text[at] == "[" else -1
-            at, arrays, depth = at + 1, arrays + (depth == 0), depth + step
-            continue
+    if len(text) > MAX_DOCUMENT:
+        raise file.error(
+            line, f"more than {MAX_DOCUMENT:,} characters of JSON; write one record on each line"
+        )
+    start = end = unclosed = 0
+    while gap := _GAP.match(text, end):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        unclosed += gap[0].count("[") - gap[0].count("]")
+        if start == len(text):
+            break
         try:
-            value, at = JSON.raw_decode(text, at)
+            value, end = JSON.raw_decode(text, start)
         except RecursionError:
             raise file.error(
                 line, "this record is nested too deeply; the limit is about 900 levels"
             ) from None
         except json.JSONDecodeError as error:
-            raise file.error(
-                line, f"this record is not valid JSON ({error.msg}, at column {error.colno})"
-            ) from None
-        if arrays > 1 and not isinstance(value, dict):  # each array may be meant as one row
-            raise file.error(line, 'expected an object such as {"text": "..."}')
+            cause = f"{error.msg}, at column {error.colno}"
+            at = line + text.count("\n", start, error.pos) if text[start] == "[" else line
+            raise file.error(at, f"this record is not valid JSON ({cause})") from None
         yield line, value
-    if depth:
-        raise file.error(line + text.count("\n", counted), "the file ends before its array does")
+    if unclosed > 0:
+        raise file.error(line, "the file ends before its array does")

@@ -36,23 +36,17 @@ def doubt_lines(origin: Origin, first: Iterable[str], reading: Reading, remedy: 
     wanted = Wanted(TEXTS, reading)
     for index, (number, line) in enumerate(lines[:5]):
         separator, names = header_in(line, wanted) or ("\x1f", [line])
-        texts = [name for name in names if plain(name) in wanted.known]
         below = [len(split(text, separator)) >= len(names) for _, text in lines[index + 1 :]]
-        if len(names) > 1:
-            is_header = bool(below) and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
-        else:
-            is_header = index == 0 and plain(line) in ("text", "texts", "sentence")
-        if is_header or (index == 0 and _JSON_START.match(line)):
-            name = next((each for each in texts if TEXT.is_among([each])), "NAME")
+        is_header = len(names) > 1 and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
+        if is_header or (
+            index == 0 and (plain(line) in ("text", "texts", "sentence") or _JSON_START.match(line))
+        ):
+            name = next((each for each in names if TEXT.is_among([each])), "NAME")
             advice = f"to read one column, {remedy or f'pass --text-column {name!r}'}"
             origin.warn(number, f"this looks like part of a table, but each line is read as a text; {advice}")
             return
-    if (
-        len(lines) > 1
-        and len(tabs := {line.count("\t") for _, line in lines}) == 1
-        and tabs != {0}
-        and not remedy
-    ):
+    tabs = {line.count("\t") for _, line in lines}
+    if len(lines) > 1 and len(tabs) == 1 and tabs != {0} and not remedy:
         advice = "if it is a table, name its columns with --header"
         origin.warn(lines[0][0], f"the lines have tabs in them, but each is read as one text; {advice}")
 
@@ -64,6 +58,6 @@ def line_records(file: TextFile, reading: Reading) -> Iterator[Record]:
         if not line.isspace():
             blank += number - last - 1
             last = number
-            yield Record(number, ONE_TEXT, [line])
+            yield number, ONE_TEXT, [line.removesuffix("\n")]
     if blank:
         log.warning(f"{file.path}: passed over {counted(blank, 'blank line')}")

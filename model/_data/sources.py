@@ -32,7 +32,7 @@ def frame_records(frame: Any, origin: Origin) -> Iterator[Record]:
         names = list(map(str, frame.columns))
         cells = frame.astype(object).where(frame.notna(), None)
         for line, values in enumerate(cells.itertuples(index=False, name=None), 1):
-            yield Record(line, names, values)
+            yield line, names, values
     elif hasattr(type(frame), "iter_rows"):
         yield from _mappings(frame.iter_rows(named=True), origin)
     elif hasattr(type(frame), "features"):
@@ -60,7 +60,7 @@ def _mappings(
         if not isinstance(row, Mapping):
             raise origin.error(line, f"got {row!r:.80}, expected a dictionary like those before it")
         values = [_named(value, classes[key]) if key in classes else value for key, value in row.items()]
-        yield Record(line, list(map(str, row)), values)
+        yield line, list(map(str, row)), values
 
 
 def _class_names(kind: Any) -> Sequence[str] | None:
@@ -145,7 +145,7 @@ class LabelFolders(Origin):
             name = path.relative_to(self._folder)
             with TextFile(path, reading.encoding).open() as file:
                 text = file.read(MAX_CHARACTERS + 1)
-            yield Record(line, ("text", "label", "file"), (text, name.parts[0], name.as_posix()))
+            yield line, ("text", "label", "file"), (text, name.parts[0], name.as_posix())
 
 
 def _library(module: str, extra: str, path: Path) -> Any:

@@ -1,6 +1,7 @@
 """One way to read every table: from any source to the cells that a task wants, each row with its line."""
 
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -51,6 +52,12 @@ class Row(NamedTuple):
         pair = self.text("pair") if "pair" in self.cells else None
         return Example(self.line, self.text("text"), pair, kept=self.kept, **fields)
 
+    def verbatim(self) -> Example:
+        """With the spaces around its texts, which are tokens to a byte-level tokenizer."""
+        example = self.example()
+        pair = None if example.pair is None else as_written(self.cells["pair"])
+        return example._replace(text=as_written(self.cells["text"]), pair=pair)
+
 
 class Table:
     """A source of rows. `name` stands in messages for one that is in memory."""
@@ -82,21 +89,29 @@ class Table:
     def read(self, schema: Schema, make: Callable[[Row], T]) -> Iterator[T]:
         """What `make` gives for each row, in order. Its ColumnError is reported with the row's line."""
         wanted = Wanted(schema, self.reading)
-        names: Sequence[str] | None = None
-        for record in self._records(wanted):
+        known: Sequence[str] | None = None
+        for line, names, values in self._records(wanted):
             try:
-                if record.names != names:
-                    check_width(self.origin, record.line, record.names)
-                    positions = self._positions(record, wanted, is_first=names is None)
-                    keep = self._kept_positions(record, is_first=names is None)
-                    names, is_read = record.names, schema.open_ended
-                    further = [i for i, name in enumerate(names) if is_read and is_read(name)]
-                row = self._row(record, positions, keep, further)
+                if names != known:
+                    check_width(self.origin, line, names)
+                    positions = self._positions(names, values, wanted, is_first=known is None)
+                    keep = self._kept_positions(names, is_first=known is None)
+                    others = [i for i in range(len(names)) if i not in positions.values()]
+                    known, further = names, [i for i in others if schema.open_ended(names[i])]
+                if len(values) < len(names):
+                    if lacking := [self.columns[role] for role, i in positions.items() if i >= len(values)]:
+                        raise ColumnError(f"the row ends before its {lacking[0]!r} cell")
+                    values = [*values, *[None] * (len(names) - len(values))]
+                cells = {role: values[i] for role, i in positions.items()}
+                kept = (
+                    {name: "" if i is None else as_written(values[i]) for name, i in keep} if keep else None
+                )
+                more = {names[i]: values[i] for i in further} if further else {}
                 if not self._path:
-                    self._contents.update(as_written([row.cells, row.further]).encode())
-                made = make(row)
+                    self._contents.update(as_written([cells, more]).encode())
+                made = make(Row(line, cells, self.columns, kept, more))
             except ColumnError as error:
-                raise self.origin.error(record.line, str(error)) from None
+                raise self.origin.error(line, str(error)) from None
             yield made
 
     def _records(self, wanted: Wanted) -> Iterator[Record]:
@@ -115,66 +130,41 @@ class Table:
             return delimited_records(origin, wanted)
         return line_records(origin, self.reading)
 
-    def _positions(self, record: Record, wanted: Wanted, is_first: bool) -> dict[str, int]:
+    def _positions(
+        self, names: Sequence[str], values: Sequence[Any], wanted: Wanted, is_first: bool
+    ) -> dict[str, int]:
         """The first row decides the columns. Later ones may have them in another order or letter case."""
-        names, reading = record.names, self.reading
-        guessed = reading.text is None and not reading.trained
+        reading = self.reading
         if is_first:
             positions = wanted.locate(names)
             self.columns = {role: names[position] for role, position in positions.items()}
-            self._note_columns(record, positions, wanted)
+            if "text" in positions and not reading.text and not reading.pair:
+                self._doubt_columns(names, values if wanted.schema.labelled else ())
             return positions
-        if guessed and "pair" not in self.columns and pairs_among(names):
+        if reading.text is None and not reading.trained and "pair" not in self.columns and pairs_among(names):
             raise ColumnError("this record holds a pair of texts, but the first one does not")
         return {role: TEXT.find(names, name) for role, name in self.columns.items()}
 
-    def _kept_positions(self, record: Record, is_first: bool) -> dict[str, int | None]:
-        present = set(map(plain, record.names)) if self.reading.keep else set()
-        return {
-            name: _KEPT.find(record.names, name) if is_first or plain(name) in present else None
+    def _kept_positions(self, names: Sequence[str], is_first: bool) -> list[tuple[str, int | None]]:
+        return [
+            (name, _KEPT.find(names, name) if is_first or plain(name) in map(plain, names) else None)
             for name in self.reading.keep
-        }
+        ]
 
-    def _row(
-        self,
-        record: Record,
-        positions: Mapping[str, int],
-        keep: Mapping[str, int | None],
-        further: Sequence[int],
-    ) -> Row:
-        values = record.values
-        for role, position in positions.items():
-            if position >= len(values):
-                raise ColumnError(f"the row ends before its {self.columns[role]!r} cell")
-        kept = {
-            name: "" if i is None or i >= len(values) else as_written(values[i]) for name, i in keep.items()
-        }
-        cells = {role: values[i] for role, i in positions.items()}
-        others = {
-            record.names[i]: values[i] for i in further if i < len(values) and i not in positions.values()
-        }
-        return Row(record.line, cells, self.columns, kept or None, others)
-
-    def _note_columns(self, first: Record, positions: Mapping[str, int], wanted: Wanted) -> None:
+    def _doubt_columns(self, names: Sequence[str], values: Sequence[Any]) -> None:
         """Say so where the columns that were chosen may not be those that were meant."""
-        reading, name = self.reading, self.origin.name
-        if reading.text or reading.pair or "text" not in positions:
+        reading, source, text = self.reading, self.origin.name, self.columns["text"]
+        missing = [each for each in reading.trained if plain(each) not in map(plain, names)]
+        if missing and names is not ONE_TEXT:
+            cause = f"the model was trained on the column {missing[0]!r}, which is not here"
+            log.warning(f"{source}: {cause}, so {text!r} is read; --text-column names another")
+        if reading.trained or "pair" in self.columns:
             return
-        text = self.columns["text"]
-        if reading.trained:
-            missing = [each for each in reading.trained if plain(each) not in map(plain, first.names)]
-            if missing and first.names is not ONE_TEXT:
-                cause = f"the model was trained on the column {missing[0]!r}, which is not here"
-                log.warning(f"{name}: {cause}, so {text!r} is read; --text-column names another")
-            return
-        for position, (column, value) in enumerate(zip(first.names, first.values, strict=False)):
-            wordy = wanted.schema.labelled and isinstance(value, str) and len(value.split(maxsplit=4)) > 4
-            unused = (
-                "pair" not in positions and position not in positions.values() and column not in reading.keep
-            )
-            if unused and (wordy or column.casefold() in _SECOND_TEXTS):
+        for name, value in itertools.zip_longest(names, values[: len(names)]):
+            is_text = name.casefold() in _SECOND_TEXTS or (type(value) is str and value.split(None, 4)[4:])
+            if is_text and name not in (*self.columns.values(), *reading.keep):
                 log.warning(
-                    f"{name}: the texts are in {text!r}, and {column!r:.60} is not read. To read both "
+                    f"{source}: the texts are in {text!r}, and {name!r:.60} is not read. To read both "
                     "as a pair, pass --text-column and --pair-column; --text-column alone settles it"
                 )
                 return
@@ -183,7 +173,7 @@ class Table:
 def read_texts(table: Table, as_vectors: bool = False) -> Iterator[Example]:
     """The texts or pairs in order. Only blank rows, titles and repeated headers are passed over."""
     doubtful = as_vectors and not table.reading.pair
-    for example in table.read(TEXTS, Row.example):
+    for example in table.read(TEXTS, Row.verbatim if as_vectors else Row.example):
         if doubtful and example.pair is not None:
             both, doubtful = f"{table.columns['text']!r} and {table.columns['pair']!r}", False
             advice = "for the vectors of one column, name it with --text-column"

@@ -14,7 +14,7 @@ from support.training_runs import labelled_rows, small_run
 
 from rawkernels.model import train
 from rawkernels.model._core.messages import InputError
-from rawkernels.model._data import token_cache
+from rawkernels.model._data import files, token_cache
 from rawkernels.model._data.batches import UNSCORED, Batches, LabelledTexts, MaskedText
 from rawkernels.model._data.columns import Example, Reading
 from rawkernels.model._data.corpus import Corpus
@@ -120,6 +120,7 @@ def test_an_empty_corpus_is_refused(tmp_path, tokenizer):
 
 def test_tokenizing_ten_times_the_text_takes_no_more_memory(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(token_cache, "_CHARACTERS_AT_ONCE", 20_000)
+    monkeypatch.setattr(files, "_EXAMINED", 20_000)
     peaks = []
     for copies in 40, 400:
         path = tmp_path / f"{copies}.txt"

@@ -124,13 +124,46 @@ def test_an_empty_last_cell_hides_no_extra_one(read):
         ("Très bien, “déjà” reçu", "cp1252", "cp1252"),
     ],
 )
-@pytest.mark.parametrize("before", [0, 30_000])
-def test_a_guessed_encoding_is_named(read, text, encoding, guess, before, caplog):
-    content = ("text,label\n" + "plain words,x\n" * before + f'"{text}",x\n' * (1 + before // 100)).encode(
-        encoding
-    )
-    assert read(content)[-1].text == text
-    assert f"line {before + 2}: not UTF-8, so read as {guess}" in caplog.text and "--encoding" in caplog.text
+def test_a_guessed_encoding_is_named(read, text, encoding, guess, caplog):
+    assert texts(read(f'text,label\n"{text}",x\n'.encode(encoding))) == [text]
+    assert f"line 2: not UTF-8, so read as {guess}" in caplog.text and "--encoding" in caplog.text
+
+
+@pytest.mark.parametrize("word", ["così", "crème", "naïve", "señor", "£5", "it’s"])
+def test_a_western_file_may_have_its_first_accent_late(read, word, caplog):
+    content = "text,label\n" + "some plain words,x\n" * 15_000 + f"{word},x\n"
+    assert read(content.encode("cp1252"))[-1].text == word
+    assert f"line 15002: not UTF-8, so read as cp1252: {word!r}" in caplog.text
+
+
+def test_utf8_may_have_its_first_accent_past_what_is_examined(read, monkeypatch, caplog):
+    monkeypatch.setattr(files, "_EXAMINED", 100)
+    content = "text,label\n" + "plain words,x\n" * 10 + "café,x\n"
+    assert read(content)[-1].text == "café" and not caplog.text
+    with pytest.raises(InputError, match=r"line 12: this is not valid utf-8.*--encoding"):
+        read(content.encode("cp1252"))
+
+
+def test_the_note_shows_what_a_stray_byte_does_to_utf8(read, caplog):
+    found = read("text,label\ncafé,x\n".encode() + b"d\xe9j\xe0,y\n")
+    assert f"line 2: not UTF-8, so read as cp1252: {found[0].text!r}" in caplog.text
+
+
+def test_the_first_rules_know_one_code_page(read):
+    content = "text,label\nDěkuji,x\n"
+    assert texts(read(content.encode("cp1250"), first_rules=True)) == ["Dìkuji"]
+    for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32":
+        assert texts(read(content.encode(encoding), first_rules=True)) == ["Děkuji"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [("a.txt", " indented \r\n", " indented "), ("a.jsonl", '{"text": " indented\\n"}', " indented\n")],
+)
+def test_a_text_to_embed_keeps_its_spaces(saved, name, content, expected):
+    table = Table(saved(content, name), Reading())
+    assert texts(read_texts(table, as_vectors=True)) == [expected]
+    assert texts(read_texts(table)) == ["indented"]  # as a classifier saw it in training
 
 
 @pytest.mark.parametrize("text", ["plain", "a\x1b[2Jb", "é\x07\x08"])
@@ -176,11 +209,12 @@ def test_other_json(read):
         (json.dumps({"train": RECORDS, "test": RECORDS}), "line 1: the rows could be 'train' or 'test'"),
         (json.dumps({"data": [*RECORDS, {"text": "a", "label": ""}]}), "record 3: the label is empty"),
         ('{"text": ["a", "b"], "label": ["x"]}', "differ in length"),
-        (json.dumps(TWO), "line 1: a list of 2 values; name each with --header"),
+        ('[\n"a",\nb\n]', "line 3: this record is not valid JSON"),
+        (json.dumps(TWO), "record 1: a list of 2 values; name each with --header"),
     ]:
         with pytest.raises(InputError, match=message):
             read(content, "a.json")
-    with pytest.raises(InputError, match="line 2: expected an object"):
+    with pytest.raises(InputError, match="line 1: a list of 2 values"):
         read('["a", "b"]\n["c", "d"]\n', "a.jsonl", False)
 
 

@@ -138,7 +138,7 @@ REFUSED = [
     ("Tickets, 2024\n\na,x\n\ntext,label\nz,x\n", "line 3: this could be a row of data"),
     ("hello,greeting\nquestion,topic\nbye,greeting\n", "line 1: this could be a row of data"),
     ("\n\n", "is empty"),
-    (("text,label\n" + "é,x\n" * 60_000).encode() + b"\xe9,y", "line 60002: this is not valid utf-8"),
+    (("text,label\n" + "é,x\n" * 70_000).encode("utf-16") + b"\0", "line 70002: this is not valid utf-16"),
     (b"PK\x03\x04", "zip; save it as CSV"),
     (gzip.compress(PLAIN.encode())[:-9], "gzip data is damaged"),
 ]

@@ -1,5 +1,6 @@
 """Sentence Transformers' folders give its vectors or are refused by name, and training keeps them."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from support.tiny_tokenizers import AWKWARD
 from support.training_runs import small_run
 
 from rawkernels.model import Bert, embed, train
+from rawkernels.model._cli import main
 from rawkernels.model._core.messages import InputError
 from rawkernels.model._hub.tokenizer import Tokenizer
 
@@ -113,3 +115,15 @@ def test_a_cross_encoders_files_stay_behind_when_its_head_does(tmp_path):
         labels = 2 if head == "classify" else None
         Bert.from_pretrained(start, head, num_labels=labels, backend="numpy").save_pretrained(tmp_path / head)
         assert (tmp_path / head / GENERAL).exists() == (head == "classify")
+
+
+def test_a_line_is_embedded_with_its_spaces(tmp_path, monkeypatch):
+    folder = str(sentence_folder(tmp_path / "model", model_type="roberta"))
+    spaced, bare = embed(folder, [" indented ", "indented"], backend="numpy")
+    assert not np.allclose(spaced, bare, atol=1e-4)
+    (tmp_path / "a.txt").write_bytes(b" indented \r\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO(" indented \r\n"))
+    for source in str(tmp_path / "a.txt"), "-":
+        out = tmp_path / "a.npy"
+        assert main(["embed", folder, source, "--out", str(out), "--overwrite", "--backend", "numpy"]) == 0
+        np.testing.assert_allclose(np.load(out), [spaced], atol=1e-6)
