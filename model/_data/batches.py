@@ -66,7 +66,9 @@ class Dataset(Protocol):
 
 class LabelledDataset(Dataset, Protocol):
     ids: NDArray[Any]  # all its tokens
-    labels: NDArray[Any]
+
+    @property
+    def labels(self) -> NDArray[Any] | None: ...
 
 
 class LabelledTexts:

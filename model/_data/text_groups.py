@@ -49,6 +49,14 @@ class TextGroups:
     def __len__(self) -> int:
         return len(self._sizes)
 
+    @property
+    def passages(self) -> Integers:
+        """Every row's texts but its first."""
+        return np.delete(self.members, self._ends - self._sizes)
+
+    def distinct(self, texts: Integers) -> Integers:
+        return texts[np.unique(self.names[texts], return_index=True)[1]]
+
     def layout(self, rows: Integers) -> tuple[Integers, NDArray[Any]]:
         """A batch's texts and its labels, as `Bert` takes them.
 
@@ -71,7 +79,7 @@ class TextGroups:
         return self.texts.batch(texts, seed)._replace(labels=labels)
 
     def room(self, sequences: int) -> Room:
-        """For so many rows, or for as many sequences as they can have."""
+        """For so many rows, or any as many of their texts."""
         count = int(np.sort(self._sizes)[-sequences:].sum())
         longest = np.sort(self.texts.lengths[self.members])[-count:]
         return Room(count, int(longest[-1]), count, int(longest.sum()))

@@ -37,6 +37,7 @@ _TOKENIZER_SETTINGS = (
     *("model_max_length", "truncation_side", "model_input_names", "split_special_tokens", "do_lower_case"),
     *("strip_accents", "tokenize_chinese_chars", "add_prefix_space"),
 )
+_LENGTH_KEYS = {"max_seq_length", "model_max_length", "max_length"}
 #: For each `transformer_task`: what the model gives, and what the module calls it.
 _OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
@@ -92,9 +93,6 @@ class SentenceModel:
     kept_values: int | None = None  # only the first so many of each vector
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
-    max_length: int | None = None
-    lower_case: bool = False
-    tokenizer_settings: Mapping[str, Any] = field(default_factory=dict)  # which win over the tokenizer's
 
     @classmethod
     def load(cls, folder: Path, hidden_size: int) -> "SentenceModel":
@@ -106,7 +104,7 @@ class SentenceModel:
         pooling = _module_options(folder, pooler)
         modes = _pooling_modes(pooling)
         prompts, default_prompt = read_prompts(general)
-        text = TextSettings.load(folder)
+        TextSettings.load(folder)  # which refuses a Transformer module that gives no hidden states
         return cls(
             modes=modes,
             include_prompt=pooling.flag("include_prompt", True),
@@ -114,9 +112,6 @@ class SentenceModel:
             kept_values=general.size("truncate_dim", 1),
             prompts=prompts,
             default_prompt=default_prompt,
-            max_length=text.max_length,
-            lower_case=text.lower_case,
-            tokenizer_settings=text.tokenizer_settings,
         )
 
     def width(self, hidden_size: int) -> int:
@@ -136,6 +131,23 @@ def with_pooling_files(files: Mapping[Path, bytes], modes: Sequence[str], hidden
     # Without a list of modules, any other files of Sentence Transformers had no effect.
     kept = {path: content for path, content in files.items() if str(path) in TOKENIZER_FILES}
     return kept | {Path(name): json.dumps(value, indent=2).encode() for name, value in added.items()}
+
+
+def save_max_length(folder: Path, length: int) -> None:
+    """In each place of a saved model's files from which `TextSettings` may take it."""
+
+    def with_length(settings: dict[str, Any]) -> dict[str, Any]:
+        return settings | dict.fromkeys(settings.keys() & _LENGTH_KEYS, length)
+
+    for path in filter(Path.is_file, map(folder.joinpath, TRANSFORMER_FILES)):
+        path.write_text(json.dumps(json.loads(path.read_bytes(), object_hook=with_length), indent=2))
+
+
+def save_cosine(folder: Path) -> None:
+    """Make `SentenceTransformer.similarity` the cosine, which is also its default."""
+    general = Options.read(folder / GENERAL).values
+    if general.get("similarity_fn_name") not in (None, "cosine"):
+        (folder / GENERAL).write_text(json.dumps({**general, "similarity_fn_name": "cosine"}, indent=2))
 
 
 class Module(NamedTuple):

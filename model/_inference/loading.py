@@ -13,7 +13,6 @@ from .._core.messages import explaining_memory
 from .._data.columns import Example
 from .._data.files import PathLike
 from .._families import family_of
-from .._hub.cross_encoder import CrossEncoderModel
 from .._hub.folder import CONFIG, model_folder, read_json
 from .._hub.sentence import SentenceModel
 from .._hub.tokenizer import SHORTEST, Tokenizer
@@ -51,19 +50,15 @@ def task_of(name_or_folder: PathLike) -> HeadName:
 
 def load(name_or_folder: PathLike, head: HeadName, backend: str | Backend | None, dtype: object) -> Loaded:
     with explaining_memory("the model", "choose a smaller model or another --backend"):
-        bert = ServedBert.from_pretrained(
-            name_or_folder, None if head == "embed" else head, backend=backend, dtype=dtype
-        )
+        bert = ServedBert.from_pretrained(name_or_folder, head, backend=backend, dtype=dtype)
     folder, config = bert.source, bert.config
     assert folder and head
-    sentence = SentenceModel.load(folder, config.hidden_size) if head == "embed" else SentenceModel()
-    text = CrossEncoderModel.load(folder).text if head == "rerank" else sentence
+    kind, sentence = task_named(head), bert._sentence or SentenceModel()
+    text = kind.text_settings(folder)
     tokenizer = Tokenizer.load(folder, text.tokenizer_settings)
     if text.lower_case:
         tokenizer.lower_case()
     length = min(text.max_length or tokenizer.max_length(config.max_length), config.max_length)
-    task = task_named("mlm" if head == "embed" else head)(
-        Tokens(tokenizer, length, config), bert.label_names, folder
-    )
+    task = kind(Tokens(tokenizer, length, config), bert.label_names, folder)
     task.encode([Example(1, "text")])  # so that it reads now what it needs of the folder
     return Loaded(bert, task, sentence, threading.Lock())

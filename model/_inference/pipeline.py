@@ -27,7 +27,6 @@ from .._tasks._settings import Settings, flag
 from .._tasks._task import Evaluation, Task
 from .loading import Loaded, load, task_of
 from .outputs import output_file, write_vectors
-from .pooling import sentence_vectors
 from .predictions import Ranked, fields_of, prediction_of
 from .stream import Result, Stream, not_finite
 from .texts import LABEL_KEYWORDS, TEXT_KEYWORDS, Feed, Lines, Texts, feed_of, reading_of
@@ -81,7 +80,7 @@ class Pipeline:
 
     def _own_model(self) -> Loaded:
         model = self._model(self.task)
-        if model.bert.initialized:
+        if set(model.bert.initialized) - set(model.bert.frozen):  # an unused pooler may be missing
             raise InputError(f"{self._name} lacks its classifier's weights, so its answers would be random")
         if self.task == "regress" and model.bert.num_labels > 1:
             raise InputError(f"{self._name}: num_labels: got {model.bert.num_labels}, expected one score")
@@ -209,10 +208,9 @@ class Pipeline:
         path = None if out is None else output_file(out, (".npy",), overwrite, texts)
         model = self._model("embed")
         sentence = model.sentence
-        whole = dataclasses.replace(sentence, kept_values=None).width(model.bert.config.hidden_size)
         width = sentence.width(model.bert.config.hidden_size)
         if truncate_dim is not None:
-            width = as_integer("--truncate-dim", truncate_dim, 1, whole)
+            width = as_integer("--truncate-dim", truncate_dim, 1, width)
         start = _prompt_text(sentence, prompt)
         task = self._task_for(model, max_length)
         with model.tokenizing:
@@ -221,23 +219,8 @@ class Pipeline:
             )
         if start:
             feed = feed._replace(examples=(each._replace(text=start + each.text) for each in feed.examples))
-        results = _run(model, task, feed, batch_size, progress, model.bert.encode)
-
-        def pooled() -> Iterator[Floats]:
-            for examples, encoded, hidden in results:
-                if encoded.lengths.min() <= skipped:
-                    line = examples[encoded.lengths.argmin()].line
-                    raise InputError(
-                        f"the text on line {line} has no token to pool, as include_prompt is false"
-                    )
-                yield sentence_vectors(
-                    dataclasses.replace(sentence, kept_values=width),
-                    hidden.astype(np.float32),
-                    encoded.lengths,
-                    skipped,
-                )
-
-        blocks = pooled()
+        results = _run(model, task, feed, batch_size, progress, skipped or None)
+        blocks = (_vectors(result, skipped, width) for result in results)
         if path:
             return write_vectors(blocks, width, path)
         return np.concatenate([np.empty((0, width), np.float32), *blocks])
@@ -287,13 +270,14 @@ def _checked_size(batch_size: int | None) -> int | None:
 
 
 def _run(
-    model: Loaded, task: Task, feed: Feed, batch_size: int | None, progress: bool, compute: Any = None
+    model: Loaded, task: Task, feed: Feed, batch_size: int | None, progress: bool, skipped: int | None = None
 ) -> Iterator[Result]:
     def encode(examples: Sequence[Example]) -> Encoded:
         with model.tokenizing:
             return task.encode(examples)
 
-    stream = Stream(model.bert, encode, compute or model.bert.logits, _checked_size(batch_size))
+    compute = functools.partial(model.bert.logits, prompt_lengths=skipped)
+    stream = Stream(model.bert, encode, compute, _checked_size(batch_size))
     results = stream.results(
         feed, task.tokens.max_length if task.cuts else sys.maxsize, as_flag("progress", progress)
     )
@@ -303,6 +287,13 @@ def _run(
         _warn_of_cuts(task)
 
     return then_warning()
+
+
+def _vectors(result: Result, skipped: int, width: int) -> Floats:
+    if skipped and result.encoded.lengths.min() <= skipped:
+        line = result.examples[result.encoded.lengths.argmin()].line
+        raise InputError(f"the text on line {line} has no token to pool, as include_prompt is false")
+    return result.outputs[:, :width].astype(np.float32, copy=False)
 
 
 def _warn_of_cuts(task: Task) -> None:

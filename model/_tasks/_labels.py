@@ -50,7 +50,7 @@ def start_from_trained_rows(bert: Bert, keep: bool) -> None:
     before, known = trained_for(bert.source), _trained_labels(bert.source, bert.head)
     if before not in (None, "mlm", bert.head):
         log.warning(f"The model was trained for --task {before}, and this run is --task {bert.head}")
-    if not bert.initialized:
+    if not (bert.initialized and bert.label_names):
         return
     shared = [name for name in bert.label_names if name in known]
     if shared and (keep or len(shared) == bert.num_labels):

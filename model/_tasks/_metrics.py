@@ -30,6 +30,13 @@ def binary_cross_entropy(logits: Numbers, targets: Numbers) -> float:
     return float((np.logaddexp(0, wide) - targets * wide).mean())
 
 
+def cosent(similarities: Numbers, targets: Numbers) -> float:
+    """log(1 + Σ exp(sᵢ - sⱼ) over targets[i] < targets[j]), without forming the pairs."""
+    order = np.argsort(targets)
+    sums = np.concatenate([[-np.inf], np.logaddexp.accumulate(similarities[order])])
+    return float(np.logaddexp.reduce([0, *(sums[targets[order].searchsorted(targets)] - similarities)]))
+
+
 def likeliest(chances: Numbers, labels: Sequence[str], count: int) -> dict[str, float]:
     return {labels[i]: float(chances[i]) for i in np.argsort(-chances, kind="stable")[:count]}
 

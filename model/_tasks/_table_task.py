@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from ._task import Data, Evaluation, Request, Task, Tokens
 
 
 class TableTask(Task):
+    joins_pairs: ClassVar[bool] = True  # into one sequence
+
     @staticmethod
     @abstractmethod
     def read_split(source: Source, reading: Reading, held_out: HeldOut) -> Split[Any]:
@@ -69,7 +71,8 @@ class TableTask(Task):
         with_labels = f", with {len(labels)} labels" if labels else ""
         log.info(f"{counted(sizes[0], noun)} to train on and {sizes[1]:,} to evaluate on{with_labels}")
         if task.tokens.cut:
-            log.warning(f"Cut {counted(task.tokens.cut, noun)} to {settings.max_length} tokens")
+            cut = counted(task.tokens.cut, noun if cls.joins_pairs else "text")
+            log.warning(f"Cut {cut} to {settings.max_length} tokens")
         counts = {
             "train_examples": sizes[0],
             "eval_examples": sizes[1],

@@ -18,6 +18,7 @@ from .._core.messages import InputError
 from .._data.batches import Batches, Dataset
 from .._data.columns import Example, Reading
 from .._data.tables import Source
+from .._hub.sentence import TextSettings, save_max_length
 from .._hub.tokenizer import Encoded, Tokenizer
 from ._evaluator import Evaluator
 from ._settings import Settings
@@ -28,7 +29,7 @@ class Tokens:
 
     def __init__(self, tokenizer: Tokenizer, max_length: int, config: BertConfig) -> None:
         self.tokenizer, self.max_length = tokenizer, max_length
-        self.with_types = config.type_vocab_size > 1
+        self.with_types, self.hidden_size = config.type_vocab_size > 1, config.hidden_size
         self.cut = 0  # how many texts have been shortened
 
     def encode(self, examples: Sequence[Example]) -> Encoded:
@@ -83,7 +84,7 @@ class Task(ABC):
     """One serves one model: a new one, through `prepare`, or a saved one, through the constructor."""
 
     head: ClassVar[HeadName]
-    metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss. The first is the one that is drawn
+    metrics: tuple[str, ...] = ()  # beside the loss, which the data may change. The first is drawn
     fields: ClassVar[tuple[str, ...]] = ()  # those that `answers` always gives
     options: ClassVar[tuple[str, ...]] = ()  # the settings of `TASK_OPTIONS` that it takes
     cuts: ClassVar[bool] = True  # whether `encode` drops what is past the length limit
@@ -94,6 +95,11 @@ class Task(ABC):
         """`folder` is the model's, or the one that it starts from."""
         self.tokens, self.labels, self.folder = tokens, tuple(labels), folder
         self.threshold = 0.5  # the probability from which one of several labels is given
+
+    @staticmethod
+    def text_settings(folder: Path) -> TextSettings:
+        """What the library that opens this task's folders sets beside the tokenizer's own files."""
+        return TextSettings()
 
     # Training
 
@@ -112,6 +118,8 @@ class Task(ABC):
         """After the last step. The tokenizer will cut texts as they were cut in training."""
         bert.save_pretrained(folder)
         self.tokens.tokenizer.save(folder, self.tokens.max_length)
+        if self.text_settings(folder).max_length:
+            save_max_length(folder, self.tokens.max_length)
 
     # Judging
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from .._data.columns import Example
 from .._data.retrieval import by_query, check_relevant, ranked_examples, read_ranked
 from .._data.tables import Table
 from .._hub.cross_encoder import CrossEncoderModel
+from .._hub.sentence import TextSettings
 from .._hub.tokenizer import Encoded
 from . import _metrics as metrics
 from ._evaluator import Evaluator
@@ -33,6 +35,10 @@ class Rerank(TableTask):
         examples = ranked_examples(table)
         check_relevant(table.origin, examples)
         return examples
+
+    @staticmethod
+    def text_settings(folder: Path) -> TextSettings:
+        return CrossEncoderModel.load(folder).text
 
     @cached_property
     def _model(self) -> CrossEncoderModel:

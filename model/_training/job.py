@@ -22,6 +22,7 @@ from .._data.files import digest_files
 from .._families import family_of
 from .._families._config import OPTIONAL
 from .._hub.folder import PICKLED, model_folder, read_json
+from .._hub.sentence import TextSettings
 from .._hub.tokenizer import Tokenizer
 from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
@@ -80,7 +81,12 @@ def prepare(settings: Settings, backend: Backend) -> Job:
         raise InputError(f"--tokenizer: got the file {settings.tokenizer}, expected the folder that holds it")
     given = settings.tokenizer or settings.model
     first = has_first_tokens(settings)
-    tokenizer = Tokenizer.load(model_folder(given, weights=False), first_rules=first) if given else None
+    text = kind.text_settings(Path(settings.model)) if settings.model else TextSettings()
+    tokenizer = (
+        Tokenizer.load(model_folder(given, weights=False), text.tokenizer_settings, first) if given else None
+    )
+    if tokenizer and text.lower_case:
+        tokenizer.lower_case()
     if tokenizer is None and config.is_roberta:
         raise InputError(f"a {config.model_type} model from scratch needs --tokenizer")
     if tokenizer and settings.tokenizer:
@@ -92,6 +98,7 @@ def prepare(settings: Settings, backend: Backend) -> Job:
             f"--max-length: got {settings.max_length}, but the model's limit is {config.max_length}"
         )
     length = tokenizer.max_length(config.max_length) if tokenizer and settings.model else config.max_length
+    length = min(text.max_length or length, config.max_length)
     if kind.pretrains:  # whose sequences are all this long
         length = min(length, family_of(config.model_type).pretraining_length or length)
     settings = with_defaults(settings, max_length=length, lr=default_lr(settings, config))
@@ -100,6 +107,8 @@ def prepare(settings: Settings, backend: Backend) -> Job:
     with explaining_memory("the data", "use a part of it, or a lower --max-length"):
         task, data = kind.prepare(Request(settings, reading, config, tokenizer))
     data.facts["prepare_seconds"] = time.perf_counter() - started
+    if settings.keep_best is not None:
+        as_choice("--keep-best", settings.keep_best, ("loss", *task.metrics))
     for option in "keep_best", "patience":
         if getattr(settings, option) and not data.held_out:
             raise InputError(f"{flag(option)}: expected data to evaluate on; see --eval and --held-out")
@@ -129,8 +138,6 @@ def _check_options(settings: Settings, kind: type[Task]) -> None:
         if name not in kind.options and getattr(settings, name) is not getattr(Settings, name):
             others = " or ".join(each for each in TASK_NAMES if name in task_named(each).options)
             raise InputError(f"{flag(name)}: got one with --task {settings.task}, expected --task {others}")
-    if settings.keep_best is not None:
-        as_choice("--keep-best", settings.keep_best, ("loss", *kind.metrics))
     if settings.tensorboard:
         summary_writer()
 

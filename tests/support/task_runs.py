@@ -25,6 +25,18 @@ def _rerank(count):
             yield f"{query} {number}", " ".join(random.choice(words, 3)), int(topic == label)
 
 
+def _embed(count):
+    """Every seventh passage comes again, and every third row has a negative."""
+    random = np.random.default_rng(0)
+    passages = [" ".join(random.choice(TOPICS[label], 4)) for _, label in labelled_rows(count)]
+    for number, (query, _) in enumerate(labelled_rows(count)):
+        yield (
+            query,
+            passages[number - 3 * (number % 7 == 6)],
+            "" if number % 3 else f"a {passages[number - 1]}",
+        )
+
+
 def tagged_sentences(count, seed=0):
     """Words and their tags in BIO. Some sentences pass `small_run`'s length."""
     random = np.random.default_rng(seed)
@@ -43,6 +55,7 @@ def _tag(count):
 
 TABLES = {
     "classify": (["text", "label"], labelled_rows),
+    "embed": (["query", "passage", "negative"], _embed),
     "mlm": (["text", "label"], labelled_rows),
     "multilabel": (["text", "labels"], _multilabel),
     "regress": (["text", "score"], _regress),

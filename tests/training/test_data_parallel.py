@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from support.packages import needs
+from support.task_runs import task_file, task_run
 from support.training_runs import (
     assert_same_run,
     finish,
@@ -39,9 +40,9 @@ def workers(process):
     return [child for child in psutil.Process(process.pid).children(recursive=True) if not child.children()]
 
 
-def assert_matches(out, expected):
+def assert_matches(out, expected, rtol=0):
     np.testing.assert_allclose(losses(out), losses(expected), rtol=0, atol=1e-5)
-    np.testing.assert_allclose(weights(out), weights(expected), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(weights(out), weights(expected), rtol=rtol, atol=1e-5)
     found, wanted = (json.loads((folder / "metrics.json").read_text()) for folder in (out, expected))
     for name in {"tokens", "eval_loss", "eval_accuracy", "eval_macro_f1"} & wanted.keys():
         assert found[name] == pytest.approx(wanted[name], abs=1e-5)
@@ -64,6 +65,32 @@ def test_two_ranks_match_one(backend, tmp_path):
 
 def test_three_ranks_that_accumulate_match_one(tmp_path):
     assert_ranks_match_one(tmp_path, 3, "mlm", "numpy", accumulate=2)
+
+
+# One start of the ranks serves every task.
+EACH_RUN = """
+import json, sys
+from rawkernels.model import train
+
+for settings in json.loads(sys.argv[-1]):
+    train(**settings)
+"""
+
+
+def test_three_ranks_match_one_for_each_task(tmp_path):
+    common = {"dropout": 0, "batch_size": 11, "lr": 1e-4, "max_steps": 6}
+    runs = [
+        task_run(tmp_path, task, **common) for task in ("multilabel", "regress", "tag", "rerank", "embed")
+    ]
+    runs.append(runs[-1] | {"accumulate": 2, "matryoshka": "16"})
+    runs.append(runs[-1] | {"data": task_file(tmp_path, "rerank")})  # scored pairs
+    runs = [settings | {"out": tmp_path / f"three-{number}"} for number, settings in enumerate(runs)]
+    finish(start({"data": json.dumps(runs, default=str)}, ranks(3), ("-c", EACH_RUN)))
+    for number, settings in enumerate(runs):
+        train(**settings | {"accumulate": 1, "out": tmp_path / f"one-{number}"})
+        assert json.loads((settings["out"] / "metrics.json").read_text())["ranks"] == 3
+        # The last layer of regress is saved in the targets' units, where 1e-5 is less than a bit.
+        assert_matches(settings["out"], tmp_path / f"one-{number}", 1e-6 * (settings["task"] == "regress"))
 
 
 def test_a_dead_rank_ends_the_job_which_resumes_on_other_ranks(tmp_path):
