@@ -108,6 +108,25 @@ _STEP_FROZEN = Case(
     gigabytes=14,
 )
 
+_PAIRS = Shape(2 * 256, 128)
+_STEP_EMBED = Case(
+    "step-embed",
+    "step",
+    # A second peer would not fit the card. At this length, layer-short shows Flash attention to be no faster.
+    {"ours": ours("steps:embed_step", shape=_PAIRS), **_pytorch("embed_step", ("cudnn",), 3, shape=_PAIRS)},
+    (faster("BERT-base embed step, 256 pairs of 128", 1.4, "cudnn", name="compiled PyTorch with cuDNN"),),
+    gigabytes=54,
+    prepare_seconds=100,
+)
+
+_STEP_EMBED_PARTS = Case(
+    "step-embed-parts",
+    "step",
+    {"ours": ours("steps:embed_step_in_parts", shape=Shape(2 * 8192, 128), parts=64)},
+    (Row("The same, 8,192 pairs in 64 parts"), Row("The same, peak memory", "peak_gb", at_most=16)),
+    gigabytes=17,
+)
+
 _STEP_LARGE = Case(
     "step-large",
     "step",
@@ -266,6 +285,8 @@ CASES = (
     _attention("long", LONG),
     _STEP_BASE,
     _STEP_FROZEN,
+    _STEP_EMBED,
+    _STEP_EMBED_PARTS,
     _STEP_LARGE,
     _START,
     _inference("batch", Shape(64, 512), 1.15),

@@ -36,8 +36,8 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         return f"{self.batch} × {self.length}"
 
-    def scaled(self, smoke: bool) -> "Shape":
-        return Shape(min(self.batch, 3), 16, 32, 2, 2, 100) if smoke else self
+    def scaled(self, smoke: bool, most: int = 3) -> "Shape":
+        return Shape(min(self.batch, most), 16, 32, 2, 2, 100) if smoke else self
 
     def bert_config(self, dropout: float = DROPOUT) -> dict[str, Any]:
         """Arguments for our `BertConfig` and for Transformers'."""
@@ -99,6 +99,17 @@ def masked_batch(shape: Shape) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     ids, labels = rng.integers(1, shape.vocabulary, (2, shape.batch, shape.length))
     ranks = rng.random(ids.shape).argsort(axis=1)
     return ids, np.where(ranks < round(SCORED_SHARE * shape.length), labels, UNSCORED)
+
+
+def paired_batch(shape: Shape) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Token ids of anchors and positives in turn, and labels.
+
+    Each text draws on a few tokens. With random weights, the means of all tokens would hardly differ.
+    """
+    rng, rows = np.random.default_rng(0), np.arange(shape.batch)
+    words = rng.integers(1, shape.vocabulary, (shape.batch, 8))
+    ids = np.take_along_axis(words, rng.integers(0, 8, (shape.batch, shape.length)), axis=1)
+    return ids, np.where(rows % 2, UNSCORED, rows + 1)
 
 
 def adam_sizes(tensors: str, smoke: bool) -> list[int]:

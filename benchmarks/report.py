@@ -15,7 +15,7 @@ CHART = "performance.svg"
 
 def table(recorded: results.Results) -> str:
     """Figures alone: the targets are for those who run the benchmarks."""
-    lines = [results.HEADINGS[:4], ("---",) * 4]
+    lines: list[tuple[str, ...]] = [results.HEADINGS[:4], ("---",) * 4]
     lines += [figure.cells()[:4] for figure in results.figures(CASES, recorded)]
     cases = recorded.values()
     devices, dates = (", ".join(sorted({case[key] for case in cases})) for key in ("device", "date"))

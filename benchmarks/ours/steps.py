@@ -1,11 +1,17 @@
-"""A whole masked-LM training step, through `TrainStep`."""
+"""Whole training steps, through `TrainStep`."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import numpy as np
 
 import rawkernels
 from rawkernels.model import Adam, Bert, BertConfig, TrainStep
 
 from .. import inputs
 from ..inputs import DROPOUT, Arrays, Shape
-from ..worker import Bench, Loop
+from ..worker import Bench, Job, Loop
 from . import device
 
 #: Rounding adds up over the layers, so a whole model's worst gradient is further off than one layer's.
@@ -13,8 +19,10 @@ GRADIENT_TOLERANCE = 6e-2
 LOSS_TOLERANCE = 2e-3
 
 
-def new_bert(backend: rawkernels.Backend, shape: Shape, dtype: str, dropout: float = DROPOUT) -> Bert:
-    return Bert(BertConfig(**shape.bert_config(dropout)), head="mlm", backend=backend, dtype=dtype, seed=0)
+def new_bert(
+    backend: rawkernels.Backend, shape: Shape, dtype: str, dropout: float = DROPOUT, head: str = "mlm"
+) -> Bert:
+    return Bert(BertConfig(**shape.bert_config(dropout)), head, backend=backend, dtype=dtype, seed=0)
 
 
 def train_step(bert: Bert) -> TrainStep:
@@ -71,6 +79,12 @@ def masked_lm_step(bench: Bench, shape: Shape, fp32_twin: bool = True) -> Loop:
     first_loss = float(first["loss"])
     twin.clear()
 
+    return _warm_loop(bench, backend, shape, step, first_loss)
+
+
+def _warm_loop(
+    bench: Bench, backend: rawkernels.Backend, shape: Shape, step: Callable[[], object], first_loss: float
+) -> Loop:
     def finish() -> None:
         if not bench.smoke:
             bench.facts["peak_gb"] = device.held_gigabytes()
@@ -81,6 +95,61 @@ def masked_lm_step(bench: Bench, shape: Shape, fp32_twin: bool = True) -> Loop:
         bench.expect("last loss / first loss", float(backend.to_numpy(step())) / first_loss, 0.999)
 
     return Loop(step, backend.synchronize, {"tokens_per_second": shape.tokens}, finish)
+
+
+def embed_step(bench: Bench, shape: Shape) -> Loop:
+    """Multiple-negatives ranking on the means of the tokens. `shape` counts both texts of each pair."""
+    shape, backend = shape.scaled(bench.smoke, 8), device.open_backend(bench)
+    ids, labels = inputs.paired_batch(shape)
+
+    def check_against_pytorch() -> None:
+        from ..peers import reference
+
+        bert = new_bert(backend, shape, "bfloat16", 0, "embed")
+        weights, trainer, results = bert.state_dict(), train_step(bert), {}
+        for name, parts in ("PyTorch's fp32", 1), ("PyTorch's fp32, in parts", 4):
+            loss = trainer(ids, None, labels, parts=parts)
+            results[name] = device.fetch(backend, {"loss": loss, **bert.grads})
+            bert.load_state_dict(weights)
+        del bert, trainer
+        device.release_memory(bench)
+        expected = reference.embed(bench, weights, ids, shape)
+        for name, got in results.items():
+            expect_same_step(bench, name, got, expected)
+
+    if not bench.settings.ours_only:
+        bench.check(check_against_pytorch)
+    step = functools.partial(
+        train_step(new_bert(backend, shape, "bfloat16", head="embed")), ids, None, labels
+    )
+    device.release_memory(bench)
+    return _warm_loop(bench, backend, shape, step, float(step()))
+
+
+def embed_step_in_parts(bench: Bench, shape: Shape, parts: int) -> Job:
+    shape, backend = shape.scaled(bench.smoke, 8), device.open_backend(bench)
+    ids, labels = inputs.paired_batch(shape)
+    bert, parts = new_bert(backend, shape, "bfloat16", head="embed"), min(parts, shape.batch)
+    step = functools.partial(train_step(bert), ids, None, labels, parts=parts)
+    device.release_memory(bench)
+    with bench.long_device_work():
+        vectors = np.concatenate([backend.to_numpy(bert.logits(part)) for part in np.split(ids, parts)])
+        bert.passes = 0  # for the same dropout
+        first = device.fetch(backend, {"loss": step()})
+    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    logits = 20 * units[::2] @ units[1::2].T
+    expected = np.mean(np.log(np.exp(logits).sum(axis=1)) - logits.diagonal())
+    bench.expect_close("loss error from NumPy's on all vectors", first, {"loss": expected}, LOSS_TOLERANCE)
+
+    def finish() -> None:
+        start = time.perf_counter()
+        step()
+        backend.synchronize()
+        bench.facts["ms"] = 1e3 * (time.perf_counter() - start)
+        if not bench.smoke:
+            bench.facts["peak_gb"] = device.held_gigabytes()
+
+    return Job(finish)
 
 
 def classifier_step(bench: Bench, shape: Shape, frozen: int | None = None) -> Loop:

@@ -96,6 +96,21 @@ def classifier(
     return F.cross_entropy(F.linear(pooled, w["head.out_w"], w["head.out_b"]), labels)
 
 
+def vectors(w: Weights, layers: list[Weights], ids: Tensor, heads: int, dropout: float) -> Tensor:
+    return bert(w, layers, ids, heads, dropout, None).mean(dim=1)
+
+
+def ranking(pairs: Tensor) -> Tensor:
+    """Multiple-negatives ranking, on the vectors of anchors and positives in turn."""
+    units = F.normalize(pairs)
+    logits = 20 * units[::2] @ units[1::2].T
+    return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+
+
+def embed(w: Weights, layers: list[Weights], ids: Tensor, heads: int, dropout: float) -> Tensor:
+    return ranking(vectors(w, layers, ids, heads, dropout))
+
+
 def masked_lm(
     w: Weights,
     layers: list[Weights],

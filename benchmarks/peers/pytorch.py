@@ -130,24 +130,40 @@ def fused_adamw(parameters: Iterable[Any], **options: Any) -> torch.optim.Optimi
     return torch.optim.AdamW(parameters, fused=True, **defaults | options)
 
 
-def masked_lm_step(bench: Bench, shape: Shape, kernel: str) -> Loop:
-    """Forward under autocast, backward, clipping and fused AdamW on fp32 weights, all in one graph."""
-    shape = shape.scaled(bench.smoke)
-    ends = put_all(bench, formulas.masked_lm_ends(shape), "float32")
+def whole_step(
+    bench: Bench, shape: Shape, kernel: str, ends: Mapping[str, Tensor], formula: Any, *arguments: Any
+) -> Loop:
+    """Forward under autocast, backward, clipping and fused AdamW on fp32 weights, all in one graph.
+
+    `formula` takes the embeddings and the head, the layers, and then `arguments`.
+    """
+    ends = put_all(bench, ends, "float32")
     stack = put_all(bench, inputs.stack_weights(shape, "float32"), "float32")
     layers, parameters = formulas.split_layers(stack, shape.layers), [*ends.values(), *stack.values()]
-    host_ids, host_labels = inputs.masked_batch(shape)
-    ids, (rows, labels) = put(bench, host_ids), put_scored(bench, host_labels)
     optimizer = fused_adamw(parameters, capturable=not bench.smoke)
-    forward = compiled(bench, formulas.masked_lm)
+    forward = compiled(bench, formula)
 
     def step() -> dict[str, Tensor]:
         with autocast(bench):
-            loss = forward(ends, layers, ids, rows, labels, shape.heads, DROPOUT)
+            loss = forward(ends, layers, *arguments)
         update(loss, parameters, optimizer, inputs.MAX_GRAD_NORM)
         return {"loss": loss.detach()}
 
     return graphed(bench, kernel, step)
+
+
+def masked_lm_step(bench: Bench, shape: Shape, kernel: str) -> Loop:
+    shape = shape.scaled(bench.smoke)
+    ids, labels = inputs.masked_batch(shape)
+    arguments = put(bench, ids), *put_scored(bench, labels), shape.heads, DROPOUT
+    return whole_step(bench, shape, kernel, formulas.masked_lm_ends(shape), formulas.masked_lm, *arguments)
+
+
+def embed_step(bench: Bench, shape: Shape, kernel: str) -> Loop:
+    shape = shape.scaled(bench.smoke, 8)
+    ends = {name: tensor for name, tensor in formulas.masked_lm_ends(shape).items() if "head." not in name}
+    ids = put(bench, inputs.paired_batch(shape)[0])
+    return whole_step(bench, shape, kernel, ends, formulas.embed, ids, shape.heads, DROPOUT)
 
 
 def adam_parameters(bench: Bench, tensors: str) -> list[Tensor]:

@@ -72,3 +72,17 @@ def masked_lm(bench: Bench, weights: Arrays, ids: NDArray[Any], labels: NDArray[
         losses.append(loss.detach())
     gradients = {name: tensor.grad for name, tensor in w.items() if tensor.grad is not None}
     return fetch({"loss": torch.stack(losses).sum(), **gradients})
+
+
+@_frees_memory
+def embed(bench: Bench, weights: Arrays, ids: NDArray[Any], shape: Shape) -> Arrays:
+    """The loss and every gradient. To save memory, backward runs a few sequences again at a time."""
+    w = put_all(bench, weights, "float32")
+    layers, parts = formulas.split_layers(w, shape.layers), put(bench, ids).split(16)
+    with torch.no_grad():
+        vectors = torch.cat([formulas.vectors(w, layers, part, shape.heads, 0.0) for part in parts])
+    loss = formulas.ranking(vectors.requires_grad_())
+    for part, gradient in zip(parts, torch.autograd.grad(loss, vectors)[0].split(16), strict=True):
+        torch.autograd.backward(formulas.vectors(w, layers, part, shape.heads, 0.0), gradient)
+    gradients = {name: tensor.grad for name, tensor in w.items() if tensor.grad is not None}
+    return fetch({"loss": loss.detach(), **gradients})

@@ -19,13 +19,13 @@ from rawkernels.model._data.batches import Batch
 from rawkernels.model._tasks._settings import Settings
 from rawkernels.model._training.job import prepare
 
-from .. import inputs, task_recipes
+from .. import task_recipes
 from ..inputs import DROPOUT, UNSCORED, Shape
 from ..task_recipes import Recipe
 from ..worker import Bench, Job, Loop
 from . import formulas, pytorch
-from .tensors import device_of, put, put_all, wait
-from .training import autocast, train, update
+from .tensors import device_of, put, wait
+from .training import train
 
 TIMED_STEPS = 80
 
@@ -105,20 +105,11 @@ def compiled(bench: Bench, recipe: str, kernel: str) -> Loop:
     batch = sorted(batches, key=lambda each: each["input_ids"].shape[1])[len(batches) // 2]
     config = transformers.AutoConfig.from_pretrained(settings["model"])
     sizes = config.hidden_size, config.num_attention_heads, config.num_hidden_layers, config.vocab_size
-    shape = Shape(*batch["input_ids"].shape, *sizes)
-    ends = put_all(bench, formulas.classifier_ends(shape, classes), "float32")
-    stack = put_all(bench, inputs.stack_weights(shape, "float32"), "float32")
-    layers, parameters = formulas.split_layers(stack, shape.layers), [*ends.values(), *stack.values()]
-    optimizer = pytorch.fused_adamw(parameters, capturable=not bench.smoke)
-    forward, keys = pytorch.compiled(bench, formulas.classifier), batch["attention_mask"].bool()
-
-    def step() -> dict[str, Tensor]:
-        with autocast(bench):
-            loss = forward(ends, layers, batch["input_ids"], batch["labels"], shape.heads, DROPOUT, keys)
-        update(loss, parameters, optimizer, inputs.MAX_GRAD_NORM)
-        return {"loss": loss.detach()}
-
-    return pytorch.graphed(bench, kernel, step)
+    count, length = batch["input_ids"].shape
+    shape = Shape(count, length, *sizes)
+    arguments = batch["input_ids"], batch["labels"], shape.heads, DROPOUT, batch["attention_mask"].bool()
+    ends = formulas.classifier_ends(shape, classes)
+    return pytorch.whole_step(bench, shape, kernel, ends, formulas.classifier, *arguments)
 
 
 def _row_batches(recipe: Recipe, seed: int) -> list[list[dict[str, str]]]:
@@ -127,7 +118,7 @@ def _row_batches(recipe: Recipe, seed: int) -> list[list[dict[str, str]]]:
     for _ in range(recipe["epochs"]):
         waiting = [rows[i] for i in random.permutation(len(rows))]
         while waiting:
-            batch, later, seen = [], [], set[str]()
+            batch, later, seen = list[dict[str, str]](), list[dict[str, str]](), set[str]()
             for row in waiting:
                 fits = len(batch) < recipe["batch_size"] and seen.isdisjoint(row.values())
                 (batch if fits else later).append(row)

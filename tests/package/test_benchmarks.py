@@ -63,7 +63,7 @@ def test_rows_name_sides_that_exist():
 
 
 @pytest.mark.parametrize(
-    "name", ["layer-uneven", "attention-base", "inference-single", "step-base", "adam-bert"]
+    "name", ["layer-uneven", "attention-base", "inference-single", "step-base", "step-embed", "adam-bert"]
 )
 def test_our_sides_agree_with_pytorch_at_toy_size(name, tmp_path):
     needs("torch")
