@@ -57,6 +57,13 @@ def block_slots(block: Block) -> tuple[dict[str, Slot], int]:
     return lay_out(block.shapes)
 
 
+def table_shape(block: Block, max_length: int) -> tuple[int, ...]:
+    """Of the table that the layers share, as `DistanceBias.values` or `RelativeTable.values`."""
+    if block.attention.distance_bias:
+        return 2 * max_length, block.attention.heads
+    return block.attention.relative_rows, block.hidden
+
+
 class Layout:
     """A stack's buffers, split into those that are kept for backward and those that live for one pass."""
 
@@ -74,7 +81,10 @@ class Layout:
         kept = [buffer for buffer in self.stack.buffers if buffer.first < buffer.last]
         mask = Buffer("mask", mask_shape, wide(sizes.dtype), LAYERS_FORWARD, LAYERS_BACKWARD)
         self.saved = Plan(kept)
-        self.scratch = Plan([mask, *(buffer for buffer in self.stack.buffers if buffer not in kept)])
+        self.table_shape = table_shape(block, sizes.max_length)
+        sums = Buffer("table_sums", self.table_shape, wide(sizes.dtype), LAYERS_BACKWARD, LAYERS_BACKWARD)
+        own = [mask, sums] if for_backward and self.table_shape[0] else [mask]
+        self.scratch = Plan([*own, *(buffer for buffer in self.stack.buffers if buffer not in kept)])
 
 
 cached_layout = _recent(Layout)
@@ -89,6 +99,18 @@ def bind(layout: Layout, saved: int, scratch: int) -> tuple[Stack, Array]:
         if plan.size:
             views |= plan.bind(backend, backend.wrap(address, (plan.size,), BYTE, None))
     return Stack(layout.stack, views), views["mask"]
+
+
+def bind_table(layout: Layout, weights: int) -> Array:
+    """The shared table, which follows the layers in the flat weights or gradients at this address."""
+    address = weights + layout.layers * block_slots(layout.block)[1] * layout.dtype.itemsize
+    return layout.backend.wrap(address, layout.table_shape, layout.dtype, None)
+
+
+def bind_table_sums(layout: Layout, scratch: int) -> Array:
+    """Where the layers add up that table's gradient."""
+    address = scratch + layout.scratch.offsets["table_sums"]
+    return layout.backend.wrap(address, layout.table_shape, wide(layout.dtype), None)
 
 
 @_recent

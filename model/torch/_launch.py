@@ -3,8 +3,8 @@
 Launching a layer's kernels from Python can take longer than running them. So a pass whose addresses
 recur is replayed as a graph, and two things make them recur:
 
-- The dropout key, the offsets and the mask are small, and their addresses wander. Forward writes the
-  first two into a header, which backward finds in `saved`, and each pass prepares the mask in its scratch.
+- The mask and the `Extras` are small, and their addresses wander. Forward writes the latter into a header,
+  which backward finds in `saved`, and each pass prepares the mask in its scratch.
 - In a small batch everything wanders, and copies are cheap. Its tensors are staged beside the scratch
   too, which leaves a single address.
 """
@@ -13,21 +13,20 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from rawkernels._records import Array, Rotary
 from rawkernels._rounding import round_up
 
-from .._adapters.binding import Layout, bind, bind_weights
+from .._adapters.binding import Layout, bind, bind_table, bind_table_sums, bind_weights
 from .._adapters.replay import Replays, Work
 from .._core.planner import ALIGNMENT
-from .._layers.context import Tokens
+from .._layers.context import DistanceBias, RelativeTable, Tokens
 from .._layers.masks import MaskForm
+from ._header import Extras, Header
 from ._tensors import as_array, capturing, in_order, plain
 
-_INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
-_OFFSETS_AT = 4  # in the header's int32 values, so that they are aligned
 _SAVED = 2  # its position among a pass's tensors
 
 #: The most bytes of tensors for each layer that are staged, by device type. A GPU copies these in a
@@ -43,30 +42,30 @@ class Problem(NamedTuple):
     layout: Layout
     form: MaskForm | None
     tokens: int
-    sequences: int
     max_length: int
+    header: Header
     dropout: bool
     frozen: str = ""  # as for `backward`
 
     @property
-    def header_size(self) -> int:
-        return 4 * (_OFFSETS_AT + self.sequences + 1)
-
-    @property
     def saved_size(self) -> int:
         """Bytes kept for backward: the layers' buffers, then the header."""
-        return self.layout.saved.size + self.header_size if self.layout.stack.for_backward else 0
+        return self.layout.saved.size + self.header.size if self.layout.stack.for_backward else 0
 
 
-def _write_header(problem: Problem, memory: Tensor, offsets: Tensor | None, key: Tensor | None) -> None:
-    """The dropout key and the offsets, at the end of `memory`."""
-    header = memory[-problem.header_size :].view(torch.int32)
-    if key is not None:
-        header[:2].copy_(key)
-    if offsets is None:
-        torch.arange(0, problem.tokens + 1, problem.max_length, out=header[_OFFSETS_AT:])
-    else:
-        header[_OFFSETS_AT:].copy_(offsets)
+def _tokens(problem: Problem, header: int, weights: int, mask: Array, sums: Array | None) -> Tokens:
+    layout, attention = problem.layout, problem.layout.block.attention
+    parts = problem.header.bind(layout.backend, header)
+    key = parts["key"] if problem.dropout else None
+    tokens = Tokens(parts["offsets"], problem.max_length, mask if problem.form else None, key)
+    if attention.theta is not None:
+        return tokens._replace(rotary={attention.theta: Rotary(parts["positions"], parts["frequencies"])})
+    if attention.distance_bias:
+        return tokens._replace(distance_bias=DistanceBias(bind_table(layout, weights), sums))
+    if attention.relative_rows:
+        table = RelativeTable(bind_table(layout, weights), parts["positions"], parts["order"], sums)
+        return tokens._replace(relative=table)
+    return tokens
 
 
 def _work(problem: Problem, addresses: Sequence[int]) -> Work:
@@ -75,26 +74,33 @@ def _work(problem: Problem, addresses: Sequence[int]) -> Work:
     if layout.stack.for_backward:
         header = saved + layout.saved.size
     stack, mask = bind(layout, saved, scratch)
-    tokens = Tokens(
-        backend.wrap(header + 4 * _OFFSETS_AT, (problem.sequences + 1,), _INT32, None),
-        problem.max_length,
-        mask if problem.form else None,
-        backend.wrap(header, (2,), _UINT32, None) if problem.dropout else None,
-    )
+    is_forward = len(results) == 1
+    sums = bind_table_sums(layout, scratch) if layout.table_shape[0] and not is_forward else None
+    tokens = _tokens(problem, header, weights, mask, sums)
     shape = problem.tokens, layout.block.hidden
     rows = [backend.wrap(address, shape, layout.dtype, None) for address in (x, *results[:2])]
-    if len(results) == 1:
+    if is_forward:
         records = bind_weights(layout, weights)
         return lambda: stack.forward(records, tokens, rows[0], rows[1])
     records = bind_weights(layout, weights, results[2], problem.frozen.split())
-    return lambda: stack.backward(records, tokens, rows[0], rows[1], rows[2], accumulate=False)
+
+    def backward() -> None:
+        stack.backward(records, tokens, rows[0], rows[1], rows[2], accumulate=False)
+
+    def backward_with_table() -> None:
+        with backend.operations() as ops:
+            ops.zero(sums)
+        backward()
+        with backend.operations() as ops:
+            ops.copy(sums, bind_table(layout, results[2]))
+
+    return backward if sums is None else backward_with_table
 
 
 def launch(
     problem: Problem,
     mask: Tensor | None,
-    offsets: Tensor | None,
-    key: Tensor | None,
+    extras: Extras,
     tensors: Sequence[Tensor],
     read: Sequence[int],
     written: Sequence[int],
@@ -109,7 +115,7 @@ def launch(
     sizes = [tensor.nbytes for tensor in tensors]
     staged = not in_graph and sum(sizes) <= layout.layers * STAGED_BYTES.get(device.type, 0)
 
-    sizes = [layout.scratch.size, problem.header_size, *(sizes if staged else ())]
+    sizes = [layout.scratch.size, problem.header.size, *(sizes if staged else ())]
     starts = [0, *itertools.accumulate(round_up(size, ALIGNMENT) for size in sizes)]
     block = torch.empty(starts.pop(), dtype=torch.uint8, device=device)
     base = block.data_ptr()
@@ -121,9 +127,9 @@ def launch(
     for i in read if staged else ():
         part(2 + i, tensors[i].dtype).copy_(tensors[i].view(-1))
     if not layout.stack.for_backward:
-        _write_header(problem, part(1, torch.uint8), offsets, key)
+        problem.header.write(part(1, torch.uint8), extras)
     elif _SAVED in written:
-        _write_header(problem, part(2 + _SAVED, torch.uint8) if staged else tensors[_SAVED], offsets, key)
+        problem.header.write(part(2 + _SAVED, torch.uint8) if staged else tensors[_SAVED], extras)
     if mask is not None and form is not None:
         mask = plain("attention_mask", mask.reshape(form.given).expand(*form.given[:3], length))
 

@@ -53,6 +53,6 @@ def merged(name: str, layer: Any) -> tuple[Tensor, Tensor | None]:
     with torch.autocast(weight.device.type, enabled=False):  # so that the sum is rounded only once
         for down, up, scale in adapters:
             weight = torch.addmm(weight.to(wide), up.weight.to(wide), down.weight.to(wide), alpha=scale)
-            if up.bias is not None and bias is not None:
-                bias = (bias + scale * up.bias).to(bias.dtype)
+            if up.bias is not None:
+                bias = (scale * up.bias + (0 if bias is None else bias)).to(own)
     return weight.to(own), bias

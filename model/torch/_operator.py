@@ -27,7 +27,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 
 def flatten_weights(groups: Iterable[Iterable[Tensor]], dtype: torch.dtype) -> Tensor:
-    """Join the twelve parameters of each layer, in order. Each is given as its blocks of rows."""
+    """Join the parameters of each layer, in order. Each is given as its blocks of rows."""
     pieces = []
     for blocks in groups:
         size = 0
@@ -54,6 +54,8 @@ def run_layers(
     offsets: Tensor | None = None,
     max_length: int = 0,
     frozen: str = "",
+    positions: Tensor | None = None,
+    frequencies: Tensor | None = None,
 ) -> Tensor:
     """The operator, with a dropout key from PyTorch's generator and autograd's say on what to keep.
 
@@ -66,7 +68,7 @@ def run_layers(
     for_backward = torch.is_grad_enabled() and (
         x.requires_grad or weights.requires_grad or torch._C._are_functorch_transforms_active()
     )  # under vmap a tensor does not say whether it requires a gradient
-    arguments = x, weights, mask, offsets, key, config, max_length, for_backward
+    arguments = x, weights, mask, offsets, key, config, max_length, for_backward, positions, frequencies
     if _is_watched(x, weights):
         return cast("Tensor", layers(*arguments)[0])
     return cast("Tensor", _Direct.apply(frozen, *arguments))  # type: ignore[no-untyped-call]
@@ -88,8 +90,8 @@ def tune_layers(x: Tensor, weights: Tensor, config: str) -> None:
 @functools.wraps(_passes.forward)
 def _checking_offsets(*arguments: Any) -> tuple[Tensor, Tensor]:
     # Anyone can call a registered operator. Reading offsets waits for the device, so `_Direct` does not.
-    x, _, _, offsets, *_, max_length, _ = arguments
-    if offsets is not None and _passes.prepare(*arguments):
+    x, _, _, offsets, _, _, max_length, *_ = arguments
+    if offsets is not None and _passes.prepare(*arguments[:8]):
         starts = offsets.tolist()
         lengths = [end - start for start, end in itertools.pairwise(starts)]
         if starts[:1] != [0] or sum(lengths) != len(x) or min(lengths) < 0 or max(lengths) > max_length:
@@ -105,7 +107,7 @@ layers_backward = torch.library.custom_op("rawkernels::layers_backward", _passes
 
 @layers.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x, weights, mask, offsets, *_, max_length, for_backward = arguments
+    x, weights, mask, offsets, _, _, max_length, for_backward, *_ = arguments
     sizes = [size for tensor in (x, weights, mask, offsets) if tensor is not None for size in tensor.shape]
     size: int | torch.SymInt
     if not for_backward or x.is_meta:
@@ -113,7 +115,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor]:
     elif any(isinstance(size, torch.SymInt) for size in (*sizes, max_length)):
         size = torch.library.get_ctx().new_dynamic_size()  # the planner takes only real numbers
     else:
-        problem = _passes.prepare(*arguments)
+        problem = _passes.prepare(*arguments[:8])
         size = problem.saved_size if problem else 0
     return x.new_empty(x.shape), x.new_empty((size,), dtype=torch.uint8)
 
@@ -131,12 +133,12 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, dy: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if dy is None:
-        return (None,) * 8
+        return (None,) * 10
     _refuse_forward_mode()
     saved, x, *rest = ctx.saved_tensors
     # Only the operator raises if someone goes on to ask for a second derivative.
     backward: Any = layers_backward if torch.is_grad_enabled() or _is_watched(dy, x) else _passes.backward
-    return (*backward(dy, saved, x, *rest, *ctx.options), *(None,) * 6)
+    return (*backward(dy, saved, x, *rest, *ctx.options), *(None,) * 8)
 
 
 layers.register_autograd(_differentiate, setup_context=_keep)

@@ -38,8 +38,18 @@ class Batch(NamedTuple):
     scored: Tensor | None = None  # where the labelled tokens are among batch · sequence, if that is known
 
 
-def read_batch(mask: Tensor | None, token_labels: Tensor | None, skip_padding: bool) -> Batch:
-    """Pack unless something reads the outputs at padding. This waits for the device at most once."""
+def read_batch(
+    mask: Tensor | None,
+    token_labels: Tensor | None,
+    skip_padding: bool,
+    reads_first: bool,
+    counts_distances: bool,
+) -> Batch:
+    """Pack unless that would change a result that is read. This waits for the device at most once.
+
+    With `reads_first`, a pooler or classifier may read position 0. Attention that `counts_distances` would
+    take the tokens on both sides of a gap for neighbours.
+    """
     if mask is not None and mask.ndim == 2:
         mask = mask != 0
     can_pack = skip_padding and mask is not None and mask.ndim == 2
@@ -61,8 +71,12 @@ def read_batch(mask: Tensor | None, token_labels: Tensor | None, skip_padding: b
     scored = None if token_labels is None else upload(np.flatnonzero(labelled))
     if can_pack and real.all():
         return Batch(scored=scored)
-    # Poolers and classifiers read position 0, and a loss reads every labelled position.
-    if not can_pack or not real[:, 0].all() or (labelled & ~real).any():
+    if (
+        not can_pack
+        or not (real[:, 0].all() if reads_first else real.any())
+        or (labelled & ~real).any()
+        or (counts_distances and (real[:, 1:] & ~real[:, :-1]).any())
+    ):
         return Batch(mask=mask, scored=scored)
 
     # Few distinct sizes mean that plans, views and the choice of products are found in their caches.

@@ -1,6 +1,7 @@
 """The two passes of the operator, on real tensors. PyTorch allocates all their memory."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 from rawkernels._backend import Backend
 from rawkernels._checks import as_compute_dtype, check_shape
 
-from .._adapters.binding import Layout, block_slots, parse_block
+from .._adapters.binding import Layout, block_slots, parse_block, table_shape
 from .._core.layout import gap_after
+from .._layers.block import Block
 from .._layers.masks import mask_form
 from .._layers.memory import Sizes
+from ._header import Extras, Header
 from ._launch import Problem, launch
 from ._tensors import backend_for, explain_lack_of_memory, numpy_dtype, plain
 
@@ -65,9 +68,12 @@ def _prepare(
     rows = ("batch", "sequence") if offsets is None else ("tokens",)
     check_shape("hidden_states", x, (*rows, block.hidden))
     _, layer_size = block_slots(block)
-    layers = max(1, weights.shape.numel() // layer_size)
+    sequences, length = x.shape[:2] if offsets is None else (math.prod(offsets.shape) - 1, max_length)
+    table = math.prod(table_shape(block, length))
+    table += gap_after(table)
+    layers = max(1, (weights.shape.numel() - table) // layer_size)
     for name, given, expected, shape in (
-        ("weights", weights, x.dtype, (layers * layer_size,)),
+        ("weights", weights, x.dtype, (layers * layer_size + table,)),
         ("offsets", offsets, torch.int32, ("sequences + 1",)),
         ("key", key, torch.int32, (2,)),
         ("attention_mask", mask, None, None),
@@ -83,7 +89,6 @@ def _prepare(
             check_shape(name, given, shape)
 
     form = None
-    sequences, length = x.shape[:2] if offsets is None else (offsets.shape[0] - 1, max_length)
     if mask is not None:
         if offsets is not None:
             raise ValueError("attention_mask: got one together with offsets, expected none")
@@ -94,7 +99,21 @@ def _prepare(
         return None
     sizes = Sizes(x.shape.numel() // block.hidden, sequences, length, dtype)
     layout = Layout(backend, block, layers, sizes, form.prepared if form else (0,), for_backward)
-    return Problem(layout, form, sizes.tokens, sequences, length, key is not None)
+    header = Header(block, sizes.tokens, sequences, length)
+    return Problem(layout, form, sizes.tokens, length, header, key is not None)
+
+
+def _check_extra(problem: Problem, name: str, given: Tensor | None, dtype: torch.dtype) -> None:
+    count = problem.header.counts.get(name)
+    expected = None if count is None else f"{count} values of {dtype}"
+    if (None if given is None else f"{given.numel()} values of {given.dtype}") != expected:
+        got = "None" if given is None else f"shape {list(given.shape)} of {given.dtype}"
+        raise ValueError(f"{name}: got {got}, expected {expected}")
+
+
+@functools.cache
+def _has_gaps(block: Block) -> bool:
+    return any(gap_after(slot.size) for slot in block_slots(block)[0].values())
 
 
 def _explain(error: Exception, problem: Problem, which: str, size: int) -> None:
@@ -117,21 +136,29 @@ def forward(
     config: str,
     max_length: int,
     for_backward: bool,
+    positions: Tensor | None = None,
+    frequencies: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the bytes that backward needs.
 
     `x` is [batch, sequence, hidden], or [tokens, hidden] with the `offsets` and `max_length` of
     `Attention`, whose values are trusted. `key` is int32[2]; None turns dropout off.
+
+    A block with rotary positions takes the `positions` and `frequencies` of `Rotary`. With relative ones,
+    the table of `table_shape` follows the layers in `weights`, and for a `RelativeTable`, `positions` has
+    the row of each distance. A row outside the table counts as the nearest.
     """
     problem = prepare(x, weights, mask, offsets, key, config, max_length, for_backward)
     if problem is None:
         return x.new_empty(x.shape), x.new_empty(0, dtype=torch.uint8)
-    size = problem.saved_size
+    _check_extra(problem, "positions", positions, torch.int32)
+    _check_extra(problem, "frequencies", frequencies, torch.float32)
+    extras, size = Extras(offsets, key, positions, frequencies), problem.saved_size
     cleared = 0 < size <= _CLEARED_BYTES
     try:
         y, saved = x.new_empty(x.shape), (x.new_zeros if cleared else x.new_empty)(size, dtype=torch.uint8)
         tensors = plain("hidden_states", x), plain("weights", weights), saved, y
-        launch(problem, mask, offsets, key, tensors, read=range(3 if cleared else 2), written=(2, 3))
+        launch(problem, mask, extras, tensors, read=range(3 if cleared else 2), written=(2, 3))
     except (RuntimeError, MemoryError) as error:
         _explain(error, problem, "forward", x.nbytes + size)
         raise
@@ -162,15 +189,14 @@ def backward(
             f"saved: got {saved.numel()} values of {saved.dtype} on {saved.device},"
             f" expected the {problem.saved_size} bytes that forward kept on {x.device}"
         )
-    block = problem.layout.block
-    has_gaps = frozen or gap_after(block.hidden) or gap_after(block.feed_forward.inner)
+    has_gaps = frozen or _has_gaps(problem.layout.block) or gap_after(math.prod(problem.layout.table_shape))
     try:
         dx = x.new_empty(x.shape)
         dweights = (weights.new_zeros if has_gaps else weights.new_empty)(weights.shape)
         inputs = plain("hidden_states", x), plain("weights", weights), plain("saved", saved)
         tensors = *inputs, plain("dy", dy.to(x.device, x.dtype)), dx, dweights
         read = (0, 1, 2, 3, 5) if has_gaps else (0, 1, 2, 3)
-        launch(problem._replace(frozen=frozen), mask, offsets, key, tensors, read, written=(4, 5))
+        launch(problem._replace(frozen=frozen), mask, Extras(offsets, key), tensors, read, written=(4, 5))
     except (RuntimeError, MemoryError) as error:
         _explain(error, problem, "backward", x.nbytes + weights.nbytes)
         raise

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rawkernels.model import Bert, BertConfig
+from rawkernels.model._families import family_of
 from rawkernels.model._hub.folder import model_folder
 
 VOCABULARY, LABELS = 67, 5
@@ -14,6 +15,7 @@ NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 _OWN = {  # so that short sequences pass the windows and buckets
     "modernbert": {"local_attention": 6, "global_attn_every_n_layers": 2, "classifier_pooling": "mean"},
     "deberta-v2": {"position_buckets": 6, "max_relative_positions": 10},
+    "eurobert": {"num_key_value_heads": 1},
     "qwen3": {"num_key_value_heads": 1, "head_dim": 48},
 }
 
@@ -26,6 +28,12 @@ def tiny_config(model_type="bert", **changes):
         "pad_token_id": int(model_type in ("roberta", "xlm-roberta", "camembert", "mpnet")),
     }
     return BertConfig(**sizes | _OWN.get(model_type, {}) | changes, model_type=model_type)
+
+
+def features_of(model_type):
+    """What its tiny model needs of a back end."""
+    family, config = family_of(model_type), tiny_config(model_type)
+    return family.architecture(config, family.head(config, None, 0)).features
 
 
 def tiny_bert(backend, head, dtype="float32", model_type="bert", **changes):

@@ -19,9 +19,25 @@ MASKS = {
 }
 
 
+_SPECIAL = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
+_V3 = {"relative_attention": True, "share_att_key": True, "position_biased_input": False}
+_V3 |= {"norm_rel_ebd": "layer_norm", "pos_att_type": "p2c|c2p"}
+#: Their windows and buckets are shorter than the batches.
+NEWER_FAMILIES = {
+    "ModernBert": _SPECIAL
+    | {"cls_token_id": 2, "sep_token_id": 3, "local_attention": 4, "num_hidden_layers": 4},
+    "DebertaV2": _V3 | {"position_buckets": 4, "max_relative_positions": 6},
+    "MPNet": {},
+    "EuroBert": _SPECIAL | {"num_key_value_heads": 1, "mask_token_id": 4},
+    "Qwen3": _SPECIAL
+    | {"num_key_value_heads": 1, "head_dim": 24, "classifier_dropout": 0.0, "use_cache": False},
+}
+
+
 def make_model(device, family="Bert", head="ForMaskedLM", **fields):
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 44, "num_hidden_layers": 3}
     rest = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "max_position_embeddings": 16}
+    rest |= NEWER_FAMILIES.get(family, {})
     if family == "DistilBert":
         sizes = {"dim": 32, "n_heads": 2, "hidden_dim": 44, "n_layers": 3}
         rest = dict.fromkeys(["dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout"], 0.0)
@@ -37,10 +53,14 @@ def make_model(device, family="Bert", head="ForMaskedLM", **fields):
 
 def make_batch(device, mask="right", head="ForMaskedLM", family="Bert"):
     ids = torch.randint(2, VOCABULARY, (4, 7))
-    batch = {"input_ids": ids} | ({} if family == "DistilBert" else {"token_type_ids": ids % 2})
+    batch = {"input_ids": ids} | (
+        {} if family in ("DistilBert", *NEWER_FAMILIES) else {"token_type_ids": ids % 2}
+    )
     real = torch.tensor(MASKS[mask] or MASKS["full"])
     if MASKS[mask]:
         batch["attention_mask"] = real
+    if family == "Qwen3":  # its classifier finds the padding by its id
+        batch["input_ids"] = ids.where(real == 1, 1)
     scored = (real == 1) & (ids % 3 > 0)
     if head == "ForMultipleChoice":
         batch = {name: tensor.view(2, 2, 7) for name, tensor in batch.items()}

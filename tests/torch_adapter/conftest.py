@@ -1,14 +1,16 @@
 import pytest
 import torch
 
-from rawkernels.model.torch import _patch
+from rawkernels.model.torch import _transformers_encoder as encoder
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """The shape of the input of each call of the operator by a patched model."""
-    shapes, run_layers = [], _patch.run_layers
-    monkeypatch.setattr(_patch, "run_layers", lambda x, *rest: shapes.append(x.shape) or run_layers(x, *rest))
+    shapes, run_layers = [], encoder.run_layers
+    monkeypatch.setattr(
+        encoder, "run_layers", lambda x, *rest: shapes.append(x.shape) or run_layers(x, *rest)
+    )
     return shapes
 
 
