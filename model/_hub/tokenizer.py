@@ -3,16 +3,14 @@
 import hashlib
 import itertools
 import json
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from .._core.messages import InputError, log
@@ -29,22 +27,15 @@ from .tokenizer_files import (
 )
 from .tokenizer_files import SHORTEST as SHORTEST
 from .tokenizer_first import first_digest, first_pipeline
+from .truncation import Encoded as Encoded
 from .truncation import Text, Truncation
+from .words import Words
 
 _ALPHABET = 1000  # characters, or as many more as make up `_COVERAGE` of the text; the rest become [UNK]
 _COVERAGE = 0.9995
 _LONGEST = 1 << 22  # characters of one text to learn from, since the trainer holds all its words at once
 _SAMPLE = 50_000_000  # characters to train on, which bounds the trainer's memory
 _MOST_TOKENS = 1 << 22  # the trainer reserves room for all it is allowed, and ends the process if it cannot
-
-
-class Encoded(NamedTuple):
-    """Sequences end to end, with no padding."""
-
-    ids: NDArray[np.int32]
-    types: NDArray[np.int32]
-    lengths: NDArray[np.int32]
-    cut: int  # how many were shortened
 
 
 class Tokenizer:
@@ -59,6 +50,7 @@ class Tokenizer:
         added = self._pipeline.get_added_tokens_decoder()
         self.special_ids = sorted(index for index, token in added.items() if token.special)
         self._longest_token = max((len(str(token).encode()) for token in added.values()), default=0)
+        self._words = Words.of(self._pipeline)
 
     @classmethod
     def load(
@@ -172,6 +164,7 @@ class Tokenizer:
             stages = [current[index] for index in range(len(current))]
         if not any(isinstance(stage, normalizers.Lowercase) for stage in stages):
             self._pipeline.normalizer = normalizers.Sequence([normalizers.Lowercase(), *stages])
+            self._words = Words.of(self._pipeline)
 
     def add_prefix_space(self) -> None:
         """So that a byte-level tokenizer gives a lone word the tokens that it has in a sentence."""
@@ -228,19 +221,15 @@ class Tokenizer:
 
     def encode(self, examples: Sequence[Text], max_length: int) -> Encoded:
         """Texts or pairs as the model takes them. The longer text of a pair is cut first."""
-        ids, types, lengths, cut = array("i"), array("i"), array("i"), 0
         truncation = Truncation(self._pipeline, max_length, self._loaded.cut_side, self._longest_token)
         with _failing_as("the tokenizer cannot read the texts"):
-            for each in truncation.encodings(examples):
-                ids.fromlist(each.ids)
-                types.fromlist(each.type_ids if self._loaded.has_types else [0] * len(each))
-                lengths.append(len(each))
-                cut += len(each) == max_length and bool(each.overflowing)
-        if 0 in lengths:  # only if it adds no special tokens
-            raise InputError(
-                f"the tokenizer gives no token for the text on line {examples[lengths.index(0)].line}"
-            )
-        return Encoded(np.array(ids, np.int32), np.array(types, np.int32), np.array(lengths, np.int32), cut)
+            encoded = self._words.encode(examples, truncation) if self._words else truncation.encode(examples)
+        if not encoded.lengths.all():  # only if it adds no special tokens
+            line = examples[int(encoded.lengths.argmin())].line
+            raise InputError(f"the tokenizer gives no token for the text on line {line}")
+        if not self._loaded.has_types:
+            encoded.types[:] = 0
+        return encoded
 
 
 @contextmanager

@@ -5,8 +5,12 @@ tokenizes each alone, so a window on the kept end gives the same tokens but for 
 """
 
 import re
+from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._core.messages import InputError
 
@@ -28,19 +32,38 @@ class Text(Protocol):
     def pair(self) -> str | None: ...
 
 
+class Encoded(NamedTuple):
+    """Sequences end to end, with no padding."""
+
+    ids: NDArray[np.int32]
+    types: NDArray[np.int32]
+    lengths: NDArray[np.int32]
+    cut: int  # how many were shortened
+
+
 class Truncation:
     def __init__(self, pipeline: Any, max_length: int, side: str, longest_token: int) -> None:
         """`longest_token` is the size in bytes of the longest added token, which an edge may split."""
-        self._pipeline, self._max_length, self._side = pipeline, max_length, side
+        self._pipeline, self.max_length, self.side = pipeline, max_length, side
         self._margin = longest_token + 8  # in tokens
-        self._window = min(8 * (max_length + self._margin) + 512, WIDEST)
+        self.window = min(8 * (max_length + self._margin) + 512, WIDEST)
 
-    def encodings(self, examples: Sequence[Text]) -> Iterator[Any]:
+    def encode(self, examples: Sequence[Text]) -> Encoded:
+        ids, types, lengths, cut = array("i"), array("i"), array("i"), 0
+        sets_types = self._pipeline.post_processor is not None  # also of a pair that was tokenized apart
+        for each in self._encodings(examples):
+            ids.fromlist(each.ids)
+            types.fromlist(each.type_ids if sets_types else each.sequence_ids)
+            lengths.append(len(each))
+            cut += len(each) == self.max_length and bool(each.overflowing)
+        return Encoded(np.array(ids, np.int32), np.array(types, np.int32), np.array(lengths, np.int32), cut)
+
+    def _encodings(self, examples: Sequence[Text]) -> Iterator[Any]:
         group: list[Text] = []
         size = 0
         for example in examples:
             group.append(example)
-            size += min(len(example.text) + len(example.pair or ""), 2 * self._window) + 64
+            size += min(len(example.text) + len(example.pair or ""), 2 * self.window) + 64
             if size >= _CHARACTERS_AT_ONCE:
                 yield from self._together(group)
                 group, size = [], 0
@@ -51,10 +74,10 @@ class Truncation:
         pipeline = self._pipeline
         long = {index: _texts(each) for index, each in enumerate(examples) if self._is_long(each)}
         pipeline.no_truncation()
-        windows = [self._end_of(text, self._window) for texts in long.values() for text in texts]
+        windows = [self._end_of(text, self.window) for texts in long.values() for text in texts]
         tried = iter(pipeline.encode_batch(windows, add_special_tokens=False) if long else ())
         parts = {i: self._shortened(examples[i], [next(tried) for _ in texts]) for i, texts in long.items()}
-        pipeline.enable_truncation(self._max_length, direction=self._side)
+        pipeline.enable_truncation(self.max_length, direction=self.side)
         short = [
             e.text if e.pair is None else (e.text, e.pair) for i, e in enumerate(examples) if i not in long
         ]
@@ -65,19 +88,19 @@ class Truncation:
         # `tokenizers` keeps every combination of the pieces that it cuts off two texts, which for two
         # long ones takes gigabytes. So those too are shortened apart, and then joined.
         sizes = len(example.text), len(example.pair or "")
-        return max(sizes) > self._window or min(sizes) > 8 * self._max_length
+        return max(sizes) > self.window or min(sizes) > 8 * self.max_length
 
     def _shortened(self, example: Text, tried: list[Any]) -> list[Any]:
         """Each text's tokens, only so many that the pipeline cuts them as it would cut all."""
-        texts, count = _texts(example), self._max_length + 1
+        texts, count = _texts(example), self.max_length + 1
         parts = [self._at_least(count, example, *each) for each in zip(texts, tried, strict=True)]
         counts = [count] * len(parts)
-        has_odd_token = (self._max_length - self._pipeline.num_special_tokens_to_add(True)) % 2
+        has_odd_token = (self.max_length - self._pipeline.num_special_tokens_to_add(True)) % 2
         if len(parts) == 2 and min(map(len, parts)) >= count and has_odd_token:
             counts[0] += self._first_is_longer(example)  # the longer text gets it, so it must stay the longer
         for part, kept in zip(parts, counts, strict=True):
-            part.truncate(kept + 1, direction=self._side)
-            part.truncate(kept, direction=self._side)  # forgets the first's leftovers
+            part.truncate(kept + 1, direction=self.side)
+            part.truncate(kept, direction=self.side)  # forgets the first's leftovers
         return parts
 
     def _first_is_longer(self, example: Text) -> bool:
@@ -92,7 +115,7 @@ class Truncation:
 
     def _at_least(self, count: int, example: Text, text: str, tried: Any = None) -> Any:
         """An encoding whose `count` tokens at the kept end are the text's, or else all the text's."""
-        width = self._window
+        width = self.window
         while tried is None or not (width >= len(text) or self._settles(tried, count)):
             if width >= WIDEST and tried is not None:
                 raise InputError(
@@ -104,7 +127,7 @@ class Truncation:
         return tried
 
     def _end_of(self, text: str, width: int) -> str:
-        if width >= len(text) or self._side == "right":
+        if width >= len(text) or self.side == "right":
             return text[:width]
         edge = len(text) - width
         start = _SPACE.search(text, edge, edge + 100) or _RUN_START.search(text, edge)
@@ -114,7 +137,7 @@ class Truncation:
         """Whether the `count` tokens at the kept end lie far enough from the window's edge."""
         if len(window) < count + self._margin:
             return False
-        words = window.word_ids if self._side == "right" else window.word_ids[::-1]
+        words = window.word_ids if self.side == "right" else window.word_ids[::-1]
         return bool(abs(words[-self._margin] - words[count - 1]) >= _EDGE_WORDS)
 
 

@@ -1,0 +1,141 @@
+"""BERT's tokenizer a word at a time, so that a word which has come before costs one look-up.
+
+No stage of that tokenizer looks across a space, so a text's tokens are those of its words, end to end.
+New words go through `tokenizers`, and so do very long texts and pairs that must be cut.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import models, normalizers, pre_tokenizers
+
+from .truncation import Encoded, Text, Truncation
+
+Integers = NDArray[np.integer[Any]]
+
+_TOKEN = 4  # bytes
+_MOST_KEPT = 1 << 25  # bytes, after which the words are forgotten
+_ENTRY = 150  # bytes that Python spends on a word, beside its characters
+_CHARACTERS_AT_ONCE = 1 << 22
+_WORDS_FOR_A_CORE = 128
+
+
+class _Frame(NamedTuple):
+    """A sequence in which one token stands for each text."""
+
+    ids: NDArray[np.int32]
+    types: NDArray[np.int32]
+    is_text: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, sample: Any) -> Self:
+        ids, types, added = np.array([sample.ids, sample.type_ids, sample.special_tokens_mask], np.int32)
+        return cls(ids, types, added == 0)
+
+    def around(self, tokens: list[bytes], cut: int) -> Encoded:
+        """`tokens` has each sequence's text, or its two texts."""
+        texts = np.count_nonzero(self.is_text)
+        counts = np.ones((len(tokens) // texts, len(self.ids)), np.int32)
+        counts[:, self.is_text] = _sizes(tokens).reshape(-1, texts) // _TOKEN
+        places = (np.arange(counts.size) % len(self.ids)).repeat(counts.reshape(-1))
+        ids = self.ids[places]
+        ids[self.is_text[places]] = np.frombuffer(b"".join(tokens), np.int32)
+        return Encoded(ids, self.types[places], counts.sum(axis=1, dtype=np.int32), cut)
+
+
+class Words:
+    def __init__(self, pipeline: Any, single: _Frame, pair: _Frame) -> None:
+        self._pipeline, self._single, self._pair = pipeline, single, pair
+        self._tokens: dict[str, bytes] = {}
+        self._size = 0
+
+    @classmethod
+    def of(cls, pipeline: Any) -> Self | None:
+        """None for a pipeline of another kind, or one with a space within an added token."""
+        if not (
+            isinstance(pipeline.model, models.WordPiece)
+            and isinstance(pipeline.normalizer, normalizers.BertNormalizer)
+            and isinstance(pipeline.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+            and pipeline.model.token_to_id(pipeline.model.unk_token) is not None
+        ):
+            return None
+        added = [token.content for token in pipeline.get_added_tokens_decoder().values()]
+        if any(" " in text + pipeline.normalizer.normalize_str(text) for text in added):
+            return None
+        pipeline.no_truncation()
+        single, pair = pipeline.encode("a"), pipeline.encode("a", "a")
+        order = [text for sample in (single, pair) for text in sample.sequence_ids if text is not None]
+        return cls(pipeline, _Frame.of(single), _Frame.of(pair)) if order == [0, 0, 1] else None
+
+    def forget(self) -> None:
+        self._tokens, self._size = {}, 0
+
+    def encode(self, examples: Sequence[Text], truncation: Truncation) -> Encoded:
+        """What `truncation.encode` gives."""
+        firsts, seconds = [each.text for each in examples], [each.pair for each in examples]
+        singles = seconds.count(None)
+        if 0 < singles < len(examples) or not examples:
+            return truncation.encode(examples)
+        frame, width = (self._single, 1) if singles else (self._pair, 2)
+        texts: list[Any] = firsts if singles else [*itertools.chain(*zip(firsts, seconds, strict=True))]
+        sizes = _sizes(texts)
+        if sizes.sum() > _CHARACTERS_AT_ONCE and (half := len(examples) // 2):
+            return _joined(self.encode(examples[:half], truncation), self.encode(examples[half:], truncation))
+
+        is_long = sizes > truncation.window
+        for place in is_long.nonzero()[0]:
+            texts[place] = ""
+        tokens = self._tokenized(texts)
+        room = _TOKEN * max(truncation.max_length - len(frame.ids) + width, 0)
+        is_cut = _sizes(tokens).reshape(-1, width).sum(axis=1) > room
+        if not singles:
+            is_long, is_cut = is_long.reshape(-1, 2).any(axis=1) | is_cut, is_cut[:0]
+        for place in is_cut.nonzero()[0]:
+            whole = tokens[place]
+            tokens[place] = whole[:room] if truncation.side == "right" else whole[len(whole) - room :]
+        encoded = frame.around(tokens, int(is_cut.sum()))
+        if not is_long.any():
+            return encoded
+        return _replaced(encoded, is_long, truncation.encode([*itertools.compress(examples, is_long)]))
+
+    def _tokenized(self, texts: list[str]) -> list[bytes]:
+        if self._size > _MOST_KEPT:
+            self.forget()
+        split = [text.split(" ") for text in texts]
+        if new := set(itertools.chain.from_iterable(split)).difference(self._tokens):
+            self._learn(list(new))
+        tokens_of = self._tokens.__getitem__
+        return [b"".join(map(tokens_of, words)) for words in split]
+
+    def _learn(self, words: list[str]) -> None:
+        groups = [words[i : i + _WORDS_FOR_A_CORE] for i in range(0, len(words), _WORDS_FOR_A_CORE)]
+        self._pipeline.no_truncation()
+        encodings = self._pipeline.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
+        self._size += sum(map(len, words)) + _ENTRY * len(words)
+        for group, encoding in zip(groups, encodings, strict=True):
+            tokens = np.array(encoding.ids, np.int32).tobytes()
+            edges = (_TOKEN * np.searchsorted(encoding.word_ids, np.arange(len(group) + 1))).tolist()
+            self._tokens.update(zip(group, [tokens[a:b] for a, b in itertools.pairwise(edges)], strict=True))
+
+
+def _sizes(items: Sequence[str | bytes]) -> Integers:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def _joined(first: Encoded, second: Encoded) -> Encoded:
+    ids, types, lengths = map(np.concatenate, zip(first[:3], second[:3], strict=True))
+    return Encoded(ids, types, lengths, first.cut + second.cut)
+
+
+def _replaced(encoded: Encoded, chosen: NDArray[np.bool_], others: Encoded) -> Encoded:
+    """With the `others` in place of the `chosen` sequences."""
+    lengths = encoded.lengths.copy()
+    lengths[chosen] = others.lengths
+    stays, is_other = ~chosen.repeat(encoded.lengths), chosen.repeat(lengths)
+    ids, types = np.empty((2, len(is_other)), np.int32)
+    ids[is_other], ids[~is_other] = others.ids, encoded.ids[stays]
+    types[is_other], types[~is_other] = others.types, encoded.types[stays]
+    return Encoded(ids, types, lengths, encoded.cut + others.cut)

@@ -1,0 +1,66 @@
+"""A word at a time, BERT's tokenizer gives what the library gives for whole texts."""
+
+import random
+
+import numpy as np
+import pytest
+from support.tiny_tokenizers import AWKWARD, tiny_pipeline
+from tokenizers import AddedToken, normalizers, processors
+
+from rawkernels.model._data.columns import Example
+from rawkernels.model._hub import words
+from rawkernels.model._hub.truncation import Truncation
+from rawkernels.model._hub.words import Words
+
+PIECES = [*AWKWARD, " ", " ", "\u0301", "\u0323", "Σ", "\u3000", "\x1f", "\x85", "the", "fox " * 200, "##s"]
+ADDED = AddedToken("covid19", single_word=True), AddedToken("<ent>", lstrip=True, rstrip=True)
+BRACKETS = {
+    "bert": processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2)),
+    "mpnet": processors.RobertaProcessing(("[SEP]", 3), ("[CLS]", 2)),
+    "none": None,
+}
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("brackets", BRACKETS)
+def test_the_tokens_are_the_librarys(brackets, side, monkeypatch):
+    monkeypatch.setattr(words, "_MOST_KEPT", 20_000)
+    monkeypatch.setattr(words, "_CHARACTERS_AT_ONCE", 3000)
+    monkeypatch.setattr(words, "_WORDS_FOR_A_CORE", 7)
+    draw, pipeline = random.Random(brackets + side), tiny_pipeline("WordPiece")
+    pipeline.normalizer = normalizers.BertNormalizer(lowercase=side == "left")
+    pipeline.post_processor = BRACKETS[brackets]
+    pipeline.add_tokens(list(ADDED))
+    ours = Words.of(pipeline)
+
+    def text():
+        return "".join(draw.choices(PIECES, k=draw.randrange(5)))
+
+    for limit in 8, 31, 200:
+        for widths in [1], [2], [1, 2]:
+            examples = [Example(1, *(text() for _ in range(draw.choice(widths)))) for _ in range(40)]
+            library = Truncation(pipeline, limit, side, 8)
+            found, expected = ours.encode(examples, library), library.encode(examples)
+            for got, wanted in zip(found[:3], expected[:3], strict=True):
+                np.testing.assert_array_equal(got, wanted, strict=True)
+            assert found.cut == expected.cut and type(found.cut) is int
+
+
+def test_the_words_that_are_kept_are_bounded(monkeypatch):
+    monkeypatch.setattr(words, "_MOST_KEPT", 2000)
+    pipeline = tiny_pipeline("WordPiece")
+    ours = Words.of(pipeline)
+    for number in range(100):
+        ours.encode([Example(1, f"the {number}")], Truncation(pipeline, 8, "right", 8))
+        assert 1 < len(ours._tokens) < 16
+
+
+@pytest.mark.parametrize("token", ["lazy dog", "a東b", "x\ty"])
+def test_an_added_token_that_may_span_words_is_left_to_the_library(token):
+    pipeline = tiny_pipeline("WordPiece")
+    pipeline.add_tokens([token])
+    assert Words.of(pipeline) is None
+
+
+def test_so_are_other_kinds_of_tokenizer():
+    assert Words.of(tiny_pipeline("BPE")) is None and Words.of(tiny_pipeline("Unigram")) is None
