@@ -72,6 +72,9 @@ class Backend(Protocol):
     def upload(self, host: NDArray[Any], out: Array) -> None:
         """Queue a copy into the contiguous `out`, of equal size and dtype. `host` is free on return."""
 
+    def download(self, array: Array) -> Callable[[], NDArray[Any]]:
+        """Queue a copy of the contiguous `array` to the host. The function waits for it and gives it."""
+
     def tensor_table(self, rows: NDArray[Any]) -> Any:
         """The device's form of an array of `TENSOR_ROW`. The caller keeps the tensors alive."""
 

@@ -276,8 +276,7 @@ def _run(
         with model.tokenizing:
             return task.encode(examples)
 
-    compute = functools.partial(model.bert.logits, prompt_lengths=skipped)
-    stream = Stream(model.bert, encode, compute, _checked_size(batch_size))
+    stream = Stream(model.bert, encode, _checked_size(batch_size), skipped)
     results = stream.results(
         feed, task.tokens.max_length if task.cuts else sys.maxsize, as_flag("progress", progress)
     )

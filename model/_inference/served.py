@@ -1,16 +1,14 @@
 """A `Bert` that only computes forward."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
-
-from rawkernels._records import Array
 
 from .._api.bert import Bert
 from .._core.parameters import Weights
-from .._network.batch import Batch, Goal, Rows
+from .._network.batch import Batch, Goal, Integers, Rows
 from .._network.passes import Pass
 
 _MOST_RECORDED_TOKENS = 8192  # in larger batches launches cost little, and a shape seldom comes again
@@ -44,9 +42,9 @@ class ServedBert(Bert):
             recordings[dropping] = self.backend.record(functools.partial(work.forward, dropping))
         return work
 
-    def fetch(self, outputs: list[Array]) -> NDArray[Any]:
-        """The rows of several calls together on the host, whichever stream the calls were queued on."""
-        with self._turns:
-            parts = [self.backend.to_numpy(part) for part in outputs]
-        none = np.empty((0, self._network.architecture.head.columns), np.float32)
-        return parts[0] if len(parts) == 1 else np.concatenate([none, *parts])
+    def queue(
+        self, ids: Integers, types: Integers | None, lengths: Integers, prompt_length: int | None
+    ) -> Callable[[], NDArray[Any]]:
+        """Start on a batch. The function waits for the head's outputs, and gives them on the host."""
+        outputs = self.logits(ids, token_type_ids=types, lengths=lengths, prompt_lengths=prompt_length)
+        return self.backend.download(outputs)

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rawkernels._records import Array
 from rawkernels._rounding import ceil_div
 
 from .._core.messages import InputError, counted, explaining_memory
@@ -27,6 +26,9 @@ from .texts import Chunk, Feed, chunks
 
 _TOKENIZED_AHEAD = 2
 _LONG_JOB = 2  # seconds
+
+
+Download = Callable[[], NDArray[Any]]
 
 
 class Result(NamedTuple):
@@ -40,8 +42,8 @@ class Stream(NamedTuple):
 
     bert: ServedBert
     encode: Callable[[Sequence[Example]], Encoded]
-    compute: Callable[..., Array]  # a method of `bert`
     batch_size: int | None
+    prompt_length: int | None = None  # of the tokens that are not pooled
 
     def results(self, feed: Feed, max_length: int, progress: bool) -> Iterator[Result]:
         results = self._computed(chunks(feed, self.bert.batch_tokens, max_length, self.batch_size))
@@ -65,21 +67,16 @@ class Stream(NamedTuple):
             worker.shutdown(cancel_futures=True)
 
     def _computed(self, chunks: Iterator[Chunk]) -> Generator[Result, None, None]:
-        queued: tuple[list[Example], Encoded, list[Array]] | None = None
+        queued: deque[tuple[list[Example], Encoded, list[Download]]] = deque()
         with closing(self._tokenized(chunks)) as tokenized:
             for chunk, encoded in tokenized:
-                # Fetching waits for all that is queued, so it comes before the next chunk is.
-                earlier = self._fetch(*queued) if queued else None
-                queued = chunk.examples, encoded, self._queue(encoded)
-                if earlier:
-                    yield earlier
-                if chunk.is_due:
-                    yield self._fetch(*queued)
-                    queued = None
-        if queued:
-            yield self._fetch(*queued)
+                queued.append((chunk.examples, encoded, self._queue(encoded)))
+                while len(queued) > (0 if chunk.is_due else 1):
+                    yield self._fetch(*queued.popleft())
+        for last in queued:
+            yield self._fetch(*last)
 
-    def _queue(self, encoded: Encoded) -> list[Array]:
+    def _queue(self, encoded: Encoded) -> list[Download]:
         ids, lengths = encoded.ids, encoded.lengths
         types = encoded.types if self.bert.config.type_vocab_size > 1 else None
         outputs = []
@@ -89,12 +86,12 @@ class Stream(NamedTuple):
             with explaining_memory(work, "lower --batch-size or --max-length"), np.errstate(all="ignore"):
                 some_types = None if types is None else types[tokens]
                 outputs.append(
-                    self.compute(ids[tokens], lengths=lengths[sequences], token_type_ids=some_types)
+                    self.bert.queue(ids[tokens], some_types, lengths[sequences], self.prompt_length)
                 )
         return outputs
 
-    def _fetch(self, examples: list[Example], encoded: Encoded, queued: list[Array]) -> Result:
-        outputs = self.bert.fetch(queued)
+    def _fetch(self, examples: list[Example], encoded: Encoded, queued: list[Download]) -> Result:
+        outputs = np.concatenate([download() for download in queued])
         if not np.isfinite(outputs).all():
             line = self._line_of(examples, int(np.isfinite(outputs).all(axis=1).argmin()))
             raise not_finite(f"the result for the text on line {line}", self.bert)

@@ -18,6 +18,7 @@ from .._operations import Operations
 from .._records import Array, Extent, Feature
 from . import profile
 from .attention import attention
+from .common.download import Download
 from .common.upload import Uploader
 from .context import on_device
 from .device import AMPERE, CaptureSpoiledError, Device
@@ -145,6 +146,10 @@ class CudaBackend:
             raise ValueError(f"host: got {host.size} of {host.dtype}, expected {out.size} of {out.dtype}")
         with CudaOperations(self._gpu, None) as block:
             self._uploader.upload(block, host, out.data.ptr)
+
+    def download(self, array: Array) -> Callable[[], NDArray[Any]]:
+        with self._gpu:
+            return Download(array)
 
     def tensor_table(self, rows: NDArray[Any]) -> TensorTable:
         return TensorTable(self, rows)

@@ -123,6 +123,10 @@ class NumpyBackend:
     def upload(self, host: Values, out: Values) -> None:
         np.copyto(out, host.reshape(out.shape), casting="equiv")
 
+    def download(self, array: Values) -> Callable[[], Values]:
+        host = self.to_numpy(array)
+        return lambda: host
+
     def tensor_table(self, rows: Values) -> Values:
         return rows.copy()
 

@@ -213,6 +213,10 @@ class SyclBackend:
         staged, memory = _bytes_of(np.array(host, order="C")), self._memory(out)
         self.stream.submit(lambda events: self._queue.memcpy_async(memory, staged, staged.size, events))
 
+    def download(self, array: Array) -> Callable[[], NDArray[Any]]:
+        host = self.to_numpy(array)
+        return lambda: host
+
     def tensor_table(self, rows: NDArray[Any]) -> Table:
         return make_table(self, rows, self.stream.shapes.span)
 
