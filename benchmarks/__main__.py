@@ -17,12 +17,14 @@ import rawkernels
 
 from . import harness, results
 from .cases import CASES
+from .pipeline_cases import TRAIN_PROCESS
 from .plan import Case, Settings
 
 PACKAGES = (
     "torch",
     "triton",
     "transformers",
+    "sentence-transformers",
     "peft",
     "deepspeed",
     "jax",
@@ -63,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--data", type=Path, help="folder with the data sets that benchmarks/README.md lists")
     add("--models", type=Path, help="folder with all-MiniLM-L6-v2/")
+    add("--before", type=Path, help=f"an older checkout's folder, without which {TRAIN_PROCESS} has no peer")
     add("--timeout", type=float, default=Settings.timeout, help="seconds for a side (default: %(default)s)")
     return parser
 
@@ -85,6 +88,10 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
+
+
+def _without(case: Case, side: str) -> Case:
+    return dataclasses.replace(case, sides={name: each for name, each in case.sides.items() if name != side})
 
 
 def print_case(case: Case, sides: Mapping[str, harness.Facts], elapsed: float) -> None:
@@ -118,8 +125,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     cases = [case for case in CASES if not options.names or {case.name, case.group} & set(options.names)]
     if options.no_sustained:
         cases = [dataclasses.replace(case, sustain_seconds=0) for case in cases]
+    if not options.before:
+        cases = [_without(case, "before") for case in cases]
+    folders = {name: getattr(options, name) for name in ("data", "models", "before")}
     settings = Settings(
-        options.smoke, options.ours_only, not options.no_check, options.data, options.models, options.timeout
+        options.smoke, options.ours_only, not options.no_check, timeout=options.timeout, **folders
     )
     device, driver, gigabytes = ("CPU at toy size", "none", float("inf")) if options.smoke else _card()
     about = {

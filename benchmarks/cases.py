@@ -3,6 +3,7 @@
 from typing import Any
 
 from .inputs import Shape
+from .pipeline_cases import PIPELINE_CASES
 from .plan import Case, Row, Side, faster, ours, peer
 from .task_cases import TASK_CASES
 
@@ -302,4 +303,5 @@ CASES = (
     _BANKING77,
     _WIKITEXT2,
     *TASK_CASES,
+    *PIPELINE_CASES,
 )

@@ -17,6 +17,7 @@ class Settings:
     models: Path | None = None
     timeout: float = 240  # seconds for one side to prepare, or to answer one request
     cpu: bool = False  # real sizes in fp32 on the CPU, for `benchmarks.cpu`
+    before: Path | None = None  # an older checkout, to compare with
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from rawkernels.model import Bert
 from .. import inputs
 from ..inputs import Shape
 from ..worker import Bench, Job
+from .process import CACHES
 from .steps import new_bert, train_step
 
 SHAPE = Shape(32, 512)
@@ -24,11 +25,7 @@ SHAPE = Shape(32, 512)
 def first_step(bench: Bench) -> Job:
     model = bench.scratch / "model"
     new_bert(rawkernels.get_backend("numpy"), SHAPE.scaled(bench.smoke), "float32").save_pretrained(model)
-    # CuPy and the driver have caches of their own, which must start empty too.
-    caches = {
-        name: str(bench.scratch / name)
-        for name in ("RAWKERNELS_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
-    }
+    caches = {name: str(bench.scratch / name) for name in CACHES}
     command = [sys.executable, "-m", __name__, str(model), "numpy" if bench.smoke else "cuda"]
 
     def finish() -> None:
