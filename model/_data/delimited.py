@@ -159,13 +159,15 @@ def _quotes_are_syntax(file: TextFile, rows: Callable[[bool], _Rows], width: int
                 return False
             for column, cell in enumerate(cells):
                 if "\n" in cell or "\t" in cell:
-                    joined = joined or (line, column, cell.count("\n"))
+                    joined = joined or (line, column, cell.count("\n"), '"' in cell)
     except InputError:
         return False
     if joined is None or first_rules:
         return joined is None
     # Both readings give whole rows. The quotes are stray if what they would take in is like its column.
-    line, column, breaks = joined
+    line, column, breaks, has_doubled_quotes = joined
+    if has_doubled_quotes:  # only a program that quotes cells writes those
+        return True
     later = (_kinds(cells) for number, cells in rows(False) if number >= line)
     first, *middle, last = [*itertools.islice(later, breaks + 1), []][: max(breaks + 1, 2)]
     taken = {*first[column + 1 :], *itertools.chain(*middle), *last[:column]}

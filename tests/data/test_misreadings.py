@@ -66,6 +66,7 @@ def test_a_spreadsheets_tsv_cell_may_hold_tabs_and_line_breaks(read):
     assert rows(read(content, "a.tsv")) == [("one\ttwo\nthree", "pos")]
     assert texts(read('label\ttext\npos\t"one\ntwo\tthree"\n', "a.tsv")) == ["one\ntwo\tthree"]
     assert texts(read('id\ttext\n1\t"Stop\n2\tnow"\n', "a.tsv", False)) == ['"Stop', 'now"']
+    assert texts(read('text\tlabel\n"a ""b""\tx\nc"\tx\n', "a.tsv")) == ['a "b"\tx\nc']
     assert len(read(content, "a.tsv", first_rules=True)) == 2
 
 
