@@ -3,6 +3,7 @@
 The Hub's client keeps the cache, finds the token, and falls back on the cache when it is offline.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +48,15 @@ def _explained(name: str, error: Exception, options: dict[str, Any]) -> OSError:
 
 def download(name: str, patterns: list[str], **options: Any) -> Path:
     """The cache's folder for one commit of a model, with those of its files that match `patterns`."""
-    from huggingface_hub import snapshot_download  # slow to import, and a local folder does not need it
+    # Slow to import, and a local folder does not need it.
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
+        # The commit is found as Transformers finds it. A mirror's API may name one that it cannot list.
+        with suppress(errors.EntryNotFoundError):  # a tokenizer may stand alone
+            options = options | {
+                "revision": Path(hf_hub_download(name, "config.json", **options)).parent.name
+            }
         return Path(snapshot_download(name, allow_patterns=patterns, **options))
     except Exception as error:  # the client's own errors and its HTTP library's share no base class
         raise _explained(name, error, options) from error

@@ -47,12 +47,16 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(tree).encode())
         if kind != "resolve":
             about = {"id": f"our/{name}", "sha": commit, "siblings": [{"rfilename": f} for f in files]}
-            hub.branches |= hub.moves
+            about["sha"] = hub.misnames.get(revision or "main", commit)
             return self.answer(200, json.dumps(about).encode())
         if name == "gated" and self.headers["Authorization"] != "Bearer key":
             return self.answer(401, X_Error_Code="GatedRepo")
         file = "/".join(filter(None, rest))
+        if file not in files:
+            return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         hub.fetched.add(file)
+        if self.command == "GET":
+            hub.branches |= hub.moves
         return self.answer(200, files[file], ETag=f'"{tags[file]}"', X_Repo_Commit=commit)
 
     do_HEAD = do_GET
@@ -83,9 +87,12 @@ def server(tmp_path_factory):
 def hub(server, tmp_path, monkeypatch):
     """The server, as the only place that the client knows, with an empty cache and no token."""
     server.branches, server.moves, server.fetched, server.down = {"main": NEW, "v1": OLD}, {}, set(), False
+    server.misnames = {}
     defaults = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path, "token": False}
-    download = functools.partial(huggingface_hub.snapshot_download, **defaults)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    for name in "hf_hub_download", "snapshot_download":
+        monkeypatch.setattr(
+            huggingface_hub, name, functools.partial(getattr(huggingface_hub, name), **defaults)
+        )
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
     look_up, strays = socket.getaddrinfo, []
@@ -123,6 +130,16 @@ def test_all_files_come_from_one_commit_though_the_branch_moves(hub):
     hub.moves = {"main": OLD}
     bert = load("our/model")
     assert (bert.config.num_hidden_layers, bert.source.name) == (2, NEW)
+
+
+def test_a_mirror_that_names_a_commit_which_it_cannot_list(hub):
+    hub.misnames = {"main": "c" * 40}
+    assert load("our/model").source.name == NEW
+
+
+def test_a_tokenizer_needs_no_configuration(hub, monkeypatch):
+    monkeypatch.setitem(hub.commits, NEW, {"vocab.txt": b"[PAD]"})
+    assert (model_folder("our/model", weights=False) / "vocab.txt").read_bytes() == b"[PAD]"
 
 
 def test_a_gated_model_needs_its_token(hub):
