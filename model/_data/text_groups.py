@@ -1,8 +1,9 @@
 """Rows of several texts that each become a sequence, and batches of them in which no text stands twice."""
 
 import bisect
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,11 +103,47 @@ class TextGroups:
                 batches.append([])
             batches[place].append(row)
             free_from[anchor] = free_from[positive] = place + 1
+        _close_up(batches, batch_size, lambda row: (anchors[row], positives[row]))
         return batches
 
 
+def _close_up(batches: list[list[int]], batch_size: int, texts_of: Callable[[int], tuple[int, int]]) -> None:
+    """Empty the last batches into the first short one, for as long as that can be done.
+
+    A row that may not stand there takes the place of one that may, in an earlier batch.
+    """
+
+    @functools.cache
+    def texts_in(batch: int) -> set[int]:
+        return {text for row in batches[batch] for text in texts_of(row)}
+
+    def fits(row: int, batch: int) -> bool:
+        return texts_in(batch).isdisjoint(texts_of(row))
+
+    def put(row: int, batch: int) -> None:
+        texts_in(batch).update(texts_of(row))
+        batches[batch].append(row)
+
+    for short in range(len(batches)):
+        while short < len(batches) - 1 and len(batches[short]) < batch_size:
+            if not fits(row := batches[-1][-1], short):
+                hosts = (batch for batch in range(short) if fits(row, batch))
+                trades = ((host, other) for host in hosts for other in batches[host] if fits(other, short))
+                if (trade := next(trades, None)) is None:
+                    return
+                host, other = trade
+                texts_in(host).difference_update(texts_of(other))
+                batches[host].remove(other)
+                put(row, host)
+                row = other
+            put(row, short)
+            batches[-1].pop()
+            if not batches[-1]:
+                batches.pop()
+
+
 class DistinctBatches(Batches):
-    """Rows that had to wait can leave short batches at the end, so epochs differ a little in length."""
+    """A text that very many rows share leaves short batches at the end, so epochs may differ in length."""
 
     def __init__(self, data: TextGroups, batch_size: int, seed: int) -> None:
         super().__init__(data, batch_size, seed)

@@ -1,6 +1,7 @@
 """`train --task embed`: its batches, its metrics, and the folder that Sentence Transformers opens."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from support.training_runs import assert_same_run, losses, write_csv
 from rawkernels import get_backend
 from rawkernels.model import embed, evaluate, train
 from rawkernels.model._core.messages import InputError
+from rawkernels.model._data.text_groups import TextGroups
 from rawkernels.model._tasks._settings import Settings
 from rawkernels.model._training.job import prepare
 
@@ -147,6 +149,22 @@ def test_each_row_comes_once_an_epoch_and_no_text_twice_in_a_batch(tmp_path):
     for epoch in range(4):
         assert sorted([a[1:-1], b[1:-1]] for a, b in pairs[20 * epoch : 20 * epoch + 20]) == sorted(tokens)
     assert (len(pairs), job.batches.epochs(job.steps)) == (80, 4)
+
+
+@pytest.mark.parametrize(
+    ("anchors", "passages", "as_few"), [(900, 40, True), (60, 60, False), (900, 3, False)]
+)
+def test_rows_that_share_texts_are_dealt_into_few_batches(anchors, passages, as_few):
+    random = np.random.default_rng(0)
+    pairs = np.column_stack([random.integers(0, count, 300) for count in (anchors, passages)])
+    data = TextGroups(SimpleNamespace(ids=None), np.arange(anchors), pairs.ravel(), np.full(300, 2), None)
+    for _ in range(10):
+        batches = data.dealt(random.permutation(300).tolist(), 16)
+        assert sorted(row for rows in batches for row in rows) == list(range(300))
+        for rows in batches:
+            texts = [text for row in rows for text in set(pairs[row])]
+            assert len(set(texts)) == len(texts) and 0 < len(rows) <= 16
+        assert len(batches) == 19 or not as_few
 
 
 def test_scored_pairs_in_parts_resume_with_the_same_bits(backend, tmp_path):
