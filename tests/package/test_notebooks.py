@@ -20,8 +20,9 @@ def test_a_notebook_has_its_outputs_and_runs(path, tmp_path):
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     assert not [output for cell in code for output in cell.outputs if output.output_type == "error"]
 
-    if "fine-tune" in path.stem:
-        checkpoint("sentence-transformers/all-MiniLM-L6-v2")
+    for name in "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2":
+        if any(name in cell.source for cell in code):
+            checkpoint(name)
     if "jax" in path.stem:
         needs("jax")
     if "kernel" in path.stem and rk.get_backend().name == "numpy":
