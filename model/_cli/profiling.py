@@ -9,10 +9,11 @@ from rawkernels._select import get_backend
 
 from .._api.bert import Bert
 from .._api.config import BertConfig
+from .._api.heads import HeadName
 from .._api.profile import profile, tune
-from .._tasks import TASK_NAMES
+from .._tasks import TASK_NAMES, task_named
 
-_HEADS: dict[str, Any] = {**{name: name for name in TASK_NAMES}, "embed": None, "train-embed": "embed"}
+_EMBEDDING_HEADS: dict[str, HeadName] = {"embed": None, "train-embed": "embed"}
 
 
 def add_model_arguments(command: argparse.ArgumentParser) -> None:
@@ -20,7 +21,9 @@ def add_model_arguments(command: argparse.ArgumentParser) -> None:
         "--model", metavar="FOLDER", help="a folder or hub name, for its sizes (default: BERT-base)"
     )
     command.add_argument(
-        "--task", choices=_HEADS, help="embed is inference, and train-embed trains vectors (default: mlm)"
+        "--task",
+        choices=[*TASK_NAMES, "train-embed"],
+        help="embed is inference, and train-embed trains vectors (default: mlm)",
     )
     command.add_argument("--batch-size", type=int, metavar="N", help="(default: 32 on CUDA, else 4)")
     command.add_argument("--seq-length", type=int, metavar="N", help="(default: 512 on CUDA, else 128)")
@@ -50,7 +53,7 @@ def _subject(
     )
     cuda = opened.name == "cuda"
     dtype = dtype or (BFLOAT16 if cuda and BFLOAT16 in opened.dtypes else FLOAT32)
-    head = _HEADS[task]
+    head = _EMBEDDING_HEADS[task] if task in _EMBEDDING_HEADS else task_named(task).head
     return (
         Bert(config, head, backend=opened, dtype=dtype).train(head is not None),
         (32 if cuda else 4) if batch_size is None else batch_size,

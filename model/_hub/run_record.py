@@ -11,10 +11,11 @@ RECORD, METRICS = "run.json", "metrics.json"
 class TrainedOn(NamedTuple):
     columns: tuple[str, ...]  # of the texts, if they were named
     pairs: bool | None  # None if that is not known
-    label: str | None = None  # these four as they were given
+    label: str | None = None  # these five as they were given
     label_separator: str | None = None
     threshold: float | None = None
     batch_size: int | None = None
+    task: str | None = None
 
 
 def trained_on(model: object) -> TrainedOn:
@@ -28,6 +29,7 @@ def trained_on(model: object) -> TrainedOn:
     if not isinstance(pairs, bool):  # older runs tell only by the columns that they named
         pairs = bool(pair) if text or pair else None
     kinds = {"--label-column": str, "--label-separator": str, "--threshold": float, "--batch-size": int}
+    kinds["--task"] = str
     given: list[Any] = [
         settings[key] if type(settings.get(key)) is kind else None for key, kind in kinds.items()
     ]

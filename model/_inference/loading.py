@@ -1,4 +1,4 @@
-"""Loading a model's folder for one head: its weights, its tokenizer as the peer sets it up, and its task."""
+"""Loading a model's folder for one task: its weights, and its tokenizer as the peer sets it up."""
 
 import threading
 from typing import NamedTuple
@@ -7,16 +7,17 @@ from rawkernels._backend import Backend
 from rawkernels._checks import as_integer
 
 from .._api.config import config_from_json
-from .._api.heads import HeadName, stored_head
+from .._api.heads import stored_head
 from .._api.stored_weights import has_head
 from .._core.messages import explaining_memory
 from .._data.columns import Example
 from .._data.files import PathLike
 from .._families import family_of
 from .._hub.folder import CONFIG, model_folder, read_json
+from .._hub.run_record import trained_on
 from .._hub.sentence import SentenceModel
 from .._hub.tokenizer import SHORTEST, Tokenizer
-from .._tasks import task_named
+from .._tasks import TASK_NAMES, task_named
 from .._tasks._task import Task, Tokens
 from .served import ServedBert
 
@@ -38,7 +39,13 @@ class Loaded(NamedTuple):
         return Tokens(self.tokenizer, length, config)
 
 
-def task_of(name_or_folder: PathLike) -> HeadName:
+def task_of(name_or_folder: PathLike) -> str:
+    """Several tasks may share a head. Where no run tells which, it is the one that is named after it."""
+    head, recorded = _head_of(name_or_folder), trained_on(name_or_folder).task
+    return recorded if recorded in TASK_NAMES and task_named(recorded).head == head else head
+
+
+def _head_of(name_or_folder: PathLike) -> str:
     stored = read_json(model_folder(name_or_folder, weights=False) / CONFIG)
     family = family_of(config_from_json(stored, {}).model_type)
     head = stored_head(stored, family)
@@ -48,13 +55,13 @@ def task_of(name_or_folder: PathLike) -> HeadName:
     return head or "embed"
 
 
-def load(name_or_folder: PathLike, head: HeadName, backend: str | Backend | None, dtype: object) -> Loaded:
+def load(name_or_folder: PathLike, task_name: str, backend: str | Backend | None, dtype: object) -> Loaded:
+    kind = task_named(task_name)
     with explaining_memory("the model", "choose a smaller model or another --backend"):
-        bert = ServedBert.from_pretrained(name_or_folder, head, backend=backend, dtype=dtype)
+        bert = ServedBert.from_pretrained(name_or_folder, kind.head, backend=backend, dtype=dtype)
     folder, config = bert.source, bert.config
-    assert folder and head
-    kind, sentence = task_named(head), bert._sentence or SentenceModel()
-    text = kind.text_settings(folder)
+    assert folder
+    sentence, text = bert._sentence or SentenceModel(), kind.text_settings(folder)
     tokenizer = Tokenizer.load(folder, text.tokenizer_settings)
     if text.lower_case:
         tokenizer.lower_case()

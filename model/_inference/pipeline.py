@@ -14,7 +14,6 @@ import numpy as np
 from rawkernels._backend import Backend
 from rawkernels._checks import as_choice, as_flag, as_integer, as_number
 
-from .._api.heads import HeadName
 from .._core.messages import InputError, counted, explaining_memory, log
 from .._data.columns import NO_SUCH_COLUMN, Example, Reading
 from .._data.files import PathLike
@@ -52,7 +51,7 @@ class Pipeline:
         self, name_or_folder: PathLike, backend: str | Backend | None = None, dtype: object = "float32"
     ) -> None:
         self._name, self._backend, self._dtype = name_or_folder, backend, dtype
-        self._heads: dict[HeadName, Loaded] = {}
+        self._loaded: dict[str, Loaded] = {}
         self._loading = threading.Lock()
         self._load_first()
 
@@ -64,7 +63,7 @@ class Pipeline:
         return f"Pipeline({str(self._name)!r}, task={self.task!r})"
 
     @functools.cached_property
-    def task(self) -> HeadName:
+    def task(self) -> str:
         """As `train` names it. A model without a head has "embed"."""
         return task_of(self._name)
 
@@ -72,11 +71,11 @@ class Pipeline:
     def _trained(self) -> TrainedOn:
         return trained_on(self._name)
 
-    def _model(self, head: HeadName) -> Loaded:
+    def _model(self, task: str) -> Loaded:
         with self._loading:
-            if head not in self._heads:
-                self._heads[head] = load(self._name, head, self._backend, self._dtype)
-            return self._heads[head]
+            if task not in self._loaded:
+                self._loaded[task] = load(self._name, task, self._backend, self._dtype)
+            return self._loaded[task]
 
     def _own_model(self) -> Loaded:
         model = self._model(self.task)

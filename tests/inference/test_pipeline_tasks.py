@@ -5,6 +5,8 @@ import functools
 import json
 import pickle
 import shutil
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +18,8 @@ from support.training_runs import write_csv
 
 from rawkernels.model import Pipeline, evaluate, predict, train
 from rawkernels.model._cli import main
-from rawkernels.model._tasks import TASK_NAMES
+from rawkernels.model._inference import loading
+from rawkernels.model._tasks import TASK_NAMES, task_named
 
 TEXTS = ["apple plum extra", "", "Salt, métal; =1 atom", "the secret agent and a pear " * 9]
 PAIRS = [("apple plum", text) for text in TEXTS]
@@ -62,6 +65,26 @@ def test_evaluate_gives_the_runs_own_report(trained, backend, tmp_path, capsys, 
     for name, value in expected.items():
         assert found[name] == (pytest.approx(value, 1e-4) if name.startswith("eval_") else value), name
     assert run("evaluate", folder, data, "--out", out) == 1 and "--overwrite" in capsys.readouterr().err
+
+
+def test_a_task_that_shares_a_head_gives_its_own_answers(trained, tmp_path, monkeypatch):
+    class Grade(task_named("regress")):
+        fields = ("grade",)
+
+        def answers(self, examples, encoded, outputs, top_k):
+            return [{"grade": round(score / 1000)} for score in outputs[:, 0].tolist()]
+
+    monkeypatch.setitem(sys.modules, "rawkernels.model._tasks.grade", SimpleNamespace(TASK=Grade))
+    monkeypatch.setattr(loading, "TASK_NAMES", (*TASK_NAMES, "grade"))
+    folder = shutil.copytree(trained("regress"), tmp_path / "model")
+    scores = [each.score for each in predict(folder, TEXTS, backend="numpy")]
+
+    def recorded_as(task):
+        (folder / "run.json").write_text(json.dumps({"settings": {"--task": task}}))
+        return Pipeline(folder, "numpy")
+
+    assert [each.grade for each in recorded_as("grade").predict(TEXTS)] == [round(s / 1000) for s in scores]
+    assert recorded_as("tag").task == recorded_as("unknown").task == "regress"  # records of other models
 
 
 def test_evaluate_reads_the_labels_that_were_trained_on(tmp_path):
