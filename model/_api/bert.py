@@ -229,32 +229,47 @@ class Bert(Model):
         return self._runner.network
 
     def workspace_size(
-        self, batch_size: int, seq_length: int, scored: int | None = None, tokens: int | None = None
+        self,
+        batch_size: int,
+        seq_length: int,
+        scored: int | None = None,
+        tokens: int | None = None,
+        *,
+        for_backward: bool = False,
     ) -> int:
         """Bytes to train on such batches, or without a head to encode them.
 
         `tokens` is the most real tokens in a batch, and `scored` the most that have a label of their own.
-        By default those are all, but for masked LM a fifth.
+        By default those are all, but for masked LM a fifth. `for_backward` sizes it for a loss of your own.
         """
         sequences, longest = as_integer("batch_size", batch_size, 0), as_integer("seq_length", seq_length, 0)
         count = sequences * longest if tokens is None else as_integer("tokens", tokens, 0)
         check_batch("batch", self.config.num_attention_heads, count, sequences, longest)
+        per_token = self._network.architecture.head.readout.per_token
+        if as_flag("for_backward", for_backward):  # its outputs have rows for the padding too
+            rows = sequences * longest if per_token else sequences
+            return self._runner.size_for("own_loss", count, sequences, longest, rows)
         if self.head is None:
             return self._runner.size_for("hidden", count, sequences, longest, sequences * longest)
         usual = count // 5 if self.head == "mlm" else count
         rows = usual if scored is None else as_integer("scored", scored, 0, MAX_TOKENS)
-        rows = rows if self._network.architecture.head.readout.per_token else sequences
-        return self._runner.size_for("gradients", count, sequences, longest, rows)
+        return self._runner.size_for("gradients", count, sequences, longest, rows if per_token else sequences)
 
     @exclusive
     def reserve(
-        self, batch_size: int, seq_length: int, scored: int | None = None, tokens: int | None = None
+        self,
+        batch_size: int,
+        seq_length: int,
+        scored: int | None = None,
+        tokens: int | None = None,
+        *,
+        for_backward: bool = False,
     ) -> None:
         """Allocate `workspace_size` now, so that no later batch moves the workspace and its graphs."""
-        size = self.workspace_size(batch_size, seq_length, scored, tokens)
+        size = self.workspace_size(batch_size, seq_length, scored, tokens, for_backward=for_backward)
         if size > self._runner.workspace.size:
             self._awaiting.drop()
-            self._runner.reserve(size, for_backward=self.head is not None)
+            self._runner.reserve(size, for_backward=for_backward or self.head is not None)
 
     def _pack(
         self, ids: object, mask: object, types: object, lengths: object, prompt_lengths: object = None
@@ -397,6 +412,8 @@ class Bert(Model):
         After `forward(..., for_backward=True)`, `d_output` is your loss's gradient for what that returned.
         `on_gradients` gets each slice of the flat gradient once the work that finishes it is queued.
         """
+        if getattr(accumulate, "ndim", 0):  # where a layer's backward takes its gradient
+            raise TypeError("accumulate: got an array, expected True or False; give a gradient as d_output=")
         accumulate = as_flag("accumulate", accumulate)
         check_hook("on_gradients", on_gradients)
         work, dropping, output_shape = self._awaiting.get()

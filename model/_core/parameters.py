@@ -145,9 +145,8 @@ class Parameters(Mapping[str, Array]):
             inside = {name for name in self.slots if f"{name}.".startswith(f"{part}.")}
             if not inside:
                 known = list(dict.fromkeys(name.rpartition(".")[0] for name in self.slots))
-                raise ValueError(
-                    f"parts: got {part!r:.80}, expected a weight's name or one of {_some(known)}"
-                )
+                shown = ", ".join(known if len(known) <= 6 else [*known[:2], "...", *known[-3:]])
+                raise ValueError(f"parts: got {part!r:.80}, expected a weight's name or one of {shown}")
             found |= inside
         return frozenset(found or self.slots)
 

@@ -16,7 +16,7 @@ from rawkernels._rounding import ceil_div
 
 from .._api.bert import Bert
 from .._api.config import BertConfig, config_from_json, dropout_fields
-from .._core.messages import InputError, counted, explaining_memory
+from .._core.messages import InputError, counted, explaining_memory, log
 from .._data.batches import Batches
 from .._data.files import digest_files
 from .._families import family_of
@@ -201,8 +201,18 @@ def _model(settings: Settings, config: BertConfig, task: Task, backend: Backend,
     else:
         bert = Bert.from_pretrained(settings.model, backend=backend, dtype=dtype, **common, **changes)
     if settings.freeze_layers is not None:
-        bert.freeze("embeddings", *(f"layers.{depth}" for depth in range(settings.freeze_layers)))
+        _freeze(bert, settings.freeze_layers)
     return bert
+
+
+def _freeze(bert: Bert, layers: int) -> None:
+    bert.freeze("embeddings", *(f"layers.{depth}" for depth in range(layers)))
+    if len(bert.frozen) == len(bert.params):
+        raise InputError(
+            f"--freeze-layers: got {layers}, expected fewer, since this model's head has no weights"
+        )
+    if bert.source is None:
+        log.warning("--freeze-layers keeps random weights, since this run starts from scratch; see --model")
 
 
 def _optimizer(settings: Settings, bert: Bert, steps: int) -> Adam | Lamb:

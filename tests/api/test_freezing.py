@@ -96,6 +96,8 @@ def test_parts_are_whole_names():
     for wrong in "layers.11", "layer", "", "layers.1.attn", ["layers.2"]:
         with pytest.raises((TypeError, ValueError), match=r"^parts: got"):
             bert.freeze("layers.3", wrong)
+    with pytest.raises(ValueError, match=r"one of embeddings, layers.0, \.\.\., layers.9, layers.10, head$"):
+        bert.freeze("classifier")
     assert len(bert.frozen) == 12
     assert bert.freeze().unfreeze("head").frozen == tuple(n for n in bert.params if not n.startswith("head."))
 

@@ -67,6 +67,16 @@ def test_the_gradient_may_come_in_any_form(backend):
     assert not flat(run(d_output[:0], input_ids=ids[:0])).any()
 
 
+@pytest.mark.parametrize("head", [None, "classify", "mlm"])
+def test_the_reserved_workspace_is_enough(head):
+    bert, (ids, mask, _) = tiny_bert("numpy", head), random_batch(head, (128, 90, 70, 128))
+    bert.reserve(*ids.shape, tokens=mask.sum(), for_backward=True)
+    reserved = bert._runner.workspace.memory
+    assert reserved.size == bert.workspace_size(*ids.shape, tokens=mask.sum(), for_backward=True)
+    bert.backward(d_output=bert(ids, mask, for_backward=True))
+    assert bert._runner.workspace.memory is reserved
+
+
 def test_misuse_is_refused_and_loses_no_pass():
     bert, (ids, mask, labels) = tiny_bert("numpy", "classify"), random_batch("classify")
     right = np.ones((3, LABELS))
@@ -79,6 +89,8 @@ def test_misuse_is_refused_and_loses_no_pass():
     for wrong, message in (None, "None"), (right.T, r"shape \[5, 3\]"), (right.astype(int), "dtype int64"):
         with pytest.raises((TypeError, ValueError), match=f"d_output: got {message}"):
             bert.backward(d_output=wrong)
+    with pytest.raises(TypeError, match="give a gradient as d_output="):
+        bert.backward(right)
     bert.backward(d_output=right)
     bert(ids, mask, labels)
     with pytest.raises(ValueError, match="d_output: got one after a forward pass with labels"):

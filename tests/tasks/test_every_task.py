@@ -68,6 +68,7 @@ def test_three_parts_give_the_whole_batchs_weights(backend, tmp_path, task):
         ("embed", {"matryoshka": "half"}, "--matryoshka: got 'half', expected sizes"),
         ("classify", {"patience": 2, "held_out": 0}, "--patience: expected data to evaluate on"),
         ("classify", {"freeze_layers": 3}, "--freeze-layers: got 3, expected at most 2"),
+        ("embed", {"freeze_layers": 2}, "--freeze-layers: got 2, expected fewer"),
         ("classify", {"keep_labels": True}, "--keep-labels: expected a --model"),
         ("classify", {"class_weights": "fruit=2,veg=1"}, "--class-weights: got 'veg'"),
         ("classify", {"class_weights": "fruit"}, "expected balanced, NAME=WEIGHT"),

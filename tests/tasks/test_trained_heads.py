@@ -118,3 +118,8 @@ def test_freeze_layers_takes_the_embeddings_and_the_lowest(classifier, tmp_path,
             assert_same_bits(name, after[name], before[name])
         else:
             assert (after[name] != before[name]).any(), name
+
+
+def test_freezing_a_model_from_scratch_is_warned_of(tmp_path, caplog):
+    train(**task_run(tmp_path, "classify", freeze_layers=1, max_steps=1))
+    assert "--freeze-layers keeps random weights" in caplog.text
