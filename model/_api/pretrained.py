@@ -18,7 +18,10 @@ from .config import BertConfig, check_supported, config_from_json
 from .heads import HEADS, HeadName, checked_labels, default_labels, stored_head, stored_kind, stored_labels
 from .stored_weights import has_head
 
-_OUTDATED_KEYS = "id2label", "label2id", "num_labels", "torch_dtype", "transformers_version", "_name_or_path"
+_OUTDATED_KEYS = (
+    *("id2label", "label2id", "num_labels", "torch_dtype", "transformers_version", "_name_or_path"),
+    "auto_map",  # it names code, which is not saved
+)
 _TASK_KEYS = "problem_type", "sentence_transformers", "sbert_ce_default_activation_function"
 _AUTOMATIC: dict[object, HeadName] = {"sequence": "classify", "masked_lm": "mlm"}
 

@@ -1,9 +1,12 @@
 """EuroBERT: Llama's layers without the causal mask, and a classifier that pools late by default."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from .._network.head import Head
 from .._network.readouts import FIRST_TOKEN, MEAN, Readout
 from .._network.steps import Dense, Scores, Step
-from ._config import Config
+from ._config import Config, refusal
 from ._family import HeadKind
 from ._llama import LikeLlama
 
@@ -34,6 +37,12 @@ class EuroBert(LikeLlama):
         "tokens": {"out_": "classifier"},
         "masked_lm": {"out_": "lm_head"},
     }
+
+    def respell(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        # The code that it was published with reads the older key, and Transformers passes over it.
+        if "classifier_pooling" not in stored and (older := stored.get("clf_pooling", "late")) != "late":
+            raise refusal("clf_pooling", older, "it under the name classifier_pooling")
+        return super().respell(stored)
 
     def head(self, config: Config, kind: HeadKind, labels: int) -> Head:
         head = super().head(config, kind, labels)

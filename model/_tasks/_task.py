@@ -28,7 +28,7 @@ class Tokens:
     """A tokenizer as one model needs it."""
 
     def __init__(self, tokenizer: Tokenizer, max_length: int, config: BertConfig) -> None:
-        self.tokenizer, self.max_length = tokenizer, max_length
+        self.tokenizer, self.max_length, self.config = tokenizer, max_length, config
         self.with_types, self.hidden_size = config.type_vocab_size > 1, config.hidden_size
         self.cut = 0  # how many texts have been shortened
 

@@ -15,6 +15,7 @@ from .._data.columns import Reading
 from .._data.corpus import Corpus
 from .._data.tables import Source
 from .._data.token_cache import cached_tokenizer, cached_tokens
+from .._families import family_of
 from ._evaluator import Evaluator
 from ._settings import Settings
 from ._task import Data, Evaluation, Report, Request, Task, Tokens
@@ -28,6 +29,9 @@ class MaskedLanguage(Task):
     def prepare(cls, request: Request) -> tuple[Self, Data]:
         settings, reading, config, tokenizer = request
         assert settings.max_length and settings.cache_dir
+        family_of(config.model_type).masked_lm_head(
+            config
+        )  # if it has none, say so before reading the corpus
         others = settings.eval, settings.cache_dir, settings.model, settings.tokenizer
         corpus = Corpus(settings.data, reading, without=[p for p in others if isinstance(p, str | Path)])
         other = Corpus(settings.eval, reading) if settings.eval is not None else None

@@ -16,6 +16,7 @@ from .._data.columns import Example, Reading
 from .._data.scores import read_scored, scored_examples
 from .._data.split import Split
 from .._data.tables import Source
+from .._families import family_of
 from .._hub.options import Options
 from .._hub.run_record import METRICS
 from .._hub.tokenizer import Encoded
@@ -30,9 +31,9 @@ from ._task import Data, Evaluation, Report
 
 def _rescale(bert: Bert, factor: float, shift: float) -> None:
     """Make the model answer `factor` times what it did, plus `shift`."""
-    state = bert.state_dict()
-    weight, bias = (state[name].astype(np.float64) for name in (Scores.WEIGHT, Scores.BIAS))
-    bert.load_state_dict({Scores.WEIGHT: weight * factor, Scores.BIAS: bias * factor + shift}, strict=False)
+    state, shifts = bert.state_dict(), {Scores.WEIGHT: 0.0, Scores.BIAS: shift}
+    scaled = {name: state[name].astype(np.float64) * factor + shifts[name] for name in shifts.keys() & state}
+    bert.load_state_dict(scaled, strict=False)
 
 
 class Regress(TableTask):
@@ -48,7 +49,11 @@ class Regress(TableTask):
 
     def facts(self, split: Split[Example]) -> dict[str, Any]:
         scores = np.array([example.score for example in split.train])
-        self._mean, self._deviation = float(scores.mean()), float(scores.std()) or 1.0
+        config = self.tokens.config
+        if Scores.BIAS in family_of(config.model_type).head(config, "sequence", 1).shapes:
+            self._mean, self._deviation = float(scores.mean()), float(scores.std()) or 1.0
+        else:  # nothing could add the mean again
+            self._deviation = float(np.sqrt(np.mean(scores**2))) or 1.0
         return {"target_mean": self._mean, "target_deviation": self._deviation}
 
     def dataset(self, examples: Sequence[Example]) -> LabelledTexts:

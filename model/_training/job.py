@@ -16,6 +16,7 @@ from rawkernels._rounding import ceil_div
 
 from .._api.bert import Bert
 from .._api.config import BertConfig, config_from_json, dropout_fields
+from .._api.heads import HEADS
 from .._core.messages import InputError, counted, explaining_memory, log
 from .._data.batches import Batches
 from .._data.files import digest_files
@@ -24,10 +25,12 @@ from .._families._config import OPTIONAL
 from .._hub.folder import PICKLED, model_folder, read_json
 from .._hub.sentence import TextSettings
 from .._hub.tokenizer import Tokenizer
+from .._network.readouts import LastToken
 from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
 from .._tasks import TASK_NAMES, task_named
 from .._tasks._evaluator import Share
+from .._tasks._labels import trained_for
 from .._tasks._settings import SIZES, TASK_OPTIONS, Settings, flag
 from .._tasks._task import Evaluation, Request, Task
 from .defaults import default_dtype, default_lr, with_defaults, with_sources
@@ -187,6 +190,16 @@ def _with_padding(config: BertConfig, tokenizer: Tokenizer | None) -> BertConfig
     return dataclasses.replace(config, vocab_size=tokenizer.size, pad_token_id=pad)
 
 
+def _needs_padding_id(folder: Path, config: BertConfig, task: Task) -> bool:
+    """Transformers runs a classifier of the last token on a batch only if its config names the padding."""
+    is_new = HEADS[task.head].kind == "sequence" and HEADS[trained_for(folder)].kind != "sequence"
+    return (
+        is_new
+        and config.pad_token_id is None
+        and isinstance(family_of(config.model_type).readout(config), LastToken)
+    )
+
+
 def _model(settings: Settings, config: BertConfig, task: Task, backend: Backend, dtype: DType) -> Bert:
     changes: dict[str, Any] = (
         {} if settings.dropout is None else dict.fromkeys(dropout_fields(config), settings.dropout)
@@ -199,6 +212,8 @@ def _model(settings: Settings, config: BertConfig, task: Task, backend: Backend,
     elif tokens > config.vocab_size:
         raise InputError(f"the tokenizer has {tokens} tokens, but the model only {config.vocab_size}")
     else:
+        if _needs_padding_id(Path(settings.model), config, task):
+            changes["pad_token_id"] = task.tokens.tokenizer.special_id("pad")
         bert = Bert.from_pretrained(settings.model, backend=backend, dtype=dtype, **common, **changes)
     if settings.freeze_layers is not None:
         _freeze(bert, settings.freeze_layers)

@@ -1,5 +1,6 @@
 """Each family against Transformers, starting from a folder that Transformers made. A new one adds a row."""
 
+import itertools
 import json
 
 import numpy as np
@@ -9,11 +10,20 @@ import transformers
 from support.closeness import assert_close
 from support.conformance import needs_features
 from support.peers import in_transformers, peer_class, peer_gradients
-from support.tiny_bert import LABELS, VOCABULARY, gradients, random_batch, tiny_config
+from support.tiny_bert import (
+    LABELS,
+    NEWER_TYPES,
+    VOCABULARY,
+    features_of,
+    gradients,
+    random_batch,
+    tiny_config,
+)
 
 from rawkernels._records import Dropout
 from rawkernels.model import Bert, BertConfig
 from rawkernels.model._families import MODEL_TYPES, family_of
+from rawkernels.numpy.dropout import keep_rows, keep_scores
 
 # Each dropout has a rate of its own, so that the sites can be told apart.
 LIKE_BERT = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 72}
@@ -134,18 +144,68 @@ def test_outputs_and_gradients_match_and_the_saved_folder_opens(backend, tmp_pat
     assert BertConfig.from_pretrained(tmp_path / "ours") == bert.config
 
 
+def drawn_dropouts(monkeypatch, run):
+    """Those of a pass on NumPy, in order."""
+    drawn, threshold = {}, Dropout.threshold.fget
+
+    def recording(dropout):
+        drawn[dropout.site] = dropout._replace(key=dropout.key.copy())
+        return threshold(dropout)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Dropout, "threshold", property(recording))
+        run()
+    return list(drawn.values())
+
+
 @each_head
 def test_dropout_is_where_transformers_has_it(tmp_path, monkeypatch, model_type, head):
     peer = published(tmp_path, model_type, head, "eager").train()
     bert = Bert.from_pretrained(tmp_path, head, backend="numpy").train()
-    theirs, ours, threshold = [], {}, Dropout.threshold.fget
+    theirs, (arguments, _) = [], padded_batch(bert)
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, *_, **__: theirs.append(p) or x)
-    recording = property(lambda self: ours.update({self.site: self.probability}) or threshold(self))
-    monkeypatch.setattr(Dropout, "threshold", recording)
-    arguments, _ = padded_batch(bert)
     peer(**as_tensors(arguments))
-    bert(**arguments)
-    assert list(ours.values()) == list(filter(None, theirs))
+    ours = drawn_dropouts(monkeypatch, lambda: bert(**arguments))
+    assert [dropout.probability for dropout in ours] == list(filter(None, theirs))
+
+
+def dropping_as(dropouts, sequence, tokens):
+    """In place of PyTorch's dropout, for one sequence of a packed batch, which has these `tokens` of it."""
+    remaining = iter(dropouts)
+
+    def drop(x, p, *_, **__):
+        if not p:
+            return x
+        dropout, (*_, rows, columns) = next(remaining), x.shape
+        if x.shape[-2:] == (len(tokens),) * 2:
+            kept = keep_scores(dropout, range(x.shape[1]), tokens, columns)
+        else:  # the sequence's tokens, its row of the head, or the whole relative table
+            own = tokens if x.ndim == 3 else range(sequence, sequence + 1) if rows == 1 else range(rows)
+            kept = keep_rows(dropout, own.stop, columns)[own.start :]
+        return x * torch.tensor(kept) / (1 - p)
+
+    return drop
+
+
+@pytest.mark.parametrize("model_type", NEWER_TYPES)
+def test_gradients_with_dropout_match_transformers_in_float64_on_our_bits(
+    backend, tmp_path, monkeypatch, model_type
+):
+    needs_features(backend, *features_of(model_type))
+    peer, lengths = published(tmp_path, model_type, "classify", "eager").train(), (100, 4, 9, 31)
+    bert, drawing = (Bert.from_pretrained(tmp_path, backend=each).train() for each in (backend, "numpy"))
+    ids, _, labels = batch = random_batch("classify", lengths)
+    dropouts, expected_loss = drawn_dropouts(monkeypatch, lambda: drawing(*batch)), 0
+    for i, (start, end) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
+        monkeypatch.setattr(torch.nn.functional, "dropout", dropping_as(dropouts, i, range(start, end)))
+        alone = {"input_ids": ids[i : i + 1, : end - start], "labels": labels[i : i + 1]}
+        expected_loss += peer(**as_tensors(alone)).loss / len(lengths)
+    expected_loss.backward()
+    assert float(bert(*batch)) == pytest.approx(expected_loss.item(), 1e-4)
+    bert.backward()
+    expected = peer_gradients(bert, peer)
+    for name, gradient in gradients(bert).items():
+        assert_close(name, gradient, expected[name], 1e-3)
 
 
 @each_head
@@ -154,6 +214,16 @@ def test_a_new_model_opens_in_transformers(tmp_path, model_type, head):
     ids = random_batch(None)[0]
     expected = in_transformers(bert, tmp_path)(torch.tensor(ids))[0].detach()
     assert_close("outputs", bert(ids), expected, 1e-4)
+
+
+@pytest.mark.parametrize("model_type", NEWER_TYPES)
+def test_a_folder_without_a_prefix_takes_a_head_and_one_with_a_head_loses_it(tmp_path, model_type):
+    ids = random_batch(None)[0]
+    for stored, wanted in (None, "classify"), ("classify", None):
+        peer = published(tmp_path / str(stored), model_type, stored)
+        bert = Bert.from_pretrained(tmp_path / str(stored), wanted, backend="numpy")
+        assert all(name.startswith("head.") for name in bert.initialized)
+        assert_close("hidden", bert.encode(ids), peer.base_model(torch.tensor(ids))[0].detach(), 1e-4)
 
 
 @each_family

@@ -11,6 +11,7 @@ from rawkernels.model._families import family_of
 from rawkernels.model._hub.folder import model_folder
 
 VOCABULARY, LABELS = 67, 5
+NEWER_TYPES = "modernbert", "deberta-v2", "mpnet", "eurobert", "qwen3"
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 _OWN = {  # so that short sequences pass the windows and buckets
     "modernbert": {"local_attention": 6, "global_attn_every_n_layers": 2, "classifier_pooling": "mean"},

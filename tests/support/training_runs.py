@@ -1,7 +1,6 @@
 """Small data sets, and runs of the command in this process or in another."""
 
 import csv
-import dataclasses
 import json
 import os
 import subprocess
@@ -11,6 +10,7 @@ import time
 import numpy as np
 from safetensors.numpy import load_file
 
+from rawkernels.model._families import family_of
 from rawkernels.model._tasks._settings import flag
 from support.tiny_bert import tiny_config
 
@@ -39,7 +39,7 @@ def write_csv(path, header, rows):
 def small_run(folder, task="classify", model_type="bert", **changes):
     """Settings for `train`: a tiny model from scratch, on 50 examples that are written into `folder`."""
     config = folder / "tiny.json"
-    config.write_text(json.dumps(dataclasses.asdict(tiny_config(model_type, vocab_size=200))))
+    config.write_text(json.dumps(family_of(model_type).to_json(tiny_config(model_type, vocab_size=200))))
     data = write_csv(folder / "data.csv", ["text", "label"], labelled_rows(50))
     settings = {"data": data, "task": task, "config": config, "max_length": 16, "batch_size": 8, "lr": 2e-3}
     settings |= {"max_steps": 8, "out": folder / "out", "cache_dir": folder / "cache", "quiet": True}

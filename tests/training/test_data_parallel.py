@@ -77,13 +77,16 @@ for settings in json.loads(sys.argv[-1]):
 """
 
 
-def test_three_ranks_match_one_for_each_task(tmp_path):
+def test_three_ranks_match_one_for_each_task_and_newer_family(tmp_path):
     common = {"dropout": 0, "batch_size": 11, "lr": 1e-4, "max_steps": 6}
     runs = [
         task_run(tmp_path, task, **common) for task in ("multilabel", "regress", "tag", "rerank", "embed")
     ]
     runs.append(runs[-1] | {"accumulate": 2, "matryoshka": "16"})
     runs.append(runs[-1] | {"data": task_file(tmp_path, "rerank")})  # scored pairs
+    for model_type in "modernbert", "deberta-v2", "eurobert", "qwen3":
+        (folder := tmp_path / model_type).mkdir()
+        runs.append(small_run(folder, "classify", model_type, **common))
     runs = [settings | {"out": tmp_path / f"three-{number}"} for number, settings in enumerate(runs)]
     finish(start({"data": json.dumps(runs, default=str)}, ranks(3), ("-c", EACH_RUN)))
     for number, settings in enumerate(runs):
