@@ -119,6 +119,10 @@ class Embed(TableTask):
 
     def start(self, bert: Bert, data: Data, settings: Settings) -> None:
         super().start(bert, data, settings)
+        if len(bert.frozen) == len(bert.grads):
+            raise InputError(
+                f"--freeze-layers: got {settings.freeze_layers}, which leaves no weight to train"
+            )
         name, width = (
             "ranking" if data.train.labels is None else "cosent",
             self._model.width(bert.config.hidden_size),

@@ -8,7 +8,7 @@ from support.conformance import needs_features
 from support.hardships import poisoned
 from support.packages import needs
 from support.peers import in_transformers, peer_gradients
-from support.sentence_folders import MANY_STEPS, WITHOUT_PROMPT, sentence_folder
+from support.sentence_folders import MANY_STEPS, WITHOUT_PROMPT, dense, sentence_folder
 from support.tiny_bert import flat, gradients, random_batch, tiny_bert
 from torch.nn import functional
 
@@ -85,6 +85,18 @@ def test_loss_and_every_gradient(backend, tmp_path, folder, kind, matryoshka):
         assert loss == pytest.approx(expected.item(), 1e-4)
         for name, gradient in found.items():
             assert_close(name, gradient, expected_gradients[name], 1e-3)
+
+
+def test_modules_in_16_bits(backend, tmp_path):
+    later = [dense(64, 30, use_residual=True), ("Normalize", None), dense(30, 21, "linear.Identity")]
+    start, batch = sentence_folder(tmp_path, later=later), random_batch("embed", LENGTHS)
+    results = []
+    for dtype in "float16", "float32":
+        bert = Bert.from_pretrained(start, "embed", backend=backend, dtype=dtype)
+        TrainStep(bert, Adam(bert.params, loss_scale=8.0))(*batch, parts=2, update=False)
+        results.append((backend.to_numpy(bert.logits(*batch[:2])), gradients(bert)["head.dense1_w"]))
+    for name, found, expected in zip(("vectors", "gradient"), *results, strict=True):
+        assert_close(name, found, expected, 2e-2)
 
 
 def ranking_loss(vectors):
