@@ -71,7 +71,8 @@ class Block:
         if self.device.wanted is not None:
             return
         self._settled = False
-        queue(self._fork() if beside and not self.device.timeline else self.stream)
+        forks = beside and self.device.allows_side_streams and not self.device.timeline
+        queue(self._fork() if forks else self.stream)
         if self.device.timeline:
             self.device.timeline.add(name, self.stream, flops, moved)
 

@@ -39,10 +39,23 @@ def _failure(error: Exception, product: Product) -> Exception:
     return RuntimeError(f"cuBLASLt failed with {error} in the product {product} on {free_memory()}")
 
 
+@functools.cache
+def _preference(any_split: bool) -> int:
+    preference, attribute = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
+    prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
+    prefer(attribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(WORKSPACE_SIZE))
+    # Each way to split the inner dimension has a fixed order, but all except one sum in the result's type.
+    schemes = lt.ReductionScheme.MASK if any_split else lt.ReductionScheme.COMPUTE_TYPE
+    prefer(attribute.REDUCTION_SCHEME_MASK, ctypes.c_uint32(schemes))
+    for matrix in "ABCD":
+        prefer(attribute[f"MIN_ALIGNMENT_{matrix}_BYTES"], ctypes.c_uint32(ARRAY_ALIGNMENT))
+    return int(preference)
+
+
 class _Plan:
     """cuBLASLt is column-major, so it is asked for the transposed result: outᵀ = op(b) op(a)."""
 
-    def __init__(self, handle: int, preference: int, product: Product, tf32: bool) -> None:
+    def __init__(self, handle: int, hopper: bool, product: Product, tf32: bool) -> None:
         rows, columns, inner = product.rows, product.columns, product.inner
         compute = _COMPUTE_TF32 if tf32 and product.dtype == "float32" else _COMPUTE_FLOAT32
         self.description = lt.matmul_desc_create(compute, _DATA_TYPES["float32"])
@@ -62,6 +75,9 @@ class _Plan:
 
         self._results = np.zeros(CANDIDATES, lt.matmul_heuristic_result_dtype)
         count, start = ctypes.c_int(), self._results.ctypes.data
+        # Held to one way, a float32 weight gradient may get no split and take six times as long. Hopper's
+        # 16-bit kernels have that way, and lose nothing.
+        preference = _preference((product.dtype if hopper else product.out_dtype) == "float32")
         problem = self.description, *self.layouts, self.layouts[2]
         lt.matmul_algo_get_heuristic(handle, *problem, preference, CANDIDATES, start, ctypes.addressof(count))
         if not count.value:
@@ -76,21 +92,14 @@ class _Plan:
 
 
 class Cublas:
-    def __init__(self) -> None:
+    def __init__(self, hopper: bool) -> None:
         self.version: int = lt.get_version()
         self.allow_tf32 = os.environ.get("RAWKERNELS_TF32") == "1"
         try:
             self._handle = lt.create()
         except lt.cuBLASLtError as error:
             raise explained(error, "starting cuBLASLt") from error
-        preference, attribute = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
-        prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
-        prefer(attribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(WORKSPACE_SIZE))
-        # Of the ways to split the inner dimension, only this one sums in float32 and in a fixed order.
-        prefer(attribute.REDUCTION_SCHEME_MASK, ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE))
-        for matrix in "ABCD":
-            prefer(attribute[f"MIN_ALIGNMENT_{matrix}_BYTES"], ctypes.c_uint32(ARRAY_ALIGNMENT))
-        self._plan = functools.lru_cache(maxsize=4096)(functools.partial(_Plan, self._handle, preference))
+        self._plan = functools.lru_cache(maxsize=4096)(functools.partial(_Plan, self._handle, hopper))
 
     def algorithms(self, product: Product) -> int:
         """How many its heuristic offers, best guess first."""

@@ -21,8 +21,12 @@ from .stream import current_stream
 from .timeline import Timeline
 
 #: The kernel families, by the architecture that they first run on. Those of 90 run on no other.
-PLAIN, AMPERE, HOPPER = 75, 80, 90
+TURING, AMPERE, HOPPER = 75, 80, 90
 
+_FORCIBLE = (75, 80, 86, 89)
+_SHARED_KB = {75: 64, 80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
+
+_CONCURRENCY_FAULT = range(120800, 130300)  # cuBLASLt 12.8 up to 13.3, which came with CUDA 13.2
 _EARLY_START_DRIVER = 12030  # the first whose graphs can hold a kernel that starts early
 
 
@@ -35,19 +39,38 @@ class Properties(NamedTuple):
     name: str
     capability: int  # such as 86
     multiprocessors: int
-    family: int
+    architecture: int  # whose kernels it runs: its own, unless RAWKERNELS_CUDA_ARCH names an older one
+
+    @property
+    def family(self) -> int:
+        return HOPPER if self.architecture == HOPPER else AMPERE if self.architecture >= AMPERE else TURING
 
     @property
     def target(self) -> str:
         return "sm_90a" if self.family == HOPPER else compiler.target_for(self.capability)
 
+    def shared_bytes(self, blocks: int = 1) -> int:
+        """The most shared memory for each of a multiprocessor's `blocks`. CUDA keeps 1 KB from sm_80 on."""
+        total = min(_shared_bytes(self.architecture), _shared_bytes(self.capability))
+        return total // blocks - 1024 * (self.architecture >= AMPERE)
 
-def kernel_family(capability: int, forced: str = "") -> int:
-    """The best family for a GPU, or the older one that RAWKERNELS_CUDA_ARCH names."""
-    usable = [f for f in (PLAIN, AMPERE) if f <= capability] + [HOPPER] * (capability == HOPPER)
+    @property
+    def shared_percent(self) -> int | None:
+        """How much of its own shared memory stands for that of a forced architecture."""
+        own, forced = _shared_bytes(self.capability), _shared_bytes(self.architecture)
+        return 100 * forced // own if forced < own else None
+
+
+def _shared_bytes(architecture: int) -> int:
+    """Of a multiprocessor. An unknown one is taken to have the least that any since Ampere has."""
+    return 1024 * _SHARED_KB.get(architecture, 100)
+
+
+def architecture_for(capability: int, forced: str = "") -> int:
+    """A GPU's own, or the older one that RAWKERNELS_CUDA_ARCH names."""
     if not forced:
-        return usable[-1]
-    names = {str(family): family for family in usable}
+        return capability
+    names = {str(one): one for one in (*_FORCIBLE, capability) if one <= capability}
     if (name := forced.removeprefix("sm_").removesuffix("a")) not in names:
         raise ValueError(
             f"RAWKERNELS_CUDA_ARCH: got {forced!r}, expected one of {', '.join(names)} on this GPU"
@@ -60,13 +83,19 @@ def open_device(index: int) -> "Device":
         raise BackendUnavailableError(f"There is no cuda:{index}: this process sees {count} GPU(s)")
     found = runtime.getDeviceProperties(index)
     name, capability = found["name"].decode(), 10 * found["major"] + found["minor"]
-    if capability < PLAIN:
-        raise BackendUnavailableError(f"{name} is sm_{capability}, and the kernels need sm_{PLAIN} or later")
-    family = kernel_family(capability, os.environ.get("RAWKERNELS_CUDA_ARCH", ""))
+    if capability < TURING:
+        raise BackendUnavailableError(f"{name} is sm_{capability}, and the kernels need sm_{TURING} or later")
+    architecture = architecture_for(capability, os.environ.get("RAWKERNELS_CUDA_ARCH", ""))
     if (major := compiler.nvrtc_major()) > (driver := runtime.driverGetVersion() // 1000):
         raise RuntimeError(f"this driver runs CUDA {driver}, and cannot load the kernels of NVRTC {major}")
+    properties = Properties(index, name, capability, found["multiProcessorCount"], architecture)
     with on_device(index):
-        return Device(Properties(index, name, capability, found["multiProcessorCount"], family), Cublas())
+        return Device(properties, Cublas(properties.family == HOPPER))
+
+
+def _allows_side_streams(capability: int, cublas_version: int) -> bool:
+    """NVIDIA's known issue 5807900: on these cards, concurrent calls of cuBLASLt can give wrong results."""
+    return capability // 10 not in (10, 11) or cublas_version not in _CONCURRENCY_FAULT
 
 
 def _stream_and_event() -> tuple[Any, Any]:
@@ -88,6 +117,7 @@ class Device:
     def __init__(self, properties: Properties, cublas: Cublas) -> None:
         self.properties, self.cublas = properties, cublas
         library = f"cublasLt {cublas.version}" + " tf32" * cublas.allow_tf32
+        self.allows_side_streams = _allows_side_streams(properties.capability, cublas.version)
         self.choices = Choices(f"{properties.name} sm_{properties.family} {library}")
         self.timeline: Timeline | None = None  # while a profile is taken
         self.wanted: set[Entry] | None = None  # while launches are only collected
@@ -142,8 +172,9 @@ class Device:
             load = functools.partial(load_module, variant, cubin)
             self._modules[variant] = with_room(f"loading {variant.source}.cu", load)
         early_start = self.properties.family == HOPPER and runtime.driverGetVersion() >= _EARLY_START_DRIVER
+        shared = self.properties.shared_bytes(), self.properties.shared_percent
         for entry in missing:
-            prepare = functools.partial(Kernel, entry, self._modules[entry.variant], early_start)
+            prepare = functools.partial(Kernel, entry, self._modules[entry.variant], early_start, *shared)
             self._kernels[entry] = with_room(f"loading {entry.function}", prepare)
 
     def capture(self, work: Callable[[], None]) -> Any:

@@ -56,9 +56,16 @@ def load_module(variant: Variant, cubin: bytes) -> Module:
 class Kernel:
     """Launches go through the driver, since CuPy's cannot let a kernel start while the last one drains."""
 
-    def __init__(self, entry: Entry, module: Module, early_start: bool) -> None:
+    def __init__(
+        self, entry: Entry, module: Module, early_start: bool, most_shared: int, shared_percent: int | None
+    ) -> None:
+        """The last two hold a newer card to the shared memory of the one whose kernels it runs."""
         self._name = entry.function
         self._kernel = module.functions[self._name]
+        if (shared := entry.shared + self._kernel.shared_size_bytes) > most_shared:
+            raise RuntimeError(f"{entry.variant} needs {shared:,} bytes of shared memory, of {most_shared:,}")
+        if entry.shared and shared_percent is not None:
+            self._kernel.preferred_shared_memory_carveout = shared_percent
         if entry.shared:
             self._kernel.max_dynamic_shared_size_bytes = entry.shared
         self._function = driver.CUfunction(self._kernel.kernel.ptr)

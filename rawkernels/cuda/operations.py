@@ -7,7 +7,7 @@ from .block import SCRATCH_ALIGNMENT, Block
 from .common.copy import copy, zero
 from .cublas import WORKSPACE_SIZE
 from .device import HOPPER, Properties
-from .linear import activation, linear, linear_hopper
+from .linear import activation, linear, linear_hopper, linear_mma
 from .optim.adam import adam
 from .optim.check_gradients import check_gradients
 from .optim.lamb import lamb
@@ -55,8 +55,7 @@ class CudaOperations(Block):
 
 def scratch_size(properties: Properties, extent: Extent) -> int:
     layer = attention.scratch_size(properties, extent)
-    if properties.family == HOPPER:
-        layer += linear_hopper.scratch_size(extent)
+    layer += (linear_hopper if properties.family == HOPPER else linear_mma).scratch_size(extent)
     sums = add_norm_backward.scratch_size(properties, extent) + activation.scratch_size(extent)
     losses, gaps = cosent.scratch_size(extent), 32 * SCRATCH_ALIGNMENT  # no other loss needs as much
     return 2 * WORKSPACE_SIZE + max(layer, embed_grad_tables.scratch_size(extent)) + sums + losses + gaps

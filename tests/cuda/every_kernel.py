@@ -7,6 +7,7 @@ import rawkernels as rk
 from rawkernels._dtypes import as_dtype
 from rawkernels._records import Extent, Spans
 from rawkernels.cuda import compiler
+from rawkernels.cuda.linear import linear, linear_mma
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TransformerLayer
 from rawkernels.model._core.planner import Plan
 
@@ -69,11 +70,19 @@ def main():
     train_layer(backend, "float16", LayerConfig(160, 2, 72), (2, 131), mask=mask)
     train_layer(backend, "float16", LayerConfig(64, 2, causal=True), (75,), lengths=[60, 0, 15])
     train_layer(backend, "float32", LayerConfig(20, 1, 30), (2, 67))
+    train_layer(backend, "float32", LayerConfig(128, 2, 8, causal=True), (403,), lengths=[270, 0, 133])
+    train_layer(backend, "float32", LayerConfig(72, 1, 8), (1, 70))  # wider than the accumulators
+    hopper = backend._gpu.properties.family == 90
+    for tile in () if hopper else linear_mma.TILES:
+        linear.default_kernel = lambda _, product, tile=tile: (
+            str(tile) if product.activation else "cublaslt:0"
+        )
+        train_layer(backend, "float16", LayerConfig(72, 2, 264), (1, 150))
     backend.time_kernels(lambda: None)
 
     launched = {entry.variant.source for entry in backend._gpu._kernels}
-    hopper = backend._gpu.properties.family == 90
-    sources = {p.stem for p in compiler.source_folder().glob("*/*.cu") if hopper or "hopper" not in p.stem}
+    sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
+    sources -= {"linear_mma"} if hopper else {name for name in sources if name.endswith("_hopper")}
     assert launched == sources, sources - launched
 
 

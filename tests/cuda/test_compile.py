@@ -1,21 +1,39 @@
-"""Every kernel compiles for every target, as launchers ask for it, and the tuned ones do not spill."""
+"""Every kernel that a card would select compiles for it and fits it, and the usual ones do not spill."""
 
+import functools
+import itertools
+import multiprocessing
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from every_kernel import launch_pooling_and_losses
 from support.dry_device import DryBackend
 
+from rawkernels._dtypes import FLOAT16, FLOAT32
 from rawkernels.cuda import compiler
 from rawkernels.cuda.attention import attention
+from rawkernels.cuda.attention.attention_tile import JOINT_HEAD, NO_MASK, Features, choose
 from rawkernels.cuda.block import Block
-from rawkernels.cuda.linear import linear_hopper
+from rawkernels.cuda.device import Properties
+from rawkernels.cuda.kernel import Entry
+from rawkernels.cuda.linear import linear_hopper, linear_mma
 from rawkernels.cuda.products import Product
 from rawkernels.cuda.profile import _DELAY
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TrainStep, TransformerLayer
+
+#: By compute capability, the most shared memory of a block in KB, from the CUDA programming guide.
+CARDS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+FUSED_PRODUCTS = "forward 1x8x8 float16 bias gelu_erf extra", "grad_input 1x8x8 float16 gelu_erf extra"
+ATTENTION_VARIANTS = [
+    ("bfloat16", 32, {}),
+    ("bfloat16", 128, {}),
+    ("float16", 64, {"mask": np.ones((32, 512), bool)}),
+    ("bfloat16", 64, {"attn_dropout": 0}),
+    ("float16", 64, {"causal": True, "attn_dropout": 0}),
+]
 
 
 def train_layer(backend, dtype, head=64, length=512, mask=None, **options):
@@ -37,77 +55,158 @@ def train_bert(backend, dtype):
         block.launch(_DELAY, 1, 0)
 
 
-def faults(variant, target, tuned=True):
+@functools.cache
+def other_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def teardown_module():
+    other_process().shutdown()
+    other_process.cache_clear()
+
+
+@functools.cache
+def compiler_log(variant, target, optimized):
+    texts = compiler.read_sources(variant.source)
     options = [*compiler.options_for(variant, target), "--ptxas-options=-v"]
-    _, log = compiler.compile_sources(compiler.read_sources(variant.source), options)
+    if optimized or compiler.nvrtc_major() < 13:
+        return compiler.compile_sources(texts, options)[1]
+    # This takes a third of the time, but NVRTC keeps some of it for all that the process compiles later.
+    return other_process().submit(compiler.compile_sources, texts, [*options, "-Ofc=max"]).result()[1]
+
+
+def counts_spills(entry, capability):
+    """Finding spills is dear. sm_89 has sm_86's tiles and registers, and only tiles fill the registers."""
+    tiled = "MULTIPLIER" in dict(entry.variant.constants)
+    return capability != 89 and (tiled or capability not in (86, 120))
+
+
+def faults(entry, properties, usual=True):
+    variant, usual = entry.variant, usual and counts_spills(entry, properties.capability)
+    log = compiler_log(variant, properties.target, usual)
     assert "bytes spill stores" in log
     if "_hopper" in variant.source:  # roles that ask for more registers than the launch has would hang
         four_warpgroups = "joint" in variant.source or dict(variant.constants).get("ROWS") == 192
         assert f"Used {128 if four_warpgroups else 168} registers" in log, variant
     # A stack frame holds spills and arrays with run-time indices. The rest is about wgmma and setmaxnreg.
     slow = r"[1-9]\d* bytes (?:stack frame|spill stores)|Potential Performance Loss.*|"
-    return [f"{variant}: {fault}" for fault in re.findall(slow * tuned + "warning.*", log)]
+    found = re.findall(slow * usual + "warning.*", log)
+    shared = entry.shared + max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
+    if shared > 1024 * CARDS[properties.capability]:
+        found.append(f"{shared} bytes of shared memory")
+    return [f"{variant}: {fault}" for fault in found]
 
 
-def assert_clean(variants, target, tuned=True):
-    assert variants
+def assert_clean(backend, entries=None, usual=True):
+    entries = backend.entries if entries is None else entries
+    assert entries
+    check = functools.partial(faults, properties=backend._gpu.properties, usual=usual)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = [fault for some in pool.map(lambda v: faults(v, target, tuned), variants) for fault in some]
+        found = [
+            fault for some in pool.map(check, {e.variant: e for e in entries}.values()) for fault in some
+        ]
     assert not found, "\n".join(found)
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (80, "bfloat16"), (90, "bfloat16")])
-def test_every_source(capability, dtype, monkeypatch):
-    backend = DryBackend(capability, monkeypatch)
+def attention_entries(backend, monkeypatch, dtype, head=64, **options):
+    """Forward, and backward both as one kernel and as two."""
+    for joint in (True, False):
+        monkeypatch.setattr(attention, "joint_pays", lambda *_, joint=joint: joint)
+        train_layer(backend, dtype, head, **options)
+    return [entry for entry in backend.entries if entry.variant.source.startswith("attention")]
+
+
+def mma_entries(backend):
+    properties = backend._gpu.properties
+    pairs = itertools.product(map(Product.parse, FUSED_PRODUCTS), linear_mma.tiles(properties))
+    return [linear_mma._entry(properties, *pair) for pair in pairs]
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_every_source(capability, monkeypatch):
+    backend, dtype = DryBackend(capability, monkeypatch), "bfloat16" if capability >= 80 else "float16"
     train_bert(backend, dtype)
     launch_pooling_and_losses(backend, dtype)
-    train_layer(backend, dtype)
-    if capability == 90:
-        train_layer(backend, dtype, length=1024)  # too long for the joint backward
-        train_layer(backend, dtype, length=64)  # short sequences take the older attention
+    # Too long for a joint backward.
+    train_layer(backend, dtype, length=1024, pre_layer_norm=False, gelu="erf")
+    if capability in (80, 90):
+        train_layer(backend, dtype)
+    if capability == 90:  # short sequences take the other cards' attention
+        attention_entries(backend, monkeypatch, dtype, length=64)
+    if capability == 75:  # only the tuner chooses it there
+        backend._gpu.load(mma_entries(backend))
     sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
-    expected = {name for name in sources if capability == 90 or not name.endswith("_hopper")}
-    assert {variant.source for variant in backend.variants} == expected
-    assert_clean(backend.variants, backend._gpu.properties.target, tuned=capability >= 80)
+    others = {"linear_mma"} if capability == 90 else {name for name in sources if name.endswith("_hopper")}
+    assert {entry.variant.source for entry in backend.entries} == sources - others
+    assert_clean(backend)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", CARDS)
+def test_float32_attention(capability, monkeypatch):
+    backend = DryBackend(capability, monkeypatch)
+    entries = attention_entries(backend, monkeypatch, "float32")
+    split = [entry for entry in entries if entry.function in ("attention_dq", "attention_dkv")]
+    assert_clean(backend, [entry for entry in entries if entry not in split])
+    assert_clean(backend, split, usual=False)
+
+
 @pytest.mark.parametrize(
-    ("dtype", "head", "options"),
+    ("capability", "dtype", "head", "options"),
     [
-        ("bfloat16", 32, {}),
-        ("bfloat16", 128, {}),
-        ("float16", 64, {"mask": np.ones((32, 512), bool)}),
-        ("bfloat16", 64, {"attn_dropout": 0}),
-        ("float16", 64, {"causal": True, "attn_dropout": 0}),
+        (75, "float16", 32, {}),
+        *((capability, *variant) for capability in (80, 90) for variant in ATTENTION_VARIANTS),
     ],
 )
 def test_attention_variants(capability, dtype, head, options, monkeypatch):
     backend = DryBackend(capability, monkeypatch)
-    train_layer(backend, dtype, head, **options)
-    monkeypatch.setattr(attention, "joint_pays", lambda *_: False)
-    train_layer(backend, dtype, head, **options)
-    variants = [variant for variant in backend.variants if variant.source.startswith("attention")]
-    assert_clean(variants, backend._gpu.properties.target)
+    assert_clean(backend, attention_entries(backend, monkeypatch, dtype, head, **options))
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_every_attention_tiling_fits_its_card(capability):
+    """Without compiling: the sources check their launchers' count of bytes."""
+    properties = Properties(0, "no GPU", capability, 1, capability)
+    assert properties.shared_bytes() == 1024 * CARDS[capability]
+    shapes = itertools.product((FLOAT16, FLOAT32), (8, 32, 64, 100, 128, 800), (64, 128, 256))
+    for dtype, head, length in shapes:
+        features = Features(dtype, head, False, length, NO_MASK, True)
+        sources = "attention", "attention_dq", "attention_dkv", *["attention_joint"] * (head <= JOINT_HEAD)
+        _, dq, dkv, *_ = choices = [choose(source, properties, features) for source in sources]
+        assert dq.rows == dkv.rows
+        assert max(choice.entry.shared for choice in choices) <= 1024 * CARDS[capability], features
 
 
 @pytest.mark.parametrize("tile", linear_hopper.TILES, ids=str)
-def test_product_tiles(tile):
-    names = "forward 1x8x8 float16 bias gelu_erf extra", "grad_input 1x8x8 float16 gelu_erf extra"
-    names += ("forward 1x8x8 float16 bias add dropout",)
-    assert_clean([linear_hopper._entry(Product.parse(name), tile).variant for name in names], "sm_90a")
+def test_hopper_product_tiles(tile, monkeypatch):
+    names = *FUSED_PRODUCTS, "forward 1x8x8 float16 bias add dropout"
+    assert_clean(DryBackend(90, monkeypatch), [linear_hopper._entry(Product.parse(n), tile) for n in names])
 
 
-@pytest.mark.parametrize("capability", [89, 120])
-def test_float32_on_other_cards(capability, monkeypatch):
+def test_mma_product_tiles(monkeypatch):
+    backend = DryBackend(80, monkeypatch)
+    assert_clean(backend, mma_entries(backend))
+
+
+@pytest.mark.parametrize(("capability", "dtype", "head"), [(120, "float32", 20), (75, "float16", 150)])
+def test_odd_heads_with_a_full_mask(capability, dtype, head, monkeypatch):
     backend = DryBackend(capability, monkeypatch)
-    train_layer(backend, "float32", head=20, mask=np.zeros((32, 1, 512, 512), np.float32))
-    assert_clean(backend.variants, backend._gpu.properties.target, tuned=False)
+    train_layer(backend, dtype, head=head, mask=np.zeros((32, 1, 512, 512), np.float32))
+    assert_clean(backend, usual=False)
+
+
+def test_too_much_shared_memory_is_noticed(monkeypatch):
+    entry = linear_mma._entry(
+        Properties(0, "", 80, 1, 80), Product.parse(FUSED_PRODUCTS[0]), linear_mma.TILES[1]
+    )
+    (fault,) = faults(entry, DryBackend(89, monkeypatch)._gpu.properties)
+    assert "bytes of shared memory" in fault
 
 
 def test_a_spill_is_noticed(monkeypatch):
     texts = compiler.read_sources("embed_grad_tables")
     path = "rows/embed_grad_tables.cu"
-    texts[path] = texts[path].replace("bounds__(64)", "bounds__(1024, 2)")
+    texts[path] = texts[path].replace("bounds__(64, LEAST_BLOCKS)", "bounds__(1024, 2)")
     monkeypatch.setattr(compiler, "read_sources", lambda source: texts)
-    assert faults(compiler.variant("embed_grad_tables", ELEMENT="f32", VECTOR=4), "sm_80")
+    monkeypatch.setitem(globals(), "compiler_log", compiler_log.__wrapped__)  # not for the other tests
+    entry = Entry(compiler.variant("embed_grad_tables", ELEMENT="f32", TABLES=1, VECTOR=4), 64)
+    assert faults(entry, DryBackend(80, monkeypatch)._gpu.properties)

@@ -102,7 +102,7 @@ def test_the_libraries_load_in_a_read_only_home(tmp_path):
 
 def test_a_gpu_that_is_newer_than_the_compiler_gets_ptx(tmp_path, monkeypatch):
     monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(tmp_path))
-    known, newer = (device.Properties(0, "card", n, 1, device.kernel_family(n)).target for n in (89, 990))
+    known, newer = (device.Properties(0, "card", n, 1, n).target for n in (89, 990))
     assert known == "sm_89" and newer.startswith("compute_")
     ptx = compiler.cubin(compiler.variant("take_rows", WORD="u32"), newer).decode()
     assert f".target sm_{newer.removeprefix('compute_')}" in ptx and ".entry take_rows" in ptx

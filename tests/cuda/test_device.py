@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 import pytest
 from support.closeness import assert_close
-from support.dry_device import DryBackend
+from support.dry_device import DryBackend, DryCublas
 from support.layer_reference import TOLERANCES, random_weights, reference
 
 import rawkernels as rk
@@ -14,22 +14,63 @@ from rawkernels._dtypes import FLOAT16
 from rawkernels._records import dropout_key
 from rawkernels.cuda import compiler
 from rawkernels.cuda.backend import CudaBackend
-from rawkernels.cuda.device import kernel_family, open_device
+from rawkernels.cuda.device import Properties, architecture_for, open_device
+from rawkernels.cuda.profile import _DELAY
 from rawkernels.model import LayerConfig, TransformerLayer
 
 
 @pytest.mark.parametrize(
-    ("capability", "forced", "family"),
-    [(75, "", 75), (86, "", 80), (90, "", 90), (120, "", 80), (90, "80", 80), (90, "sm_75", 75)],
+    ("capability", "forced", "family", "shared_kb"),
+    [
+        (75, "", 75, 64),
+        (86, "", 80, 99),
+        (90, "", 90, 227),
+        (120, "", 80, 99),
+        (990, "", 80, 99),
+        (90, "80", 80, 163),
+        (90, "89", 80, 99),
+        (90, "sm_75", 75, 64),
+        (90, "90a", 90, 227),
+        (89, "80", 80, 99),  # never more than the card has
+    ],
 )
-def test_kernel_family(capability, forced, family):
-    assert kernel_family(capability, forced) == family
+def test_kernels_and_shared_memory(capability, forced, family, shared_kb):
+    properties = Properties(0, "card", capability, 1, architecture_for(capability, forced))
+    assert (properties.family, properties.shared_bytes()) == (family, 1024 * shared_kb)
 
 
-@pytest.mark.parametrize(("capability", "forced"), [(80, "90"), (100, "90"), (90, "70")])
-def test_a_family_that_cannot_run_is_refused(capability, forced):
+@pytest.mark.parametrize(("capability", "forced"), [(80, "90"), (100, "90"), (90, "70"), (80, "86")])
+def test_an_architecture_that_cannot_run_is_refused(capability, forced):
     with pytest.raises(ValueError, match="RAWKERNELS_CUDA_ARCH"):
-        kernel_family(capability, forced)
+        architecture_for(capability, forced)
+
+
+@pytest.mark.parametrize(
+    ("capability", "cublas", "forks"),
+    [
+        (100, 120800, False),
+        (103, 130100, False),
+        (110, 130201, False),
+        (100, 130300, True),
+        (90, 130100, True),
+        (120, 130100, True),
+    ],
+)
+def test_one_stream_where_cublas_errs_beside_itself(capability, cublas, forks, monkeypatch):
+    streams = set()
+    monkeypatch.setattr(DryCublas, "version", cublas)
+    monkeypatch.setattr(DryCublas, "multiply", lambda self, *arguments: streams.add(arguments[-1]))
+    backend = DryBackend(capability, monkeypatch)
+    layer, x = TransformerLayer(LayerConfig(64, 2), backend, "float16"), backend.empty((2, 9, 64), "float16")
+    layer.backward(layer.forward(x))
+    assert len(streams) == 1 + forks
+
+
+@pytest.mark.gpu
+def test_a_forced_architecture_has_its_own_shared_memory(cuda, monkeypatch):
+    monkeypatch.setenv("RAWKERNELS_CUDA_ARCH", "75")
+    with pytest.raises(RuntimeError, match="65,537 bytes of shared memory, of 65,536"):
+        open_device(cuda._index).kernel(_DELAY._replace(shared=65537))
 
 
 @pytest.mark.gpu
@@ -50,7 +91,8 @@ def test_older_kernels(cuda, family, head, monkeypatch):
         assert_close(name, backend.to_numpy(actual[name]), expected, TOLERANCES[FLOAT16])
     used = {entry.variant for entry in backend._gpu._kernels}
     assert not any(variant.source.endswith("_hopper") for variant in used)
-    assert {dict(v.constants)["TENSOR_CORES"] for v in used if v.source == "attention"} == {family == 80}
+    multipliers = {dict(v.constants)["MULTIPLIER"] for v in used if v.source == "attention"}
+    assert multipliers == {"MMA_K16" if family == 80 else "MMA_K8"}
 
 
 @pytest.mark.gpu

@@ -9,12 +9,15 @@ from support.closeness import assert_close
 from support.conformance import conform
 from support.dry_device import DryBackend
 
-from rawkernels.cuda.device import HOPPER
-from rawkernels.cuda.linear import linear, linear_hopper, tuner
+from rawkernels.cuda.backend import CudaBackend
+from rawkernels.cuda.device import HOPPER, open_device
+from rawkernels.cuda.linear import linear, linear_hopper, linear_mma, tuner
+from rawkernels.cuda.linear.product_kernels import candidates, default_kernel
 from rawkernels.cuda.products import Choices, Product
 from rawkernels.model import LayerConfig, TransformerLayer
 
 FUSED = "forward 200x256x64 float16 bias gelu_tanh extra"
+NARROW, WIDE = "mma:128x128", "mma:128x256"
 
 
 @pytest.mark.parametrize(
@@ -109,6 +112,53 @@ def test_every_tile(cuda, tile, size, monkeypatch):
             )
 
     conform(cuda, np.dtype(np.float16), case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", linear_mma.TILES, ids=str)
+@pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 2456), (1301, 136, 520)], ids=str)
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [(75, "fp16"), (80, "bf16"), (86, "fp16")], indirect=["dtype"]
+)
+def test_every_mma_tile(cuda, architecture, dtype, tile, size, monkeypatch):
+    if cuda._gpu.properties.capability < architecture:
+        pytest.skip("This GPU is older than those kernels")
+    monkeypatch.setenv("RAWKERNELS_CUDA_ARCH", str(architecture))
+    monkeypatch.setattr(linear, "default_kernel", lambda *_: str(tile))
+    rows, inner, columns = size
+
+    def case(rig):
+        x, bias, given = rig.normal(rows, inner), rig.normal(columns), rig.normal(rows, columns)
+        weight, transposed = (rig.normal(*s, scale=inner**-0.5) for s in ((columns, inner), (inner, columns)))
+        kept, gelu, alone, dx, rebuilt, dx_alone = (rig.output(str(i), rows, columns) for i in range(6))
+        dbias, added = (rig.gradient(f"dbias {n}", columns, accumulate=n, size=rows**0.5) for n in (0, 1))
+        with rig.row_operations(rows, inner, columns) as ops:
+            ops.linear_activation(x, weight, bias, "gelu_erf", kept, gelu)
+            ops.linear_activation(x, weight, bias, "gelu_tanh", None, alone)
+            ops.linear_grad_activation(x, transposed, given, "gelu_erf", dx, dbias, False, rebuilt)
+        with rig.row_operations(rows, inner, columns) as ops:
+            ops.linear_grad_activation(x, transposed, given, "gelu_tanh", dx_alone, added, True)
+
+    conform(CudaBackend(open_device(cuda._index)), dtype, case)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "default", "offered"),
+    [
+        (80, "grad_input 16384x3072x768 bfloat16 gelu_erf extra", NARROW, [NARROW, WIDE]),
+        (120, "grad_input 16384x3072x768 float16 gelu_tanh", NARROW, [NARROW, WIDE]),
+        (80, "grad_input 512x3072x768 bfloat16 gelu_erf extra", "cublaslt:0", [NARROW, WIDE]),  # few tiles
+        (80, "forward 16384x3072x768 bfloat16 bias gelu_erf extra", "cublaslt:0", [NARROW, WIDE]),
+        (75, "grad_input 16384x3072x768 float16 gelu_erf extra", "cublaslt:0", [WIDE]),
+        (80, "grad_input 16384x3072x768 float32 gelu_erf extra", "cublaslt:0", []),
+        (80, "grad_input 16384x3076x768 float16 gelu_erf extra", "cublaslt:0", []),
+        (80, "grad_input 16384x3072x768 float16", "cublaslt:0", []),
+    ],
+)
+def test_when_a_product_is_fused_on_mma(capability, name, default, offered, monkeypatch):
+    device, product = DryBackend(capability, monkeypatch)._gpu, Product.parse(name)
+    assert default_kernel(device.properties, product) == default
+    assert candidates(device, product) == [*offered, "cublaslt:0"]
 
 
 def layer_step(backend):

@@ -12,7 +12,11 @@ import pytest
 @pytest.mark.parametrize(
     ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "(0 errors, 0 warnings)")]
 )
-def test_clean(cuda, tool, verdict):
+@pytest.mark.parametrize("architecture", ["", "75", "86"])
+def test_clean(cuda, tool, verdict, architecture, monkeypatch):
+    if int(architecture or 0) >= cuda._gpu.properties.capability:
+        pytest.skip("This GPU is no newer than those kernels")
+    monkeypatch.setenv("RAWKERNELS_CUDA_ARCH", architecture)
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the path")
     script = Path(__file__).with_name("every_kernel.py")

@@ -210,19 +210,19 @@ def test_masks(backend, dtype, form, length, head_size, causal, dropout):
 
 @pytest.fixture
 def joint(backend, monkeypatch):
-    """Hopper's one-kernel backward whatever the shape, in so few blocks that each takes several heads."""
+    """The one-kernel backward whatever the shape, and on Hopper in blocks that take several heads each."""
     from rawkernels.cuda.attention import attention
 
     properties = backend._gpu.properties
-    if properties.family != 90:
-        pytest.skip("The joint kernel needs Hopper")
     monkeypatch.setattr(backend._gpu, "properties", properties._replace(multiprocessors=4))
     monkeypatch.setattr(attention, "joint_pays", lambda *_: True)
 
 
 @gpu
 @pytest.mark.parametrize(
-    ("dtype", "head_size"), [("bf16", 64), ("fp16", 32), ("fp16", 40), ("bf16", 8)], indirect=["dtype"]
+    ("dtype", "head_size"),
+    [("bf16", 64), ("fp16", 64), ("fp16", 32), ("fp16", 40), ("bf16", 8), ("fp32", 64), ("fp32", 20)],
+    indirect=["dtype"],
 )
 @pytest.mark.parametrize(("causal", "dropout"), [(False, 0.0), (False, 0.1), (True, 0.1)])
 def test_joint_backward(backend, joint, dtype, head_size, causal, dropout):

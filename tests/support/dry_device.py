@@ -10,7 +10,7 @@ from rawkernels.cuda import compiler
 from rawkernels.cuda.attention import attention
 from rawkernels.cuda.backend import CudaBackend
 from rawkernels.cuda.block import Block
-from rawkernels.cuda.device import Device, Properties, kernel_family
+from rawkernels.cuda.device import Device, Properties
 from rawkernels.cuda.kernel import source_text
 from rawkernels.cuda.linear import linear_hopper
 from rawkernels.cuda.signature import Signature
@@ -53,7 +53,7 @@ class DryDevice(Device):
 
 class DryBackend(CudaBackend):
     def __init__(self, capability, monkeypatch):
-        properties = Properties(0, "no GPU", capability, 132, kernel_family(capability))
+        properties = Properties(0, "no GPU", capability, 132, capability)
         super().__init__(DryDevice(properties, DryCublas()))
         self._addresses = itertools.count(1 << 40, 1 << 40)
         monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda device=-1: cupy.cuda.Stream.null)
@@ -69,6 +69,10 @@ class DryBackend(CudaBackend):
 
     def upload(self, host, out):
         super().upload(host.reshape(-1)[:1], out.reshape(-1)[:1])
+
+    @property
+    def entries(self):
+        return list(self._gpu._kernels)
 
     @property
     def variants(self):

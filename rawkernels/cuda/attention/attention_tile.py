@@ -2,18 +2,17 @@
 
 import functools
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..._dtypes import FLOAT32, DType
 from ..._records import Extent
 from ..._rounding import ceil_div
+from ..common.multiplier import multiplier_constants
 from ..common.tensor_map import HOPPER_SHARED_BYTES
 from ..compiler import variant
-from ..device import AMPERE, HOPPER
+from ..device import HOPPER, Properties
 from ..kernel import ELEMENTS, Entry
-
-Pass = Literal["attention", "attention_dq", "attention_dkv", "attention_joint"]
-Path = Literal["wgmma", "mma", "plain"]
+from .warp_tilings import Pass, warp_tiling
 
 KEY_BLOCK = 128
 NO_MASK, KEY_MASK, FULL_MASK = range(3)
@@ -29,12 +28,12 @@ class Features(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The constants of attention_tile.cuh, and for Hopper those of attention_pipeline.cuh."""
+    """The constants of attention_tile.cuh and attention_pipeline.cuh."""
 
     rows: int
     step: int
-    stages: int = 0
-    tile_buffers: int = 0
+    stages: int
+    tile_buffers: int
 
 
 #: By pass and accumulator width. dq and dkv must have the same rows.
@@ -52,28 +51,30 @@ _HOPPER_TILINGS = {
     ("attention_joint", 64): Tiling(128, 64, 4, 2),
 }
 
-#: The joint kernel's limits: a wider head would not fit its registers, nor a longer one's dq stay in L2.
-_JOINT_HEAD, _JOINT_LONGEST = 64, 512
-_JOINT_COST = 0.8  # its time for a tile of scores, as a share of dq's and dkv's
+#: The joint kernels' limits: a wider head would not fit their registers, nor a longer one's dq stay in L2.
+JOINT_HEAD, _JOINT_LONGEST = 64, 512
+_JOINT_COST = 0.8  # their time for a tile of scores, as a share of dq's and dkv's
 
 
 class Choice(NamedTuple):
     entry: Entry
-    tiling: Tiling
+    rows: int
+    step: int
     width: int
 
 
-def choose_path(family: int, features: Features) -> Path:
-    if family < AMPERE or features.dtype.itemsize > 2 or features.head > 128:
-        return "plain"
-    # Hopper's tiles would be mostly empty on short sequences, and its copy engine needs 16-byte rows.
-    return "wgmma" if family == HOPPER and features.max_length > 64 and features.head % 8 == 0 else "mma"
+def uses_wgmma(properties: Properties, features: Features) -> bool:
+    """Hopper's tiles would be mostly empty on short sequences, and its copy engine needs 16-byte rows."""
+    suits = features.dtype.itemsize == 2 and features.head <= 128 and features.head % 8 == 0
+    return properties.family == HOPPER and suits and features.max_length > 64
+
+
+def joint_fits(extent: Extent) -> bool:
+    return extent.hidden <= JOINT_HEAD * extent.heads and extent.max_length <= _JOINT_LONGEST
 
 
 def joint_pays(multiprocessors: int, extent: Extent) -> bool:
-    """Whether Hopper's backward should be one kernel. It does less work, but cannot split a head."""
-    if extent.hidden > _JOINT_HEAD * extent.heads or extent.max_length > _JOINT_LONGEST:
-        return False
+    """Whether backward should be one kernel. It does less work, but cannot split a head."""
     heads = extent.sequences * extent.heads
     longest, mean = ceil_div(extent.max_length, KEY_BLOCK), extent.tokens / extent.sequences / KEY_BLOCK
     # What the busiest block does, in tiles of keys. The longest sequence sets the price of one.
@@ -84,10 +85,16 @@ def joint_pays(multiprocessors: int, extent: Extent) -> bool:
 
 def joint_far_bytes(head: int) -> int:
     """A block's scratch for a head's dq, at three bytes a value. Shared memory holds a narrower head's."""
-    return 3 * _JOINT_HEAD * _JOINT_LONGEST if 32 < head <= _JOINT_HEAD else 0
+    return 3 * JOINT_HEAD * _JOINT_LONGEST if 32 < head <= JOINT_HEAD else 0
 
 
-def _constants(features: Features, tiling: Tiling, width: int) -> dict[str, object]:
+def accumulator_width(dtype: DType, head: int) -> int:
+    """The columns of a head that a block holds at once."""
+    return 32 if head <= 32 else 64 if head <= 64 or dtype.itemsize > 2 else 128
+
+
+def _constants(features: Features, rows: int, step: int, width: int) -> dict[str, object]:
+    """Those of attention_tile.cuh."""
     return {
         "ELEMENT": ELEMENTS[features.dtype],
         "HEAD": features.head,
@@ -96,41 +103,44 @@ def _constants(features: Features, tiling: Tiling, width: int) -> dict[str, obje
         "CAUSAL": features.causal,
         "MASK": features.mask,
         "DROPOUT": features.dropout,
-        **{name.upper(): value for name, value in tiling._asdict().items() if value},
+        "ROWS": rows,
+        "STEP": step,
     }
 
 
-@functools.cache
-def choose(source: Pass, path: Path, features: Features) -> Choice:
-    width = 32 if features.head <= 32 else 64 if features.head <= 64 or path == "plain" else 128
-    if path == "wgmma":
-        tiling = _HOPPER_TILINGS[source, width]
-        tiling = tiling._replace(rows=128) if features.max_length <= 128 else tiling
-        constants = _constants(features, tiling, width)
-        threads = 2 * tiling.rows + 128
-        if source == "attention_joint":
-            constants |= {"LONGEST": _JOINT_LONGEST, "GLOBAL_DQ_BYTES": joint_far_bytes(features.head)}
-            threads += 128
-        kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
-        return Choice(Entry(kernel, threads, shared=HOPPER_SHARED_BYTES), tiling, width)
+def _choose_for_wgmma(source: Pass, features: Features, width: int) -> Choice:
+    rows, step, stages, tile_buffers = _HOPPER_TILINGS[source, width]
+    rows = 128 if features.max_length <= 128 else rows
+    constants = _constants(features, rows, step, width) | {"STAGES": stages, "TILE_BUFFERS": tile_buffers}
+    threads = 2 * rows + 128
+    if source == "attention_joint":
+        constants |= {"LONGEST": _JOINT_LONGEST, "GLOBAL_DQ_BYTES": joint_far_bytes(features.head)}
+        threads += 128
+    kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
+    return Choice(Entry(kernel, threads, shared=HOPPER_SHARED_BYTES), rows, step, width)
 
-    resident = 1 if source == "attention" else 2
-    if path == "mma":
-        tiling = Tiling(64, 32 if width == 128 and resident == 2 else 64)
-        shared = (resident * tiling.rows + 4 * tiling.step) * (width + 8) * 2
-    else:
-        tiling = Tiling(64, 32)
-        shared = (resident * tiling.rows + tiling.step) * (width + 4) * 4
-    kernel = variant(
-        source, **_constants(features, tiling, width), TENSOR_CORES=path == "mma", SHARED_BYTES=shared
+
+def _choose_for_warps(source: Pass, properties: Properties, features: Features, width: int) -> Choice:
+    tiling, shared = warp_tiling(
+        source, properties, features.dtype, features.head, width, features.max_length
     )
-    return Choice(Entry(kernel, 2 * tiling.rows, shared=shared), tiling, width)
+    constants = _constants(features, tiling.rows, tiling.step, width)
+    constants |= {"FRAGMENTS": tiling.fragments, "HELD": tiling.held, "BLOCKS": tiling.blocks}
+    kernel = variant(source, **constants, **multiplier_constants(properties, features.dtype, shared))
+    entry = Entry(kernel, 2 * tiling.rows // tiling.fragments, shared=shared)
+    return Choice(entry, tiling.rows, tiling.step, width)
+
+
+@functools.cache
+def choose(source: Pass, properties: Properties, features: Features) -> Choice:
+    width = accumulator_width(features.dtype, features.head)
+    if uses_wgmma(properties, features):
+        return _choose_for_wgmma(source, features, width)
+    return _choose_for_warps(source, properties, features, width)
 
 
 @functools.cache
 def choose_bits(causal: bool) -> Choice:
-    tiling = Tiling(64, KEY_BLOCK)
-    features = Features(FLOAT32, 32, causal, 256, NO_MASK, True)
-    return Choice(
-        Entry(variant("attention_bits", **_constants(features, tiling, 32)), 2 * tiling.rows), tiling, 32
-    )
+    rows, step, width = 64, KEY_BLOCK, 32
+    constants = _constants(Features(FLOAT32, width, causal, 256, NO_MASK, True), rows, step, width)
+    return Choice(Entry(variant("attention_bits", **constants), 2 * rows), rows, step, width)

@@ -29,7 +29,9 @@ def _multiply(block: Block, kind: Kind, x: Operands, activation: Activation | No
     kernel = kernel or default_kernel(block.properties, product)
     if device.timeline:
         device.timeline.describe_next(f"{product} [{kernel}]")
-    run(block, product, kernel, x, beside=kind == "grad_weight" and product.flops < _FILLS_THE_CARD)
+    # float32's tiles take so long that even a large product's last round leaves much room.
+    leaves_room = product.flops < _FILLS_THE_CARD or dtype == "float32"
+    run(block, product, kernel, x, beside=kind == "grad_weight" and leaves_room)
 
 
 def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:

@@ -3,13 +3,14 @@
 import functools
 
 from ..block import Block
-from ..device import Device, Properties
+from ..device import HOPPER, Device, Properties
 from ..products import Operands, Product
 from ..rows.add_norm import add_norm
-from . import linear_hopper
+from . import linear_hopper, linear_mma
 from .activation import activate, activation_backward
 
-_TILES = {str(tile): tile for tile in linear_hopper.TILES}
+_HOPPER_TILES = {str(tile): tile for tile in linear_hopper.TILES}
+_MMA_TILES = {str(tile): tile for tile in linear_mma.TILES}
 
 
 def _plain(product: Product) -> Product:
@@ -20,20 +21,26 @@ def _plain(product: Product) -> Product:
 
 
 def candidates(device: Device, product: Product) -> list[str]:
-    ours = list(_TILES) if linear_hopper.supports(device.properties, product) else []
+    ours = list(_HOPPER_TILES) if linear_hopper.supports(device.properties, product) else []
+    if linear_mma.supports(device.properties, product):
+        ours = [str(tile) for tile in linear_mma.tiles(device.properties)]
     return ours + [f"cublaslt:{i}" for i in range(device.cublas.algorithms(_plain(product)))]
 
 
 @functools.lru_cache(maxsize=4096)
 def default_kernel(properties: Properties, product: Product) -> str:
     """The fixed rule: it depends on nothing that is measured, so results repeat."""
-    tile = linear_hopper.supports(properties, product) and linear_hopper.default_tile(properties, product)
+    ours = linear_hopper if properties.family == HOPPER else linear_mma
+    tile = ours.supports(properties, product) and ours.default_tile(properties, product)
     return str(tile) if tile else "cublaslt:0"
 
 
 def run(block: Block, product: Product, kernel: str, x: Operands, beside: bool = False) -> None:
-    if kernel in _TILES:
-        linear_hopper.linear_hopper(block, product, _TILES[kernel], x)
+    if kernel in _MMA_TILES:
+        linear_mma.linear_mma(block, product, _MMA_TILES[kernel], x)
+        return
+    if kernel in _HOPPER_TILES:
+        linear_hopper.linear_hopper(block, product, _HOPPER_TILES[kernel], x)
         if product.norm:
             add_norm(block, x.out, norm=x.norm, out=x.normed, stats=x.stats)
         return

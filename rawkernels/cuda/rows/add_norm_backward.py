@@ -4,7 +4,7 @@ from ..._records import Array, Dropout, Extent, Norm
 from ..._rounding import ceil_div
 from ..block import Block
 from ..common.dropout import dropout_fields
-from ..device import Properties
+from ..device import AMPERE, Properties
 from .row import row_kernel
 
 _THREADS = 384
@@ -34,7 +34,9 @@ def add_norm_backward(
     accumulate: bool = False,
 ) -> None:
     rows, columns = dout.shape
-    resident = _RESIDENT if dout.dtype.itemsize == 2 and columns <= 8 * _THREADS else 1
+    # Turing's code needs more registers than two blocks have, and one block keeps its memory busy.
+    fits = dout.dtype.itemsize == 2 and columns <= 8 * _THREADS and block.properties.capability >= AMPERE
+    resident = _RESIDENT if fits else 1
     entry, teams = row_kernel(
         "add_norm_backward",
         dout.dtype,

@@ -1,45 +1,38 @@
-// Attention backward, second half: dk and dv for a tile of keys, with their bias sums. Scores are
-// computed transposed, so that they are the next products' left operands as they lie in the registers.
-#include "attention/attention_products.cuh"
+// Attention backward, second half: dk and dv for a tile of keys, with their bias sums.
+#include "attention/attention_key_tile.cuh"
 
-KERNEL __launch_bounds__(32 * WARPS, 1)
+KERNEL __launch_bounds__(THREADS, BLOCKS)
     attention_dkv(const T* qkv, const T* dout, const __grid_constant__ Attention a,
                   const __grid_constant__ Gradients g) {
     await_previous_kernel();
     Tile tile(a, blockIdx.x);
     if (tile.empty()) return;
 
+    KeyMemory& memory = dynamic_memory<KeyMemory>();
+    Operands<2> operands = key_operands(memory, qkv, dout, tile);
+    RecordsCopy records(tile, g, true);
+    KeyTile keys;
     int first = tile.first_query_step(), end = tile.query_steps();
-    Products<2> products(tile, {third_of(qkv, tile, KEY), third_of(qkv, tile, VALUE)},
-                         third_of(qkv, tile, QUERY), head_of(dout, tile, tile.hidden()), first, end);
-    KeyGradient key(tile);
-    Accumulator dk = {}, dv = {};
 
+    records.start(memory.records[first % 2], first);
+    operands.start_tile(tile.first_row(), first);
+    records.finish(memory.records[first % 2]);
+    operands.await_tile();
     for (int step = first; step < end; step++) {
-        u32 bits[STEP / 8];
-        if (DROPOUT) {
-            auto halves =
-                reinterpret_cast<const u16*>(tile.bits(step * STEP + fragment_column(), tile.first_row())) +
-                fragment_row();
-            UNROLL
-            for (int n = 0; n < STEP / 8; n++) bits[n] = halves[64 * n] | u32(halves[64 * n + 8]) << 16;
+        bool more = step + 1 < end;
+        if (more) {
+            records.start(memory.records[(step + 1) % 2], step + 1);
+            operands.start_step(step + 1);
         }
-        const Queries* queries = tile.queries(g, step * STEP);
-        Columns lse, delta;
-        Scores s, dp;
-        lse.read(queries, &Queries::lse);
-        products.begin(step);
-        products.scores(s, 0);
-        key.weights(s, lse, step * STEP);
-        delta.read(queries, &Queries::delta);
-        products.scores(dp, 1);
-        key.gradient(s, dp, delta, bits);
-        products.accumulate(dv, s, 1);
-        products.accumulate(dk, dp, 0);
+        if (has_work(tile)) keys.add_step(operands, memory.records[step % 2], tile, step, [](auto&, int) {});
+        if (more) {
+            records.finish(memory.records[(step + 1) % 2]);
+            operands.await_step();
+        }
     }
 
-    __shared__ float sums[WARPS][WIDTH];
-    tile.store_gradient(dk, SCALE * dropout_scale(a), g, KEY, first_column());
-    tile.store_gradient(dv, dropout_scale(a), g, VALUE, first_column());
-    tile.store_column_sums(dv, g, VALUE, sums, [] { __syncthreads(); }, first_column());
+    BiasSums<WIDTH> sums;
+    keys.store(tile, g, sums);
+    sums.finish(partial_sums(g, tile, tile.slot(tile.index), VALUE));
+    clear_partial_sums(g, tile, tile.slot(tile.index), KEY);
 }

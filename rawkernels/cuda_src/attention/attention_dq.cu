@@ -1,46 +1,66 @@
 // Attention backward, first half: dq for a tile of queries, with its bias sums and each query's delta.
 //
-// dq and dkv each compute the scores. That costs two more products than attention_joint_hopper.cu, but
-// a head can be split over any number of blocks, still with no atomics.
-#include "attention/attention_products.cuh"
+// dq and dkv each compute the scores. That costs two more products than the joint kernels, but a head can
+// be split over any number of blocks, still with no atomics.
+#include "attention/attention_bias_sums.cuh"
 
-KERNEL __launch_bounds__(32 * WARPS)
+static_assert(FRAGMENTS == 1);
+
+// This lane's share of the product of two rows, which four lanes have together.
+DEVICE float share_of_dot(const HeadMatrix& a, const HeadMatrix& b, int row) {
+    float sum = 0;
+#pragma unroll 4
+    for (int first = 0; first < HEAD; first += 4 * PIECE) {
+        int column = first + lane_id() % 4 * PIECE;
+        sum = add_dot(sum, a.piece(row, column), b.piece(row, column));
+    }
+    return sum;
+}
+
+KERNEL __launch_bounds__(THREADS, BLOCKS)
     attention_dq(const T* qkv, const T* out, const T* dout, const __grid_constant__ Attention a,
                  const __grid_constant__ Gradients g) {
     await_previous_kernel();
     Tile tile(a, blockIdx.x);
-    tile.clear_spare_slot(g);
+    if (tile.index == 0 && tile.has_spare_slot()) {
+        for (int third = QUERY; third <= VALUE; third++)
+            clear_partial_sums(g, tile, tile.slot(ceil_div(tile.length, ROWS)), Third(third));
+    }
     if (tile.empty()) return;
 
-    int steps = tile.key_steps();
     HeadMatrix outs = head_of(out, tile, tile.hidden()), douts = head_of(dout, tile, tile.hidden());
-    Products<2> products(tile, {third_of(qkv, tile, QUERY), douts}, third_of(qkv, tile, KEY),
-                         third_of(qkv, tile, VALUE), 0, steps);
-
+    Operands<2> operands{dynamic_memory<Operands<2>::Memory>(),
+                         {third_of(qkv, tile, QUERY), douts},
+                         {third_of(qkv, tile, KEY), third_of(qkv, tile, VALUE)}};
+    operands.start_tile(tile.first_row(), 0);
     QueryGradient query(tile);
-    float dots[2] = {};
-#pragma unroll 8
-    for (int column = lane_id() % 4; column < HEAD; column += 4) {
-        UNROLL
-        for (int r = 0; r < 2; r++) dots[r] += outs.get(tile.row(r), column) * douts.get(tile.row(r), column);
-    }
-    query.set_delta(dots, tile, g);
+    query.set_delta({share_of_dot(outs, douts, tile.row(0)), share_of_dot(outs, douts, tile.row(1))}, tile,
+                    g);
+    Accumulator dq[1] = {};
 
-    Accumulator dq = {};
-    for (int step = 0; step < steps; step++) {
-        Scores s, dp;
+    auto add_step = [&](int first_key) {
+        Scores s[1], dp[1];
+        Weights ds[1];
         QueryBits bits;
-        bits.read(tile.bits(tile.first_row(), step * STEP), step * STEP);
-        products.begin(step);
-        products.scores(s, 0);
-        mask_scores(s, tile, step * STEP);
-        query.weights(s);
-        products.scores(dp, 1);
-        query.gradient(s, dp, bits);
-        products.accumulate(dq, dp, 0);
+        bits.read(tile.bits(tile.first_row(), first_key), first_key);
+        operands.scores(s, 0);
+        mask_scores(s[0], tile, first_key);
+        query.weights(s[0]);
+        operands.scores(dp, 1);
+        query.gradient(s[0], dp[0], bits);
+        ds[0].set(dp[0]);
+        operands.accumulate(dq, ds, 0);
+    };
+
+    operands.await_tile();
+    for (int step = 0, steps = tile.key_steps(); step < steps; step++) {
+        bool more = step + 1 < steps;
+        if (more) operands.start_step(step + 1);
+        if (has_work(tile)) add_step(step * STEP);
+        if (more) operands.await_step();
     }
 
-    __shared__ float sums[WARPS][WIDTH];
-    tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY, first_column());
-    tile.store_column_sums(dq, g, QUERY, sums, [] { __syncthreads(); }, first_column());
+    BiasSums<WIDTH> sums;
+    sums.store_and_add(dq[0], SCALE * dropout_scale(a), tile, g, QUERY, first_column());
+    sums.finish(partial_sums(g, tile, tile.slot(tile.index), QUERY));
 }

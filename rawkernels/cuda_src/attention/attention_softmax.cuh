@@ -58,6 +58,12 @@ struct QueryBits {
         }
     }
 
+    // In place of `draw`, for a step that does not start a block of keys.
+    DEVICE void next_step() {
+        UNROLL
+        for (int r = 0; r < 2; r++) words[r] >>= STEP / 8;
+    }
+
     // `kept` points at the four words of the tile's first query.
     DEVICE void read(const u32* kept, int first_key) {
         if (DROPOUT) {
@@ -68,6 +74,11 @@ struct QueryBits {
     }
 
     DEVICE bool keeps(int i) const { return !DROPOUT || words[row_half(i)] & 1u << (i / 4 + i % 2 * 16); }
+
+    DEVICE void apply(Scores& p) const {
+        UNROLL
+        for (int i = 0; i < SCORES; i++) p[i] = keeps(i) ? p[i] : 0;
+    }
 
     // Drops two packed values at a time: prmt spreads the top bit of a byte over a half word.
     DEVICE void apply(u32 (&p)[SCORES / 2]) const {
@@ -170,19 +181,21 @@ struct QueryGradient {
     }
 };
 
-// The lse or the delta of the queries in a thread's columns.
-struct Columns {
-    Vector<float, 4> values[STEP / 16];
+// The lse or the delta of the queries in a thread's share of COUNT columns.
+template <int COUNT> struct QueryColumns {
+    Vector<float, 4> values[COUNT / 16];
 
     DEVICE void read(const Queries* queries, float (Queries::*field)[4][4]) {
         UNROLL
-        for (int i = 0; i < STEP / 16; i++) values[i] = load<4>((queries[i].*field)[lane_id() % 4]);
+        for (int i = 0; i < COUNT / 16; i++) values[i] = load<4>((queries[i].*field)[lane_id() % 4]);
     }
 
     DEVICE float operator[](int i) const { return values[i / 8][i / 4 % 2 * 2 + i % 2]; }
 };
 
-// QueryGradient transposed: rows are a thread's two keys, and columns the step's queries.
+using Columns = QueryColumns<STEP>;
+
+// QueryGradient transposed: rows are a thread's two keys, and columns COUNT queries of a step.
 struct KeyGradient {
     const Tile& tile;
     float key_mask[2];
@@ -194,15 +207,16 @@ struct KeyGradient {
         }
     }
 
-    DEVICE void weights(Scores& s, const Columns& lse, int first_query) const {
+    template <int COUNT>
+    DEVICE void weights(float (&s)[COUNT / 2], const QueryColumns<COUNT>& lse, int first_query) const {
         int query = first_query + fragment_column();
         if (CAUSAL && first_query < tile.first_row() + ROWS) {
             UNROLL
-            for (int i = 0; i < SCORES; i++)
+            for (int i = 0; i < COUNT / 2; i++)
                 if (query + column_offset(i) < tile.row(row_half(i))) s[i] = -INFINITE;
         }
         UNROLL
-        for (int i = 0; i < SCORES; i++) {
+        for (int i = 0; i < COUNT / 2; i++) {
             float offset = -lse[i];
             if (MASK == KEY_MASK) offset += key_mask[row_half(i)];
             if (MASK == FULL_MASK)
@@ -213,10 +227,12 @@ struct KeyGradient {
 
     // p becomes dropout(p), and dp becomes ds. The halves of bits[n] belong to columns 8n and 8n + 1:
     // of each query's eight half words, the one numbered fragment_row().
-    DEVICE void gradient(Scores& p, Scores& dp, const Columns& delta, const u32 (&bits)[STEP / 8]) const {
+    template <int COUNT>
+    DEVICE void gradient(float (&p)[COUNT / 2], float (&dp)[COUNT / 2], const QueryColumns<COUNT>& delta,
+                         const u32 (&bits)[COUNT / 8]) const {
         u32 first_bit = 1u << tile.row(0) % KEY_BLOCK / 8;
         UNROLL
-        for (int i = 0; i < SCORES; i++) {
+        for (int i = 0; i < COUNT / 2; i++) {
             if (DROPOUT) {
                 float kept = bits[i / 4] & first_bit << (row_half(i) + i % 2 * 16) ? p[i] : 0;
                 dp[i] = fmaf(kept, dp[i], -p[i] * delta[i]);

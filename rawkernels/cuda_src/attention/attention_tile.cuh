@@ -1,6 +1,6 @@
 // Where a tile of attention lies among the packed tokens, and how its results leave the registers.
 //
-// A tile is ROWS rows of one head of one sequence, 16 to a warp: queries in forward and dq, keys in
+// A tile is ROWS rows of one head of one sequence, 16 to a fragment: queries in forward and dq, keys in
 // dkv. It meets the other side in steps of STEP.
 //
 // Constants
@@ -18,8 +18,8 @@
 #include "common/fragment.cuh"
 
 enum { NO_MASK, KEY_MASK, FULL_MASK };
-constexpr int WARPS = ROWS / 16;
-constexpr int KEY_BLOCK = 128;  // keys to four words of dropout bits
+constexpr int WARPS = ROWS / 16;  // if each has one fragment
+constexpr int KEY_BLOCK = 128;    // keys to four words of dropout bits
 static_assert(KEY_BLOCK % STEP == 0 && WIDTH % 32 == 0);
 
 // Division by a number that only the host knows, in two multiplications.
@@ -60,11 +60,11 @@ struct alignas(16) Queries {
     }
 };
 
-// What the backward kernels share. Both arrays have a slot for each tile, see `Tile::slot`.
+// What the backward kernels share. Each tile has a slot, see `Tile::slot`.
 struct Gradients {
     T* dqkv;
-    Queries* queries;  // [head][slot][WARPS], from dq to dkv; the joint kernel keeps its own
-    float* partial;    // [slot][ROWS / 64][3 * hidden]: column sums of dqkv
+    Queries* queries;  // [head][slot][WARPS], from dq to dkv; Hopper's joint kernel keeps its own
+    float* partial;    // rows of column sums of dqkv; on Hopper [slot][ROWS / 64][3 * hidden]
     int slots;
 };
 
@@ -143,7 +143,7 @@ struct Tile {
     }
 
     // Writes the fragment to this head's columns, from `first` on, of a matrix with rows of `stride`.
-    DEVICE void store_rows(const float (&x)[WIDTH / 2], T* matrix, int stride, int first = 0) const {
+    template <int N> DEVICE void store_rows(const float (&x)[N], T* matrix, int stride, int first = 0) const {
         UNROLL
         for (int r = 0; r < 2; r++) {
             T* to = matrix + i64(start + row(r)) * stride + head * HEAD + first;
@@ -153,16 +153,24 @@ struct Tile {
                 bool odd = lane_id() % 2;
                 int column = 8 * odd + (lane_id() & 2) * 2;
                 UNROLL
-                for (int n = 0; n < WIDTH / 8; n += 2) {
+                for (int n = 0; n < N / 4; n += 2) {
                     const float* pair = x + 4 * n + 2 * r;
                     u32 left = pack<T>(pair[0], pair[1]), right = pack<T>(pair[4], pair[5]);
                     u32 other = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
                     bool wanted = inside && (HEAD == WIDTH || first + column + 8 * n < HEAD);
                     store_if(wanted, to + column + 8 * n, odd ? other : left, odd ? right : other);
                 }
+            } else if constexpr (sizeof(T) == 4 && HEAD % 2 == 0) {
+                UNROLL
+                for (int n = 0; n < N / 4; n++) {
+                    const float* pair = x + 4 * n + 2 * r;
+                    int column = 8 * n + fragment_column();
+                    bool wanted = inside && (HEAD == WIDTH || first + column < HEAD);
+                    store_if(wanted, to + column, __float_as_uint(pair[0]), __float_as_uint(pair[1]));
+                }
             } else {
                 UNROLL
-                for (int i = 0; i < WIDTH / 2; i++) {
+                for (int i = 0; i < N; i++) {
                     int column = column_offset(i) + fragment_column();
                     if (row_half(i) == r && inside && first + column < HEAD) to[column] = x[i];
                 }
@@ -170,18 +178,19 @@ struct Tile {
         }
     }
 
-    DEVICE void store_gradient(float (&x)[WIDTH / 2], float scale, const Gradients& g, Third third,
+    template <int N>
+    DEVICE void store_gradient(float (&x)[N], float scale, const Gradients& g, Third third,
                                int first = 0) const {
         UNROLL
-        for (int i = 0; i < WIDTH / 2; i++) x[i] *= scale;
+        for (int i = 0; i < N; i++) x[i] *= scale;
         store_rows(x, g.dqkv + third * hidden(), 3 * hidden(), first);
     }
 
-    // The bias gradient's partial sums, after `store_gradient`, for each four warps. `sync` joins those
-    // four, and a block must not use the same `warps` for two tiles in a row.
+    // Hopper's partial sums of the bias gradient, after `store_gradient`, for each four warps. `sync` joins
+    // those four, and a block must not use the same `warps` for two tiles in a row.
     template <class Sync>
     DEVICE void store_column_sums(const float (&x)[WIDTH / 2], const Gradients& g, Third third,
-                                  float (&warps)[WARPS][WIDTH], Sync sync, int first = 0) const {
+                                  float (&warps)[WARPS][WIDTH], Sync sync) const {
         UNROLL
         for (int group = 0; group < WIDTH / 32; group++) {
             float sums[8];
@@ -193,11 +202,11 @@ struct Tile {
             warps[warp][32 * group + summed_column()] = sum_over_rows(sums);
         }
         sync();
-        int thread = threadIdx.x % 128, column = first + thread;
-        if (thread >= WIDTH || column >= HEAD) return;
+        int column = threadIdx.x % 128;
+        if (column >= HEAD) return;
         float sum = 0;
         UNROLL
-        for (int w = 0; w < 4; w++) sum += warps[warp / 4 * 4 + w][thread];
+        for (int w = 0; w < 4; w++) sum += warps[warp / 4 * 4 + w][column];
         partial(g, index, third)[column] = sum;
         // A key bias shifts all of a query's scores alike, so its gradient is exactly zero.
         if (third == VALUE) partial(g, index, KEY)[column] = 0;

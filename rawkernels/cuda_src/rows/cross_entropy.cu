@@ -11,7 +11,7 @@
 
 using Logits = Vector<T, VECTOR>;
 
-KERNEL __launch_bounds__(512, 2)
+KERNEL __launch_bounds__(512, CLASS_WEIGHTS ? 1 : 2)
     cross_entropy(const T* logits, const int* labels, const float* loss_weight, const float* loss_scale,
                   float* losses, T* dlogits, int columns, int classes, const float* class_weights) {
     await_previous_kernel();

@@ -10,6 +10,9 @@
 //     VECTOR     neighbouring values that a thread moves at once
 #include "common/common.cuh"
 
+// 0 leaves it to the compiler, which for Blackwell would spill to fit one more block.
+constexpr int LEAST_BLOCKS = __CUDA_ARCH__ >= 1000;
+
 constexpr int SPAN = 32, NO_ID = -1;
 
 struct Tables {
@@ -50,7 +53,7 @@ DEVICE void add_to_table(float* to, const float (&x)[VECTOR]) {
 #endif
 }
 
-KERNEL __launch_bounds__(64) sum_spans(const T* dtotal, const __grid_constant__ Tables all) {
+KERNEL __launch_bounds__(64, LEAST_BLOCKS) sum_spans(const T* dtotal, const __grid_constant__ Tables all) {
     await_previous_kernel();
     OneTable table(all, 64, blockIdx.y);
     __shared__ int span_ids[SPAN + 2], span_rows[SPAN];  // the ids include one neighbour on each side
@@ -85,7 +88,7 @@ KERNEL __launch_bounds__(64) sum_spans(const T* dtotal, const __grid_constant__ 
 }
 
 // Only the blocks of the span in which a crossing run begins have work: 32 vectors of columns each.
-KERNEL __launch_bounds__(256) join_spans(const __grid_constant__ Tables all) {
+KERNEL __launch_bounds__(256, LEAST_BLOCKS) join_spans(const __grid_constant__ Tables all) {
     await_previous_kernel();
     // The token types have the longest runs, so they start first.
     OneTable table(all, 32, gridDim.y - 1 - blockIdx.y);
