@@ -15,6 +15,7 @@ from .._tasks._settings import Settings, flag
 from .._training.loop import Interrupted
 from .._training.train import train
 from .abbreviations import spelled_out
+from .check import add_check_arguments, run_check
 from .inference import add_inference_arguments, run_embed, run_evaluate, run_predict
 from .info import describe
 from .profiling import add_model_arguments, add_tuning_arguments, run_profile, run_tune
@@ -88,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     sized = explaining_memory("a step", "lower --batch-size or --seq-length")
     add_model_arguments(add("profile", sized(run_profile), "Time each kernel of a step."))
     add_tuning_arguments(add("tune", sized(run_tune), "Store the fastest kernel for each product of a step."))
+    add_check_arguments(add("check", run_check, "Check the kernels against NumPy, and time a step."))
     add("info", lambda: print(*describe(), sep="\n"), "List back ends, devices and what is missing.")
     return parser
 

@@ -20,6 +20,7 @@ from . import profile
 from .attention import attention
 from .common.download import Download
 from .common.upload import Uploader
+from .compiler import nvrtc_version
 from .context import on_device
 from .device import AMPERE, CaptureSpoiledError, Device
 from .errors import explained, free_memory, is_out_of_memory
@@ -179,6 +180,16 @@ class CudaBackend:
             yield
 
     # What follows is public, and only this back end has it.
+
+    def describe(self) -> str:
+        """The card and the libraries, for a bug report."""
+        card, driver = self._gpu.properties, runtime.driverGetVersion()
+        tf32 = ", TF32 allowed" * self._gpu.cublas.allow_tf32
+        return (
+            f"sm_{card.capability} with {card.multiprocessors} multiprocessors, running the kernels for "
+            f"sm_{card.architecture}; driver for CUDA {driver // 1000}.{driver % 1000 // 10}, "
+            f"NVRTC {nvrtc_version()}, cuBLASLt {self._gpu.cublas.version}, CuPy {cupy.__version__}{tf32}"
+        )
 
     def reload_kernels(self) -> None:
         """Read the kernels' source again at their next launch."""
