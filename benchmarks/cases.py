@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .cards import CARD_CASES
 from .inputs import Shape
 from .pipeline_cases import PIPELINE_CASES
 from .plan import Case, Row, Side, faster, ours, peer
@@ -304,4 +305,5 @@ CASES = (
     _WIKITEXT2,
     *TASK_CASES,
     *PIPELINE_CASES,
+    *CARD_CASES,
 )

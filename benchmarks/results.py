@@ -24,6 +24,7 @@ _FORMATS = {
     "score": "{:.3f}",
     "kept_mb": "{:.3g} MB",
     "tb_per_second": "{:.3g} TB/s",
+    "tflops": "{:.0f} TFLOP/s",
     "tokens_per_second": "{:,.0f} tokens/s",
     "accuracy_percent": "{:.1f}%",
     "eval_loss": "{:.3f}",

@@ -13,7 +13,7 @@ from ..worker import Bench, Job
 from .device import release_memory
 
 
-def _train(bench: Bench, recipe: Mapping[str, Any], out: Path) -> dict[str, Any]:
+def run_training(bench: Bench, recipe: Mapping[str, Any], out: Path) -> dict[str, Any]:
     """Run the command as a user would, progress bar included, and read its metrics."""
     settings = {**recipe, "backend": bench.backend_name, "out": out}
     words = ["train", str(settings.pop("data"))]
@@ -27,12 +27,12 @@ def _train(bench: Bench, recipe: Mapping[str, Any], out: Path) -> dict[str, Any]
 def _job(bench: Bench, recipe: Mapping[str, Any]) -> Job:
     if not bench.settings.cpu:  # whose driver has no cache
         with bench.long_device_work():
-            _train(bench, {**recipe, "epochs": 1}, bench.scratch / "warm-up")  # fills the kernel cache
+            run_training(bench, {**recipe, "epochs": 1}, bench.scratch / "warm-up")  # fills the kernel cache
             release_memory(bench)
 
     def finish() -> None:
         start = time.perf_counter()
-        metrics = _train(bench, recipe, bench.scratch / "timed")
+        metrics = run_training(bench, recipe, bench.scratch / "timed")
         bench.facts["command_seconds"] = time.perf_counter() - start  # with reading, evaluating and saving
         bench.facts |= {name: metrics[name] for name in ("steps", "tokens_per_second", "eval_loss")}
         bench.facts["seconds"] = metrics["train_seconds"]

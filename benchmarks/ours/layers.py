@@ -16,6 +16,7 @@ from .device import fetch, graphed, open_backend, poisoned, release_memory
 
 #: The largest relative error of any 16-bit output or gradient.
 TOLERANCE = 2e-2
+FLOAT32_TOLERANCE = 1e-5
 
 
 def layer_config(shape: Shape, dropout: float = DROPOUT, **options: Any) -> LayerConfig:
@@ -67,8 +68,10 @@ def layer(
     step()  # the second pass has other dropout bits, so what the first left behind cannot pass the check
 
     def check() -> None:
-        twin = Pass(config, "float32")()().results()
-        bench.expect_close("error from our fp32, with dropout", timed.results(), twin, TOLERANCE)
+        tolerance = FLOAT32_TOLERANCE if dtype == "float32" else TOLERANCE
+        if dtype != "float32":
+            twin = Pass(config, "float32")()().results()
+            bench.expect_close("error from our fp32, with dropout", timed.results(), twin, tolerance)
         if not bench.settings.ours_only:
             from ..peers import reference
 
@@ -77,7 +80,7 @@ def layer(
             expected = reference.layer(
                 bench, weights, x, dy, shape.heads, keys, config.pre_layer_norm, config.gelu
             )
-            bench.expect_close("error from PyTorch's fp32", got, expected, TOLERANCE)
+            bench.expect_close("error from PyTorch's fp32", got, expected, tolerance)
         release_memory(bench)
 
     bench.check(check)

@@ -58,11 +58,11 @@ def _capture(
     return replay, outputs
 
 
-def layer(bench: Bench, shape: Shape, kernel: str, uneven: bool = False) -> Loop:
+def layer(bench: Bench, shape: Shape, kernel: str, uneven: bool = False, dtype: str = "bfloat16") -> Loop:
     shape = shape.scaled(bench.smoke)
-    weights = put_all(bench, inputs.layer_weights(shape, "bfloat16"), "bfloat16")
-    x = put(bench, inputs.activations(shape, "bfloat16", 0), "bfloat16", grad=True)
-    dy = put(bench, inputs.activations(shape, "bfloat16", 1), "bfloat16")
+    weights = put_all(bench, inputs.layer_weights(shape, dtype), dtype)
+    x = put(bench, inputs.activations(shape, dtype, 0), dtype, grad=True)
+    dy = put(bench, inputs.activations(shape, dtype, 1), dtype)
     keys = put(bench, inputs.uneven_mask(shape)) if uneven else None
     forward, leaves = compiled(bench, formulas.layer), weights | {"x": x}
     return graphed(
