@@ -100,6 +100,15 @@ class Backend(Protocol):
         allocate, upload or wait, and the caller keeps its arrays alive.
         """
 
+    def compile_ahead(self, work: Callable[[], None]) -> bool:
+        """Start to compile, side by side, the kernels of what `record` could take. Nothing runs.
+
+        Returns whether any kernel is being compiled now. Only a device that compiles for long need do it.
+        """
+
+    def warm_up(self, dtype: DType) -> None:
+        """Load the libraries that products in this type need. Any thread may call it, beside other work."""
+
     def follow(self, earlier: Any) -> Any:
         """The current stream, whose next work now runs after all that is queued on `earlier`.
 

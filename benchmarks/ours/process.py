@@ -1,6 +1,5 @@
 """`rawkernels train` on Banking77 as a process of its own, from this checkout or an older one."""
 
-import compileall
 import json
 import os
 import shutil
@@ -17,10 +16,9 @@ CACHES = "RAWKERNELS_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"
 
 
 def _install(checkout: Path, site: Path) -> None:
-    """As pip lays it out, with its bytecode."""
+    """As pip lays it out."""
     shutil.copytree(checkout / "rawkernels", site / "rawkernels", ignore=shutil.ignore_patterns("model"))
     shutil.copytree(checkout / "model", site / "rawkernels/model")
-    compileall.compile_dir(site, quiet=1)
 
 
 def train(bench: Bench, older: bool = False) -> Job:
@@ -35,6 +33,7 @@ def train(bench: Bench, older: bool = False) -> Job:
 
     def run(out: str, caches: str, *flags: str) -> float:
         environment = os.environ | {name: str(bench.scratch / caches / name) for name in CACHES}
+        environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bench.scratch / "bytecode")}
         start = time.perf_counter()
         # `-m` imports from the working folder first.
         subprocess.run([*command, f"--out={out}", *flags], cwd=bench.scratch, env=environment, check=True)
@@ -51,5 +50,5 @@ def train(bench: Bench, older: bool = False) -> Job:
         bench.expect("share of wrong labels", 1 - warm, 1 if bench.smoke else 0.085)
 
     with bench.long_device_work():
-        run("first", "other caches", "--max-steps=2")  # reads the libraries from disk, and finds the fonts
+        run("first", "other caches", "--max-steps=2")  # it reads the libraries, and compiles their bytecode
     return Job(finish)

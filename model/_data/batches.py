@@ -47,6 +47,14 @@ class Batch(NamedTuple):
         )
 
 
+def joined(batches: Sequence[Batch]) -> Batch:
+    """Of one data set, end to end."""
+    fields = zip(*batches, strict=True)
+    return Batch._make(
+        np.concatenate(each) if isinstance(each[0], np.ndarray) else each[0] for each in fields
+    )
+
+
 class Room(NamedTuple):
     """Bounds on a batch, as `Bert.reserve` takes them."""
 

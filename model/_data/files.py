@@ -141,5 +141,8 @@ def digest_files(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+            own = hashlib.sha256()
+            while block := file.read(1 << 24):  # large, since a thread waits for Python's lock after each
+                own.update(block)
+        digest.update(own.digest())
     return digest.hexdigest()[:32]

@@ -49,6 +49,10 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LARGEST_FILE = 2**30  # of those that are read whole
 
 
+class NotFiniteError(ValueError):
+    """Weights that were not saved."""
+
+
 def model_folder(name_or_folder: str | os.PathLike[str], weights: bool = True, **options: Any) -> Path:
     """A local folder as it is, or the Hub's model of that name, downloaded with the Hub's `options`."""
     if not isinstance(name_or_folder, str | os.PathLike):
@@ -170,7 +174,7 @@ def read_tensor(folder: Path, file: Any, name: str) -> NDArray[Any]:
 def _check_finite(tensors: Mapping[str, NDArray[Any]]) -> None:
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
-            raise ValueError(
+            raise NotFiniteError(
                 f"{name}: got values that are not finite in {tensor.dtype}, so nothing was saved"
             )
 

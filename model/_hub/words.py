@@ -77,12 +77,13 @@ class Words:
         """What `truncation.encode` gives."""
         firsts, seconds = [each.text for each in examples], [each.pair for each in examples]
         singles = seconds.count(None)
-        if 0 < singles < len(examples) or not examples:
+        if len(examples) < 2 or 0 < singles < len(examples):  # for one, the arrays cost more than they save
             return truncation.encode(examples)
         frame, width = (self._single, 1) if singles else (self._pair, 2)
         texts: list[Any] = firsts if singles else [*itertools.chain(*zip(firsts, seconds, strict=True))]
         sizes = _sizes(texts)
-        if sizes.sum() > _CHARACTERS_AT_ONCE and (half := len(examples) // 2):
+        if sizes.sum() > _CHARACTERS_AT_ONCE:
+            half = len(examples) // 2
             return _joined(self.encode(examples[:half], truncation), self.encode(examples[half:], truncation))
 
         is_long = sizes > truncation.window

@@ -251,7 +251,9 @@ class Pipeline:
         _warn_of_cuts(task)
         explaining = explaining_memory(counted(size, "text"), "lower --batch-size or --max-length")
         with explaining, np.errstate(all="ignore"):
-            report = task.judge(Evaluator(model.bert, size), evaluation)
+            report = task.judge(
+                Evaluator(model.bert, size, tokens=0 if batch_size else model.bert.batch_tokens), evaluation
+            )
         if not all(map(math.isfinite, report.metrics.values())):
             raise not_finite("the result for some text", model.bert)
         return report.as_json()

@@ -6,7 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from rawkernels._dtypes import wide
+
 from .._api.bert import Bert
+from .._core.guards import exclusive
 from .._core.parameters import Weights
 from .._network.batch import Batch, Goal, Integers, Rows
 from .._network.passes import Pass
@@ -21,6 +24,7 @@ class ServedBert(Bert):
     """It holds each weight once, in the type that it computes in, and replays small batches as graphs."""
 
     _PARAMETERS = Weights
+    _has_run = False
 
     @functools.cached_property
     def batch_tokens(self) -> int:
@@ -37,14 +41,22 @@ class ServedBert(Bert):
         if dropping in recordings:
             recordings[dropping]()
             return work
+        if not self._has_run:
+            self._has_run = True
+            self.backend.compile_ahead(functools.partial(work.forward, dropping))
         work.forward(dropping)
         if work.shape.tokens <= _MOST_RECORDED_TOKENS:  # captured only if the shape does come again
             recordings[dropping] = self.backend.record(functools.partial(work.forward, dropping))
         return work
 
+    @exclusive
     def queue(
         self, ids: Integers, types: Integers | None, lengths: Integers, prompt_length: int | None
     ) -> Callable[[], NDArray[Any]]:
-        """Start on a batch. The function waits for the head's outputs, and gives them on the host."""
-        outputs = self.logits(ids, token_type_ids=types, lengths=lengths, prompt_lengths=prompt_length)
-        return self.backend.download(outputs)
+        """Start on a batch. The function waits for its `logits`, and gives them on the host."""
+        head, batch = self._network.architecture.head, self._pack(ids, None, types, lengths, prompt_length)
+        rows = Rows(head.readout.tokens(batch))
+        download = self.backend.download(
+            self._run("outputs", batch, rows, False).outputs(False)[: len(rows.tokens)]
+        )
+        return lambda: download()[:, : head.columns].astype(wide(self.dtype), copy=False)

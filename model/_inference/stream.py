@@ -9,7 +9,7 @@ in the caller's thread, so an error or Ctrl-C unwinds as in any generator, and a
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawkernels._rounding import ceil_div
+from rawkernels._threads import Pool
 
 from .._core.messages import InputError, counted, explaining_memory
 from .._data.columns import Example
@@ -51,7 +52,7 @@ class Stream(NamedTuple):
 
     def _tokenized(self, chunks: Iterator[Chunk]) -> Generator[tuple[Chunk, Encoded], None, None]:
         ahead: deque[tuple[Chunk, Future[Encoded]]] = deque()
-        worker = ThreadPoolExecutor(1, "rawkernels-tokenizer")  # its thread starts with the first job
+        worker = Pool(1, "rawkernels-tokenizer")  # its thread starts with the first job
         try:
             for chunk in chunks:
                 if chunk.is_due and not ahead:

@@ -12,7 +12,7 @@ from rawkernels._records import Array
 
 from .._core.limits import FOR_INFERENCE, FOR_TRAINING
 from .._core.workspace import Workspace
-from .batch import Batch, Goal, Rows, Shape, bucket, shape_of
+from .batch import Batch, Goal, Integers, Rows, Shape, bucket, shape_of
 from .network import Network
 from .passes import Pass, PassPlan
 from .whole_batch import WholeBatch, WholeBatchPlan
@@ -89,6 +89,21 @@ class Runner:
             whole = self._whole_batches.bind(shape, plan.memory, lambda views: WholeBatch(plan, views))
         whole.upload(rows.targets, rows.weight)
         return whole
+
+    def compile_ahead(self, goal: Goal, lengths: Integers, rows: int) -> bool:
+        """For such a batch, if it fits the workspace. Returns whether any kernel is being compiled now."""
+        shape = shape_of(goal, int(lengths.sum()), len(lengths), int(lengths.max(initial=0)), rows)
+        plan = PassPlan(self.network, shape)
+        if plan.memory.size > self.workspace.size:
+            return False
+        work, dropping = Pass(plan, plan.memory.bind(self.backend, self.workspace.memory)), shape.for_backward
+
+        def whole() -> None:
+            work.forward(dropping)
+            for stage in work.backward_stages(dropping, accumulate=False) if shape.for_backward else ():
+                stage.run()
+
+        return self.backend.compile_ahead(whole)
 
     def keep_loss(self, buffers: Mapping[str, Array]) -> Array:
         """A copy of the buffer `loss` in a place that is never used again. Its slab lives while it does."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._api.bert import Bert
-from .._data.batches import UNSCORED, Batch, Dataset, in_order
+from .._data.batches import UNSCORED, Batch, Dataset, in_order, joined
 
 
 class Share(NamedTuple):
@@ -25,28 +25,47 @@ class Share(NamedTuple):
 class Evaluator:
     """Every rank gets the whole result. The model must be in evaluation mode."""
 
-    def __init__(self, bert: Bert, batch_size: int, share: Share | None = None) -> None:
+    def __init__(self, bert: Bert, batch_size: int, share: Share | None = None, tokens: int = 0) -> None:
+        """Where the result does not depend on the batches, they run together up to so many `tokens`."""
+        self._tokens = tokens
         self._bert, self.batch_size, self._share = bert, batch_size, share or Share()
 
     def _own_parts(self, data: Dataset) -> Iterator[tuple[int, Batch]]:
         for number, batch in enumerate(in_order(data, self.batch_size)):
             yield from ((number, part) for part in self._share.of(batch) if len(part.lengths))
 
+    def groups(self, data: Dataset) -> Iterator[tuple[Batch, list[int]]]:
+        """This rank's parts, joined up to the most tokens. With each, the batch of every row of outputs."""
+        group: list[Batch] = []
+        numbers: list[int] = []
+        tokens = 0
+        for number, part in self._own_parts(data):
+            if group and tokens + len(part.ids) > self._tokens:
+                yield joined(group), numbers
+                group, numbers, tokens = [], [], 0
+            group.append(part)
+            numbers += [number] * (part.scored if part.by_token else len(part.lengths))
+            tokens += len(part.ids)
+        if group:
+            yield joined(group), numbers
+
     def outputs(self, data: Dataset) -> NDArray[Any]:
         """The head's, in order: for each sequence, or for each token that has a label."""
         bert, own = self._bert, []
-        for number, part in self._own_parts(data):
+        for group, numbers in self.groups(data):
             with np.errstate(all="ignore"):  # the caller reports what is not finite
                 logits = bert.logits(
-                    part.ids,
-                    lengths=part.lengths,
-                    token_type_ids=part.types,
-                    prompt_lengths=part.prompt_lengths,
+                    group.ids,
+                    lengths=group.lengths,
+                    token_type_ids=group.types,
+                    prompt_lengths=group.prompt_lengths,
                 )
             rows = bert.backend.to_numpy(logits)
-            own.append((number, rows[part.labels != UNSCORED] if part.by_token else rows))
+            own.append((numbers, rows[group.labels != UNSCORED] if group.by_token else rows))
         everyones = [block for blocks in self._share.gather(own) for block in blocks]
-        return np.concatenate([rows for _, rows in sorted(everyones, key=lambda block: block[0])])
+        batch_numbers, outputs = map(np.concatenate, zip(*everyones, strict=True))
+        ordered: NDArray[Any] = outputs[batch_numbers.argsort(kind="stable")]
+        return ordered
 
     def mean_loss(self, data: Dataset) -> float:
         """Over the tokens that have a label, for a head whose outputs are too wide to fetch."""

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import time
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from rawkernels._backend import Backend
 from rawkernels._checks import as_choice, as_compute_dtype, as_integer
 from rawkernels._dtypes import DType
 from rawkernels._rounding import ceil_div
+from rawkernels._threads import Pool
 
 from .._api.bert import Bert
 from .._api.config import BertConfig, config_from_json, dropout_fields
@@ -29,7 +31,7 @@ from .._network.readouts import LastToken
 from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
 from .._tasks import TASK_NAMES, task_named
-from .._tasks._evaluator import Share
+from .._tasks._evaluator import Evaluator, Share
 from .._tasks._labels import trained_for
 from .._tasks._settings import SIZES, TASK_OPTIONS, Settings, flag
 from .._tasks._task import Evaluation, Request, Task
@@ -64,16 +66,28 @@ class Job:
     def share(self, team: Team) -> Share:
         return Share(self.settings.accumulate, team.rank, team.size, team.gather)
 
+    def evaluator(self, share: Share) -> Evaluator:
+        """As many tokens as the largest batch of training has fit the workspace."""
+        room = self.batches.data.room(self._sequences(share.ranks))
+        return Evaluator(self.bert, self.settings.batch_size, share, room.tokens)
+
     def _sequences(self, ranks: int) -> int:
         return ceil_div(self.settings.batch_size, ranks * self.settings.accumulate)
 
 
 def prepare(settings: Settings, backend: Backend) -> Job:
     """Read and check everything. Nothing but the cache is written."""
+    with Pool(1, "rawkernels-prepare") as beside:
+        return _prepare(settings, backend, beside)
+
+
+def _prepare(settings: Settings, backend: Backend, beside: Executor) -> Job:
+    """`beside` takes work that does not hold Python's lock."""
     started = time.perf_counter()
     kind, settings = task_named(settings.task), with_sources(settings)
     _check_options(settings, kind)
     dtype = as_compute_dtype(backend, settings.dtype or default_dtype(backend))
+    beside.submit(backend.warm_up, dtype)  # a failure would come again at the first product
     name = settings.model
     if name:  # its weights are fetched last, once everything else is known to be in order
         settings = dataclasses.replace(settings, model=model_folder(name, weights=False))
@@ -117,6 +131,7 @@ def prepare(settings: Settings, backend: Backend) -> Job:
             raise InputError(f"{flag(option)}: expected data to evaluate on; see --eval and --held-out")
     if name and settings.model:  # the hub's folder is named for its commit, which must not change now
         model_folder(name, revision=Path(settings.model).name)
+    weights = beside.submit(digest_files, _weight_files(Path(settings.model))) if settings.model else None
     batches = task.batches(data.train, settings.batch_size, settings.seed)
     epochs = settings.epochs or (math.inf if settings.max_steps else 1 if kind.pretrains else 5)
     steps = batches.steps(epochs, settings.max_steps or math.inf)
@@ -129,7 +144,7 @@ def prepare(settings: Settings, backend: Backend) -> Job:
         "DATA": {"sha256": data.digests[0], "rules": 1 if reading.first_rules else 2},
         "--eval": data.digests[1] and {"sha256": data.digests[1]},
         "--tokenizer": task.tokens.tokenizer.identity(),
-        "--model": bert.source and {"sha256": digest_files(_weight_files(bert.source))},
+        "--model": weights and {"sha256": weights.result()},
         "--config": _identity_of(config),
     }
     identity = json.loads(json.dumps(identity))  # as it will be read back

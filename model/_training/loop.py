@@ -7,6 +7,7 @@ next batch while the device works. Between them it reads the losses, and the ran
 import dataclasses
 import math
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -22,8 +23,9 @@ from rawkernels._checks import as_integer, as_number
 from rawkernels._rounding import ceil_div
 
 from .._core.messages import TrainingError, log
-from .._tasks._evaluator import Evaluator
+from .._hub.folder import NotFiniteError
 from .._tasks._task import Report
+from .ahead import compile_ahead
 from .best import Best
 from .checkpoint import Arrays
 from .history import History, Record
@@ -106,6 +108,7 @@ class Loop:
         )
         with self._catching_signals(), job.explaining_memory(self.team.size):
             with bar, self._open_listeners():
+                compile_ahead(job, job.share(self.team), self.position.step)
                 self._train(bar)
                 report = self._evaluate()
             return self.team.share(self._finish(report))
@@ -198,9 +201,9 @@ class Loop:
     def _judge(self) -> Report:
         job = self.job
         assert job.held_out
-        evaluator = Evaluator(job.bert.eval(), job.settings.batch_size, job.share(self.team))
+        job.bert.eval()
         with np.errstate(all="ignore"):
-            report = job.task.judge(evaluator, job.held_out)
+            report = job.task.judge(job.evaluator(job.share(self.team)), job.held_out)
         job.bert.train()
         for name, value in report.metrics.items():
             if not math.isfinite(value):
@@ -235,8 +238,11 @@ class Loop:
     def _finite_weights(self) -> Arrays:
         weights: Arrays = self.job.bert.state_dict()
         if not all(np.isfinite(array).all() for array in weights.values()):
-            raise self._diverged(f"the weights are not finite after step {self.position.step:,}")
+            raise self._weights_diverged()
         return weights
+
+    def _weights_diverged(self) -> TrainingError:
+        return self._diverged(f"the weights are not finite after step {self.position.step:,}")
 
     def _diverged(self, cause: str) -> TrainingError:
         return TrainingError(
@@ -260,7 +266,6 @@ class Loop:
             report = self._judge()
         if not history:
             return {}
-        self._finite_weights()
         recent = min(job.batches.per_epoch, ceil_div(position.step, 10))
         metrics = {
             "steps": position.step,
@@ -272,7 +277,7 @@ class Loop:
             "tokens": position.tokens,
             "train_seconds": position.seconds,
             "tokens_per_second": position.tokens / position.seconds,
-            "median_tokens_per_second": float(np.median(history.rates)),
+            "median_tokens_per_second": statistics.median(history.rates),
             "skipped_steps": job.optimizer.skipped_steps,
             "backend": job.bert.backend.name,
             "device": job.bert.backend.device,
@@ -280,7 +285,10 @@ class Loop:
             "ranks": self.team.size,
         }
         with self.folder.finishing(metrics) as staged:
-            job.task.save(job.bert, staged)
+            try:
+                job.task.save(job.bert, staged)
+            except NotFiniteError:
+                raise self._weights_diverged() from None
             self._plot(staged)
             if report:
                 write_json(staged / REPORT, report.as_json())

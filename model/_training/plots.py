@@ -1,9 +1,8 @@
-"""The pictures that a run draws. Matplotlib is slow to import, and needs no display."""
+"""The pictures that a run draws. Pillow is imported only then."""
 
-import warnings
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,8 @@ from .._tasks._task import Report
 
 _PLOTTED_POINTS = 500
 _PLOTTED_LABELS = 25
+_CELL, _MARGIN = 26, 36  # pixels
+_WHITE, _NAVY = np.array([247, 251, 255]), np.array([8, 48, 107])
 
 
 def plot_training(
@@ -21,34 +22,33 @@ def plot_training(
     metric: str | None,
 ) -> None:
     """`series` has each step's number, loss and speed. `metric` is the held-out one to show too."""
-    from matplotlib.figure import Figure
+    from .canvas import ORANGE, PANEL, Series, blank, chart, save
 
-    def held_out(key: str | None) -> tuple[list[int], list[float]]:
+    def held_out(key: str | None) -> Series:
         steps = [step for step, record in evaluations.items() if key in record]
-        return steps, [evaluations[step][str(key)] for step in steps]
+        return Series(steps, [evaluations[step][str(key)] for step in steps], ORANGE, dotted=True)
 
-    panels = 3 if held_out(metric)[0] else 2
-    figure = Figure(figsize=(4.5 * panels + 1, 3.5), layout="constrained")
-    loss, *score, speed = figure.subplots(1, panels)
-    runs = np.array_split(np.arange(len(series[0])), min(len(series[0]), _PLOTTED_POINTS))
-    steps, losses, rates = ([values[run].mean() for run in runs] for values in map(np.asarray, series))
-    loss.plot(steps, losses, linewidth=1, label="training")
+    count, last = len(series[0]), series[0][-1]
+    edges = np.linspace(0, count, min(count, _PLOTTED_POINTS) + 1).round().astype(int)
+    steps, losses, rates = np.add.reduceat(np.array(series), edges[:-1], axis=1) / np.diff(edges)
+    curves = [Series(steps, losses, name="training")]
     if evaluations:
-        loss.plot(*held_out("eval_loss"), "o", label="held out")
-    loss.set(xlabel="step", ylabel="loss")
-    loss.legend()
-    for axes in score:
-        axes.plot(*held_out(metric), "o-", color="C1", linewidth=1)
-        name = str(metric).removeprefix("eval_").replace("_", " ")
-        axes.set(xlabel="step", ylabel=f"held-out {name}", xlim=loss.get_xlim())
-    speed.plot(steps, rates, linewidth=1)
-    speed.set(xlabel="step", ylabel="tokens a second", ylim=(0, 1.1 * max(rates)))
-    figure.savefig(path, dpi=100)
+        curves.append(held_out("eval_loss")._replace(name="held out", joined=False))
+    panels = [chart(curves, "loss", last)]
+    if (scores := held_out(metric)).steps:
+        panels.append(
+            chart([scores], f"held-out {str(metric).removeprefix('eval_').replace('_', ' ')}", last)
+        )
+    panels.append(chart([Series(steps, rates)], "tokens a second", last, from_zero=True))
+    picture = blank(PANEL[0] * len(panels), PANEL[1])
+    for place, panel in enumerate(panels):
+        picture.paste(panel, (place * PANEL[0], 0))
+    save(picture, path)
 
 
 def plot_confusions(path: Path, report: Report) -> None:
     """Of many labels, those in the commonest confusions."""
-    from matplotlib.figure import Figure
+    from .canvas import blank, font, save, write, write_upwards
 
     assert report.labels is not None and report.confusions is not None
     confused = (each[side] for each in report.confusions for side in ("label", "predicted"))
@@ -59,22 +59,26 @@ def plot_confusions(path: Path, report: Report) -> None:
         if {each["label"], each["predicted"]} <= chosen:
             counts[names.index(each["label"]), names.index(each["predicted"])] = each["count"]
 
-    shown = [escaped(name if len(name) <= 30 else name[:29] + "…") for name in names]
-    side = 2.5 + 0.3 * len(names) + 0.07 * max(map(len, shown))
-    figure = Figure(figsize=(side, side), layout="constrained")
-    axes: Any = figure.subplots()
-    shares = counts / np.array([[max(report.labels[name]["count"], 1)] for name in names])
-    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)
-    for row, column in zip(*np.nonzero(counts), strict=True):
-        colour = "white" if shares[row, column] > 0.4 else "black"
-        axes.text(column, row, counts[row, column], ha="center", va="center", fontsize=7, color=colour)
-    plain = {"parse_math": False, "fontsize": 8}  # a label is text, whatever dollar signs it has
-    axes.set_xticks(range(len(names)), shown, rotation=90, **plain)
-    axes.set_yticks(range(len(names)), shown, **plain)
-    part = f": the {len(names)} most confused of {len(report.labels):,} labels" * (
-        len(names) < len(report.labels)
-    )
-    axes.set(xlabel="predicted", ylabel="label", title=f"Held out{part}")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # report.json has the names in any script
-        figure.savefig(path, dpi=100)
+    shown = [" ".join(escaped(name if len(name) <= 30 else name[:29] + "…").split()) for name in names]
+    cell = max(_CELL, 320 // len(names), math.ceil(font(10).getlength(str(counts.max()))) + 4)
+    side = cell * len(names)
+    legend = blank(math.ceil(max(map(font(11).getlength, shown))) + 10, side)
+    for row, name in enumerate(shown):
+        write(legend, legend.width - 6, (row + 0.5) * cell, name, "rm", 11)
+    left, top = _MARGIN + legend.width, _MARGIN
+    picture = blank(left + side + _MARGIN, top + side + legend.width + _MARGIN)
+    picture.paste(legend, (_MARGIN, top))
+    picture.paste(legend.rotate(90, expand=True), (left, top + side))
+
+    picture.paste(tuple(_WHITE.tolist()), (left, top, left + side, top + side))
+    for row, column in np.argwhere(counts).tolist():
+        share = counts[row, column] / max(report.labels[names[row]]["count"], 1)
+        x, y, shade = left + column * cell, top + row * cell, _WHITE + share**0.5 * (_NAVY - _WHITE)
+        picture.paste(tuple(shade.astype(int).tolist()), (x, y, x + cell, y + cell))
+        colour = "white" if share > 0.3 else "black"
+        write(picture, x + cell / 2, y + cell / 2, str(counts[row, column]), size=10, colour=colour)
+    part = f": the {len(names)} most confused of {len(report.labels):,} labels"
+    write(picture, left + side / 2, top / 2, "Held out" + part * (len(names) < len(report.labels)))
+    write(picture, left + side / 2, picture.height - _MARGIN / 2, "predicted")
+    write_upwards(picture, _MARGIN // 2, top + side // 2, "label")
+    save(picture, path)

@@ -14,18 +14,25 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from .._backend import Backend, BackendUnavailableError
+from .head_start import head_start
 
 _MODULES = ("cupy", "cuda.bindings.nvrtc", "nvmath.bindings.cublasLt")
 _CUPY_CACHE = "CUPY_CACHE_DIR"
 
 
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
 def _driver_version() -> int | None:
     """Such as 13000; None without NVIDIA's driver."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
+    if not (driver := _driver()):
         return None
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
@@ -48,6 +55,13 @@ def device_count() -> int:
 def open_backend(device: str) -> Backend:
     if device and not device.isdecimal():
         raise ValueError(f"backend: got 'cuda:{device}', expected 'cuda' or a device number such as 'cuda:1'")
+    if "cupy" not in sys.modules and find_spec("cupy") and (driver := _driver()):
+        with head_start(driver, int(device or 0)):
+            return _open_or_explain(device)
+    return _open_or_explain(device)
+
+
+def _open_or_explain(device: str) -> Backend:
     _require_libraries()
     try:
         return _open(int(device) if device else sys.modules["cupy"].cuda.runtime.getDevice())

@@ -167,6 +167,17 @@ class CudaBackend:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return _Recording(self._gpu, work)
 
+    def compile_ahead(self, work: Callable[[], None]) -> bool:
+        return self._gpu.compile_ahead(work)
+
+    def warm_up(self, dtype: DType) -> None:
+        forward = Product("forward", 512, 768, 768, dtype.name, dtype.name, bias=True)
+        plain = forward._replace(bias=False)
+        with on_device(self._index):  # cuBLASLt loads its kernels when it is first asked for such a product
+            for product in forward, plain, plain._replace(kind="grad_input"):
+                self._gpu.cublas.algorithms(product)
+            self._gpu.cublas.algorithms(plain._replace(kind="grad_weight", out_dtype="float32"))
+
     def follow(self, earlier: Any) -> Any:
         place = Place.current(self._index)
         if earlier is not None and earlier != place:

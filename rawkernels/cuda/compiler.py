@@ -4,9 +4,8 @@ import functools
 import hashlib
 import os
 import re
-import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from .._cache import cache_root
 from .._includes import folder_in_use, source_and_headers
 from .._kernel_cache import cached
+from .._threads import Pool, done
 
 SOURCES = Path(__file__).parent.parent / "cuda_src"
 
@@ -139,17 +139,22 @@ def options_for(kernel: Variant, target: str) -> list[str]:
     return [f"-arch={target}", "-std=c++17", "-default-device", *more, *kernel.definitions()]
 
 
-def cubin(kernel: Variant, target: str) -> bytes:
-    """From the cache, where its name covers all that shaped it. The driver has no part in that."""
+def _job(kernel: Variant, target: str) -> tuple[Path, Callable[[], bytes]]:
+    """Its place in the cache, whose name covers all that shapes it, and the call that gives the cubin."""
     texts, options = read_sources(kernel.source), options_for(kernel, target)
     check_constants(kernel, texts)
     key = hashlib.sha256(repr((texts, options, nvrtc_version())).encode()).hexdigest()[:32]
-    return cached(cache_folder() / f"{kernel.source}-{key}.bin", lambda: compile_sources(texts, options)[0])
+    path = cache_folder() / f"{kernel.source}-{key}.bin"
+    return path, functools.partial(cached, path, lambda: compile_sources(texts, options)[0])
 
 
-def cubins(kernels: Sequence[Variant], target: str) -> list[bytes]:
-    """Compiled side by side, except once the main thread has ended: Python then refuses work for a pool."""
-    if len(kernels) < 2 or not threading.main_thread().is_alive():
-        return [cubin(kernel, target) for kernel in kernels]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda kernel: cubin(kernel, target), kernels))
+def cubin(kernel: Variant, target: str) -> bytes:
+    return _job(kernel, target)[1]()
+
+
+def started(kernels: Iterable[Variant], target: str) -> list[Future[bytes]]:
+    """Their cubins. Those that the cache lacks compile side by side, and nobody waits for them here."""
+    pool, jobs = Pool(os.cpu_count(), "rawkernels-nvrtc"), (_job(kernel, target) for kernel in kernels)
+    futures = [done(fetch()) if os.path.exists(path) else pool.submit(fetch) for path, fetch in jobs]
+    pool.shutdown(wait=False)
+    return futures

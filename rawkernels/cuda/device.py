@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from . import compiler
 from .context import make_current, on_device, restore
 from .cublas import Cublas
 from .errors import with_room
-from .kernel import Entry, Kernel, load_module
+from .kernel import Entry, Kernel, load_module, source_text
 from .products import Choices, Times
 from .stream import current_stream
 from .timeline import Timeline
@@ -124,6 +125,9 @@ class Device:
         self.tuning: Times | None = None  # while tuning
         self.generation = 0  # rises when kernels or choices change, so that graphs are recorded again
         self._modules: dict[compiler.Variant, Any] = {}
+        self._started: dict[
+            compiler.Variant, tuple[str, Future[bytes]]
+        ] = {}  # source and cubin, until loaded
         self._kernels: dict[Entry, Kernel] = {}
         self._retired: list[Any] = []
         self._side_streams: dict[int, tuple[Any, Any]] = {}
@@ -167,9 +171,10 @@ class Device:
 
     def load(self, entries: Iterable[Entry]) -> None:
         missing = [entry for entry in entries if entry not in self._kernels]
-        variants = list({entry.variant for entry in missing} - self._modules.keys())
-        for variant, cubin in zip(variants, compiler.cubins(variants, self.properties.target), strict=True):
-            load = functools.partial(load_module, variant, cubin)
+        self._start(missing)
+        for variant in {entry.variant for entry in missing} - self._modules.keys():
+            text, cubin = self._started.pop(variant)
+            load = functools.partial(load_module, text, cubin.result())
             self._modules[variant] = with_room(f"loading {variant.source}.cu", load)
         early_start = self.properties.family == HOPPER and runtime.driverGetVersion() >= _EARLY_START_DRIVER
         shared = self.properties.shared_bytes(), self.properties.shared_percent
@@ -177,16 +182,31 @@ class Device:
             prepare = functools.partial(Kernel, entry, self._modules[entry.variant], early_start, *shared)
             self._kernels[entry] = with_room(f"loading {entry.function}", prepare)
 
+    def _start(self, entries: Iterable[Entry]) -> None:
+        variants = list({entry.variant for entry in entries} - self._modules.keys() - self._started.keys())
+        for variant, cubin in zip(variants, compiler.started(variants, self.properties.target), strict=True):
+            self._started[variant] = source_text(variant), cubin
+
+    def _collect(self, work: Callable[[], None]) -> set[Entry]:
+        """The kernels that `work` would launch."""
+        wanted: set[Entry] = set()
+        self.wanted = wanted
+        try:
+            work()
+        finally:
+            self.wanted = None
+        return wanted
+
+    def compile_ahead(self, work: Callable[[], None]) -> bool:
+        with self:
+            if self.tuning is None:  # the tuner would run its races
+                self._start(self._collect(work))
+            return not all(cubin.done() for _, cubin in self._started.values())
+
     def capture(self, work: Callable[[], None]) -> Any:
         """`work` as a graph. A first pass only collects its kernels, so that they compile side by side."""
         with self:
-            wanted: set[Entry] = set()
-            self.wanted = wanted
-            try:
-                work()
-            finally:
-                self.wanted = None
-            self.load(wanted)
+            self.load(self._collect(work))
             with self._capture_lock:
                 return with_room("recording a graph", lambda: self._capture(work))
 
@@ -207,7 +227,7 @@ class Device:
 
     def forget_kernels(self) -> None:
         self._retired.append((self._modules, self._kernels))  # queued work may still run their code
-        self._modules, self._kernels = {}, {}
+        self._modules, self._started, self._kernels = {}, {}, {}
         self.generation += 1
 
     def side_stream(self, stream: int) -> tuple[Any, Any]:

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 class Module(NamedTuple):
     functions: dict[str, Any]
-    text: str  # as it was when loaded: arguments must not be packed by a later edit of it
+    text: str  # as it was when compiled: arguments must not be packed by a later edit of it
 
 
 def source_text(variant: Variant) -> str:
@@ -44,8 +44,7 @@ def vector_width(columns: int) -> int:
     return min(columns & -columns, 8)
 
 
-def load_module(variant: Variant, cubin: bytes) -> Module:
-    text = source_text(variant)
+def load_module(text: str, cubin: bytes) -> Module:
     with tempfile.TemporaryDirectory() as folder:  # CuPy takes a binary only by its path
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)

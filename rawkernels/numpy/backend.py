@@ -144,6 +144,12 @@ class NumpyBackend:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 
+    def compile_ahead(self, work: Callable[[], None]) -> bool:
+        return False
+
+    def warm_up(self, dtype: DType) -> None:
+        pass
+
     def follow(self, earlier: Any) -> Any:
         return None
 

@@ -233,6 +233,12 @@ class SyclBackend:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return self.stream.record(work)
 
+    def compile_ahead(self, work: Callable[[], None]) -> bool:
+        return False
+
+    def warm_up(self, dtype: DType) -> None:
+        pass
+
     def follow(self, earlier: Any) -> Any:
         return None  # all threads share dpnp's order manager
 

@@ -12,10 +12,10 @@ KERNEL = compiler.variant("take_rows", WORD="u32")
 # It is done by a thread that outlives the main one.
 COMPILE = """
 import threading
-from rawkernels.cuda.compiler import cubins, variant
+from rawkernels.cuda.compiler import started, variant
 def work():
     threading.main_thread().join()
-    print(len(cubins([variant("take_rows", WORD="u32")] * 2, "sm_80")[0]))
+    print(len(started([variant("take_rows", WORD="u32")] * 2, "sm_80")[0].result()))
 threading.Thread(target=work).start()
 """
 
@@ -43,7 +43,9 @@ def test_a_second_use_compiles_nothing(compilations):
 
 def test_kernels_that_compile_side_by_side_keep_their_order():
     kernels = [KERNEL, compiler.variant("take_rows", WORD="u8")]
-    assert compiler.cubins(kernels, "sm_80") == [compiler.cubin(kernel, "sm_80") for kernel in kernels]
+    compiled = [each.result() for each in compiler.started(kernels, "sm_80")]
+    assert all(each.done() for each in compiler.started(kernels, "sm_80"))
+    assert compiled == [compiler.cubin(kernel, "sm_80") for kernel in kernels]
 
 
 def test_a_header_of_a_header_recompiles_it(compilations):

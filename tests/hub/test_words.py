@@ -51,7 +51,7 @@ def test_the_words_that_are_kept_are_bounded(monkeypatch):
     pipeline = tiny_pipeline("WordPiece")
     ours = Words.of(pipeline)
     for number in range(100):
-        ours.encode([Example(1, f"the {number}")], Truncation(pipeline, 8, "right", 8))
+        ours.encode([Example(1, f"the {number}")] * 2, Truncation(pipeline, 8, "right", 8))
         assert 1 < len(ours._tokens) < 16
 
 

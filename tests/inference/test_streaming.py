@@ -71,13 +71,13 @@ def test_a_small_batch_replays_with_each_calls_own_texts(folder, backend, monkey
 
 
 def test_batches_follow_tokens_unless_a_size_is_given(folder, monkeypatch):
-    sizes, compute = [], ServedBert.logits
+    sizes, compute = [], ServedBert.queue
 
-    def noting(self, ids, **options):
-        sizes.append(len(options["lengths"]))
-        return compute(self, ids, **options)
+    def noting(self, ids, types, lengths, prompt_length):
+        sizes.append(len(lengths))
+        return compute(self, ids, types, lengths, prompt_length)
 
-    monkeypatch.setattr(ServedBert, "logits", noting)
+    monkeypatch.setattr(ServedBert, "queue", noting)
     list(predict(folder, TEXTS, backend="numpy"))
     list(predict(folder, TEXTS, backend="numpy", batch_size=64))
     assert sizes == [150, 64, 64, 22]

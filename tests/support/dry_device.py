@@ -46,6 +46,9 @@ class DryDevice(Device):
     def load(self, entries):
         self._kernels.update({entry: DryKernel(entry) for entry in entries})
 
+    def compile_ahead(self, work):
+        return False
+
     def capture(self, work):
         work()
         return type("Graph", (), {"launch": staticmethod(work)})

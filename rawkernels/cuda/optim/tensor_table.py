@@ -24,8 +24,7 @@ def _entry(source: str, name: str, types: tuple[int, ...]) -> Entry:
 
 
 def _common_type(codes: NDArray[Any]) -> int:
-    distinct = np.unique(codes)
-    return int(distinct[0]) if len(distinct) == 1 else _MIXED
+    return int(codes[0]) if len(codes) and (codes == codes[0]).all() else _MIXED
 
 
 class TensorTable:
