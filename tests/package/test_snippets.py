@@ -10,6 +10,7 @@ import io
 import json
 import re
 import shlex
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -50,8 +51,17 @@ def readers_own():
     return {"model": transformers.BertModel(config), "batches": [transformers.BatchEncoding(batch)]}
 
 
+def add_trained_model(page, stand_in):
+    """For the page that starts where training has ended."""
+    if page.name == "inference.md":
+        shutil.copytree(stand_in, "tickets")
+        rows = [(number, *row) for number, row in enumerate(labelled_rows(12))]
+        for name in "new.csv", "test.csv":
+            write_csv(Path(name), ["ID", "text", "label"], rows)
+
+
 @pages_with("python")
-def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_python_of_a_page_runs(page, stand_in, tmp_path, monkeypatch):
     code = "".join(snippets(page))
     if MODEL in code:
         checkpoint(MODEL)
@@ -62,6 +72,7 @@ def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.setenv("RAWKERNELS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     write_csv(tmp_path / "tickets.csv", ["text", "label"], labelled_rows(30))
+    add_trained_model(page, stand_in)
     for snippet in snippets(page):
         exec(compile(snippet, page, "exec"), names)
 
@@ -118,7 +129,8 @@ def check_names(words):
 
 
 @pages_with("sh")
-def test_the_commands_of_a_page_run(page, readers_files, monkeypatch, capsys):
+def test_the_commands_of_a_page_run(page, stand_in, readers_files, monkeypatch, capsys):
+    add_trained_model(page, stand_in)
     samples = dict(re.findall(r"^```\w+ (\S+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
     for name, sample in samples.items():
         Path(name).write_text(sample)
