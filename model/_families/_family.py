@@ -36,9 +36,8 @@ class Family(ABC):
     class_prefix: ClassVar[str]  # of its classes in Transformers
     defaults: ClassVar[Mapping[str, Any]] = {}  # of fields that a file leaves out, where they are not BERT's
     keys: ClassVar[Mapping[str, str]] = {}  # of fields that a file calls otherwise
-    aliases: ClassVar[
-        tuple[str, ...]
-    ] = ()  # those of `keys` whose own name a file may use too, and then wins
+    #: Those of `keys` whose own name a file may use too, and then wins.
+    aliases: ClassVar[tuple[str, ...]] = ()
     constants: ClassVar[Mapping[str, Any]] = {}  # fields that it has no key for, and their only values
     optional: ClassVar[Mapping[str, Any]] = {}  # those of `OPTIONAL` that it has, and what None becomes
     poolings: ClassVar[tuple[str, ...]] = ()  # the choices of `classifier_pooling`

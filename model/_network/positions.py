@@ -158,9 +158,8 @@ class NormedTable(_Bucketed):
 
     def row_of(self, distances: Integers) -> Integers:
         half, near = self.rows // 2, self.rows // 4
-        if (
-            self.reach is not None
-        ):  # in float32, so that a distance at a bucket's edge falls as in Transformers
+        if self.reach is not None:
+            # In float32, so that a distance at a bucket's edge falls as in Transformers.
             size = np.maximum(np.abs(distances), near).astype(np.float32)
             growth = np.log(size / near) / np.log(np.float32((self.reach - 1) / near))
             far = np.sign(distances) * (near + np.ceil(growth * (near - 1)).astype(int))

@@ -34,7 +34,8 @@ def test_a_comma_operator_is_noticed(statement):
 
 
 def test_one_statement_does_one_thing():
-    found = {path.name: chained_statements(path.read_text()) for path in compiler.SOURCES.glob("*/*")}
+    paths = *compiler.SOURCES.glob("*/*"), *compiler.SOURCES.with_name("sycl_src").glob("*.?pp")
+    found = {path.name: chained_statements(path.read_text()) for path in paths}
     assert {name: chains for name, chains in found.items() if chains} == {}
 
 
