@@ -15,7 +15,7 @@ from .._checks import as_allocation, as_choice, locate
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
 from .._host import DLPACK_CUDA, detached
 from .._operations import Operations
-from .._records import Array, Extent, Feature
+from .._records import FEATURES, Array, Extent, Feature
 from . import profile
 from .attention import attention
 from .common.download import Download
@@ -69,7 +69,7 @@ class CudaBackend:
         self.device, self.spec = gpu.properties.name, f"cuda:{self._index}"
         has_bfloat16 = gpu.properties.capability >= AMPERE  # cuBLASLt's limit
         self.dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16)[: 2 + has_bfloat16]
-        self.features: frozenset[Feature] = frozenset()
+        self.features: frozenset[Feature] = FEATURES
 
     def __repr__(self) -> str:
         return f"<{self.spec} back end on {self.device}, with the sm_{self._gpu.properties.family} kernels>"
@@ -162,7 +162,7 @@ class CudaBackend:
         return attention.bits_size(extent)
 
     def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
-        return CudaOperations(self._gpu, scratch)  # type: ignore[return-value]  # it lacks some `FEATURES`
+        return CudaOperations(self._gpu, scratch)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return _Recording(self._gpu, work)

@@ -1,12 +1,13 @@
 """What the launchers of one block of operations share: the stream, the scratch and deferred work."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import cupy
 from cupy.cuda import runtime
 
-from .._dtypes import FLOATS
+from .._dtypes import FLOATS, DType
 from .._records import Array
 from .common.finish_sums import Sum, finish_sums
 from .cublas import WORKSPACE_SIZE
@@ -90,6 +91,12 @@ class Block:
             raise ValueError(f"scratch: got {length} bytes, expected at least {offset + size}")
         self._used = offset + size
         return start + offset
+
+    def take_array(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """`take`, as an array."""
+        address = self.take(math.prod(shape) * dtype.itemsize)
+        assert self._scratch is not None
+        return cupy.ndarray(shape, dtype, self._scratch.data + (address - self._scratch.data.ptr))
 
     def product_workspace(self, stream: int) -> int:
         if stream not in self._workspaces:

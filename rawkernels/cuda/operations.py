@@ -7,11 +7,11 @@ from .block import SCRATCH_ALIGNMENT, Block
 from .common.copy import copy, zero
 from .cublas import WORKSPACE_SIZE
 from .device import HOPPER, Properties
-from .linear import activation, linear, linear_hopper, linear_mma
+from .linear import activation, gate, linear, linear_hopper, linear_mma
 from .optim.adam import adam
 from .optim.check_gradients import check_gradients
 from .optim.lamb import lamb
-from .rows import add_norm_backward, cosent, embed_grad_tables, l2_normalize, pool
+from .rows import add_norm_backward, cosent, embed_grad_tables, heads, l2_normalize, pool
 from .rows.add_norm import add_norm
 from .rows.cell_loss import cell_loss
 from .rows.cross_entropy import cross_entropy
@@ -26,10 +26,13 @@ class CudaOperations(Block):
     zero = zero
     take_rows = take_rows
     linear_activation = linear.linear_activation
+    linear_gated = linear.linear_gated
+    linear_rotary = linear.linear_rotary
     linear_add_norm = linear.linear_add_norm
     linear_grad_input = linear.linear_grad_input
     linear_grad_weight = linear.linear_grad_weight
     linear_grad_activation = linear.linear_grad_activation
+    linear_grad_gated = linear.linear_grad_gated
     linear = linear.linear
     activation_backward = activation.activation_backward
     column_sum = activation.column_sum
@@ -37,6 +40,7 @@ class CudaOperations(Block):
     attention_bits = attention.attention_bits
     attention_backward = attention.attention_backward
     attention = attention.attention
+    head_norm_backward = heads.head_norm_backward
     add_norm = add_norm
     add_norm_backward = add_norm_backward.add_norm_backward
     embed = embed
@@ -56,6 +60,9 @@ class CudaOperations(Block):
 def scratch_size(properties: Properties, extent: Extent) -> int:
     layer = attention.scratch_size(properties, extent)
     layer += (linear_hopper if properties.family == HOPPER else linear_mma).scratch_size(extent)
+    layer += gate.scratch_size(extent) + heads.scratch_size(properties, extent)
     sums = add_norm_backward.scratch_size(properties, extent) + activation.scratch_size(extent)
+    if extent.features:  # gates and attention may leave their biases to `column_sum`
+        sums += activation.scratch_size(extent)
     losses, gaps = cosent.scratch_size(extent), 32 * SCRATCH_ALIGNMENT  # no other loss needs as much
     return 2 * WORKSPACE_SIZE + max(layer, embed_grad_tables.scratch_size(extent)) + sums + losses + gaps

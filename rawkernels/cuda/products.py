@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .._files import writing
-from .._records import Activation, Array, Dropout, Norm
+from .._records import Activation, Array, Attention, Dropout, HeadNorm, Norm
 from .compiler import cache_folder
 
 #: forward: a bᵀ;  grad_input: a b;  grad_weight: aᵀ b
@@ -21,12 +21,13 @@ _LOCK_SECONDS = 10
 _SIZE, _TYPE = r"([1-9]\d*)", "(float32|float16|bfloat16)"
 _NAME = re.compile(
     rf"(forward|grad_input|grad_weight) {_SIZE}x{_SIZE}x{_SIZE} {_TYPE}(?:>{_TYPE})?"
-    "( bias)?( add)?(?: (gelu_tanh|gelu_erf|tanh|relu))?( extra)?( dropout)?( norm)?"
+    "( bias)?( add)?(?: (gelu_tanh|gelu_erf|tanh|relu|silu))?( extra)?( dropout)?( norm)?"
+    rf"( gated)?(?: rotary:{_SIZE})?"
 )
 
 
 class Product(NamedTuple):
-    """All that the choice of kernel may depend on. The result is [rows, columns]."""
+    """All that the choice of kernel may depend on. The bare product is [rows, columns]."""
 
     kind: Kind
     rows: int
@@ -39,12 +40,15 @@ class Product(NamedTuple):
     activation: Activation | None = None
     second_output: bool = False  # whether `Operands.second_output` is written; "extra" in a name
     dropout: bool = False
-    norm: bool = False
+    norm: bool = False  # of rows, or with `rotary` of heads
+    gated: bool = False  # forward then writes half as many columns, and grad_input twice as many
+    rotary: int = 0  # the size of the heads that are turned
 
     def __str__(self) -> str:
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}>{self.out_dtype}"
         parts = "bias" * self.bias, "add" * self.add, self.activation, "extra" * self.second_output
-        words = filter(None, (*parts, "dropout" * self.dropout, "norm" * self.norm))
+        last = "dropout" * self.dropout, "norm" * self.norm, "gated" * self.gated
+        words = filter(None, (*parts, *last, f"rotary:{self.rotary}" if self.rotary else ""))
         return " ".join([self.kind, f"{self.rows}x{self.columns}x{self.inner}", types, *words])
 
     @classmethod
@@ -55,14 +59,14 @@ class Product(NamedTuple):
             raise ValueError(
                 f"product: got {name!r}, expected such as 'forward 16384x2304x768 bfloat16 bias'"
             )
-        kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, *last = match.groups()
-        second_output, dropout, norm = map(bool, last)
-        parts = bool(bias), bool(add), activation, second_output, dropout, norm
+        kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, *flags, rotary = match.groups()
+        second_output, dropout, norm, gated = map(bool, flags)
+        parts = bool(bias), bool(add), activation, second_output, dropout, norm, gated, int(rotary or 0)
         return cls(kind, int(rows), int(columns), int(inner), dtype, out_dtype or dtype, *parts)
 
     @property
     def residual(self) -> bool:
-        """Whether it is `linear_add_norm`, which alone has a dropout or a norm."""
+        """Whether it is `linear_add_norm`."""
         return self.kind == "forward" and self.add
 
     @property
@@ -76,14 +80,16 @@ class Operands(NamedTuple):
     out: Array
     bias: Array | None = None
     add: Array | None = None
-    preactivation: Array | None = None  # the activation's input: forward writes it, and grad_input reads it
+    preactivation: Array | None = None  # for an activation or `head_norm`: forward writes it for backward
     rebuilt: Array | None = None  # the activation's output, which grad_input writes
     dbias: Array | None = None
     accumulate: bool = False  # into `dbias`
-    dropout: Dropout | None = None  # between `bias` and `add`
+    dropout: Dropout | None = None  # between `bias` and `add`, or after a gate
     norm: Norm | None = None  # from `out` to `normed`
     normed: Array | None = None
     stats: Array | None = None
+    heads: Attention | None = None  # whose `rotary` turns q and k
+    head_norm: HeadNorm | None = None
 
     def second_input(self, kind: Kind) -> Array | None:
         """What an epilogue reads beside the product."""

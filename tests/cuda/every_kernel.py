@@ -2,6 +2,7 @@
 
 import cupy
 import numpy as np
+from newer_layers import NewerLayers
 
 import rawkernels as rk
 from rawkernels._dtypes import as_dtype
@@ -51,6 +52,17 @@ def launch_pooling_and_losses(backend, dtype):
         ops.copy(ones(3, 8), logits, weight)
 
 
+def train_newer_layers(backend):
+    layers = NewerLayers(backend, "float16", [300, 0, 77], 2)
+    layers.gated("silu")
+    layers.gated("silu", layers.dropout)
+    layers.turned_product(normed=True, group=2)
+    layers.attention(rotary=layers.rotary, window=64)
+    layers.attention(rotary=layers.rotary, window=40, group=2, dropout=layers.dropout)
+    layers.distance_bias()
+    layers.distance_qk()
+
+
 def main():
     # The sanitizer knows only allocations, so each buffer gets one of exactly its size.
     cupy.cuda.set_allocator(None)
@@ -78,6 +90,7 @@ def main():
             str(tile) if product.activation else "cublaslt:0"
         )
         train_layer(backend, "float16", LayerConfig(72, 2, 264), (1, 150))
+    train_newer_layers(backend)
     backend.time_kernels(lambda: None)
 
     launched = {entry.variant.source for entry in backend._gpu._kernels}

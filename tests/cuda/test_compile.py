@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 from every_kernel import launch_pooling_and_losses
+from newer_layers import NewerLayers
 from support.dry_device import DryBackend
 
 from rawkernels._dtypes import FLOAT16, FLOAT32
@@ -27,6 +28,10 @@ from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TrainSte
 #: By compute capability, the most shared memory of a block in KB, from the CUDA programming guide.
 CARDS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 FUSED_PRODUCTS = "forward 1x8x8 float16 bias gelu_erf extra", "grad_input 1x8x8 float16 gelu_erf extra"
+#: Only the encoders after BERT launch these.
+NEWER_SOURCES = {"gate", "heads", "prepare_distance_bias", "attention_diagonals"}
+NEWER_SOURCES |= {"attention_distance", "attention_distance_backward"}
+NEWER_HOPPER_SOURCES = {"linear_gated_hopper", "linear_grad_gated_hopper", "linear_rotary_hopper"}
 ATTENTION_VARIANTS = [
     ("bfloat16", 32, {}),
     ("bfloat16", 128, {}),
@@ -137,8 +142,34 @@ def test_every_source(capability, monkeypatch):
         backend._gpu.load(mma_entries(backend))
     sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
     others = {"linear_mma"} if capability == 90 else {name for name in sources if name.endswith("_hopper")}
-    assert {entry.variant.source for entry in backend.entries} == sources - others
+    assert {
+        entry.variant.source for entry in backend.entries
+    } == sources - others - NEWER_SOURCES - NEWER_HOPPER_SOURCES
     assert_clean(backend)
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_newer_encoders(capability, monkeypatch):
+    """Every card's launches must fit it. Compiling is left to one card for each kind of 16-bit product."""
+    backend, dtype = DryBackend(capability, monkeypatch), "bfloat16" if capability >= 80 else "float16"
+    base, qwen3 = (NewerLayers(backend, dtype, [512] * 32, *heads) for heads in ((12, 64), (16, 128)))
+    base.gated("gelu_erf")
+    base.gated("silu", base.dropout)
+    base.turned_product(normed=False)
+    base.attention(rotary=base.rotary, window=64)
+    base.distance_bias()
+    base.distance_qk()
+    qwen3.turned_product(normed=True, group=2)
+    qwen3.attention(rotary=qwen3.rotary, group=2, causal=True)
+    qwen3.rms_norm()
+    launched = {entry.variant.source for entry in backend.entries}
+    assert launched >= NEWER_SOURCES | (NEWER_HOPPER_SOURCES if capability == 90 else set())
+    if capability in (80, 90):
+        assert_clean(backend)
+    if capability == 75:
+        assert_clean(backend, [e for e in backend.entries if e.variant.source in NEWER_SOURCES], usual=False)
+    NewerLayers(backend, "float32", [512], 12).distance_qk()
+    assert max(entry.shared for entry in backend.entries) <= 1024 * CARDS[capability]
 
 
 @pytest.mark.parametrize("capability", CARDS)

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from newer_layers import NewerLayers
 from support.closeness import assert_close
 from support.conformance import conform
 from support.dry_device import DryBackend
 
+from rawkernels._records import FEATURES, Attention, Extent, HeadNorm
 from rawkernels.cuda.backend import CudaBackend
 from rawkernels.cuda.device import HOPPER, open_device
 from rawkernels.cuda.linear import linear, linear_hopper, linear_mma, tuner
@@ -27,6 +29,8 @@ NARROW, WIDE = "mma:128x128", "mma:128x256"
         "forward 4x8x8 float16 bias add dropout norm",
         "grad_weight 8x16x3 bfloat16>float32 add",
         "grad_input 1x2x3 float32",
+        "forward 4x16x8 bfloat16 silu extra dropout gated",
+        "forward 4x192x8 bfloat16 extra norm rotary:64",
     ],
 )
 def test_names(name):
@@ -159,6 +163,62 @@ def test_when_a_product_is_fused_on_mma(capability, name, default, offered, monk
     device, product = DryBackend(capability, monkeypatch)._gpu, Product.parse(name)
     assert default_kernel(device.properties, product) == default
     assert candidates(device, product) == [*offered, "cublaslt:0"]
+
+
+@pytest.fixture(params=linear_hopper.TILES, ids=str)
+def each_tile(request, cuda, monkeypatch):
+    """Products run in this tile if they can. With four blocks, each takes many."""
+    if cuda._gpu.properties.family != HOPPER:
+        pytest.skip("These kernels run only on Hopper")
+    tile, properties = request.param, cuda._gpu.properties._replace(multiprocessors=4)
+    monkeypatch.setattr(cuda._gpu, "properties", properties)
+
+    def kernel(_, product):
+        return str(tile) if tile in linear_hopper.tiles(properties, product) else "cublaslt:0"
+
+    monkeypatch.setattr(linear, "default_kernel", kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(1, 8, 8), (901, 200, 488)], ids=str)
+def test_gates_in_every_tile(cuda, each_tile, size):
+    rows, hidden, inner = size
+
+    def case(rig):
+        x, bias, given = rig.normal(rows, hidden), rig.normal(2 * inner), rig.normal(rows, 2 * inner)
+        up, down = (rig.normal(*s, scale=hidden**-0.5) for s in ((2 * inner, hidden), (hidden, inner)))
+        pre, dpre = (rig.output(name, rows, 2 * inner) for name in ("pre", "dpre"))
+        out, rebuilt = (rig.output(name, rows, inner) for name in ("out", "rebuilt"))
+        with rig.row_operations(rows, hidden, 2 * inner, ["gated"]) as ops:
+            ops.linear_gated(x, up, bias, "silu", None, pre, out)
+            ops.linear_grad_gated(x, down, given, "silu", None, dpre, None, False, rebuilt)
+
+    conform(cuda, np.dtype(np.float16), case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head", "normed"), [(64, False), (32, True), (48, False)])
+def test_rotary_in_every_tile(cuda, each_tile, head, normed):
+    """Three heads of q and one of k, so that tiles straddle the thirds."""
+    rows, hidden = 901, 200
+
+    def case(rig):
+        spec = Attention(rig.indices([0, 1, rows]), rows, 3, group=3, rotary=rig.rotary([1, rows - 1], head))
+        x, weight = rig.normal(rows, hidden), rig.normal(5 * head, hidden, scale=hidden**-0.5)
+        norm = HeadNorm(*(rig.normal(head, mean=1, scale=0.3) for _ in "qk"), 0.1) if normed else None
+        qkv, kept = rig.output("qkv", rows, 5 * head), rig.output("kept", rows, 4 * head) if normed else None
+        with rig.operations(Extent(rows, 2, rows, hidden, 3, 1, rig.dtype, head, FEATURES)) as ops:
+            ops.linear_rotary(x, weight, rig.normal(5 * head), spec, qkv, norm, kept)
+
+    conform(cuda, np.dtype(np.float16), case)
+
+
+@pytest.mark.gpu
+def test_gated_and_rotary_products_are_tuned(cuda):
+    layers = NewerLayers(cuda, "float16", [100], 2)
+    times = cuda.tune(lambda: (layers.gated("silu"), layers.turned_product(normed=True, group=2)))
+    assert sorted(name.split()[-1] for name in times) == ["gated", "gated", "rotary:64"]
+    assert cuda.product_kernels().keys() == times.keys()
 
 
 def layer_step(backend):

@@ -59,7 +59,7 @@ def test_the_compiler_agrees_on_every_argument_struct():
     text = "\n".join(path.read_text() for path in sorted(compiler.source_folder().glob("*/*")))
     text = re.sub("//.*", "", text)
     lines = ['#include "common/common.cuh"', "struct TensorRow; struct Queries;"]
-    for name in ("TensorMap", "Sum", *names):
+    for name in ("TensorMap", "Sum", "Rotary", *names):
         start, fields = re.search(
             rf"(struct (?:alignas\(\d+\) )?{name} \{{)(.*?)(?:DEVICE|\}})", text, re.S
         ).groups()

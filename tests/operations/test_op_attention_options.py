@@ -8,7 +8,7 @@ from support.closeness import assert_same_bits
 from support.conformance import Rig, conform, needs_features
 
 import rawkernels as rk
-from rawkernels._records import Attention, Extent
+from rawkernels._records import MASK_PADDING, Attention, Extent
 
 gpu = pytest.mark.gpu
 UNEVEN = [5, 0, 1, 67, 150, 0]
@@ -48,6 +48,14 @@ def check(backend, dtype, lengths, heads, head_size, dropout, max_length=None, d
             fields["distance_bias"] = rig.normal(2 * longest, heads)
         if "distance_qk" in options:
             fields["distance_qk"] = rig.normal(2 * longest, 2 * hidden)
+        if "masked" in options:
+            padded = -(-longest // MASK_PADDING) * MASK_PADDING
+            visible = rig.given(
+                rig.random.random((len(lengths), heads, options["masked"], longest)) > 0.3, bool
+            )
+            fields["mask"] = rig.opaque("mask", *visible.shape[:3], padded, dtype=rig.wide)
+            with rig.operations() as ops:
+                ops.prepare_mask(visible, False, fields["mask"])
         offsets, qkv = rig.indices(np.cumsum([0, *lengths])), rig.normal(tokens, columns)
         spec = Attention(offsets, longest, heads, dropout=rig.dropout(dropout), **fields)
         size = rig.backend.attention_bits_size(extent) if dropout else 0
@@ -120,3 +128,42 @@ def test_heads_too_wide_for_a_tile(backend, name):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_long_sequences(backend, dtype, name, lengths, head_size, dropout):
     check(backend, dtype, lengths, 4, head_size, dropout, **USUAL[name])
+
+
+@gpu
+@pytest.mark.parametrize("name", USUAL)
+@pytest.mark.parametrize("rows", [1, 200])
+def test_masks(backend, name, rows):
+    check(backend, np.dtype("float16"), [200] * 2, 4, 64, 0.1, masked=rows, **USUAL[name])
+
+
+#: Windows that end inside a step, that span several tiles, and that come with a bias's sums or with groups.
+WINDOWS = {
+    "window of 37": {"window": 37},
+    "wide causal window": {"window": 200, "causal": True, "rotary": True},
+    "groups in a window": {"window": 64, "group": 2},
+}
+
+
+@gpu
+@pytest.mark.parametrize("name", [*USUAL, *WINDOWS])
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.parametrize(("head_size", "dropout"), [(64, 0.0), (64, 0.1), (32, 0.1)])
+def test_either_backward_in_few_blocks(backend, monkeypatch, name, joint, head_size, dropout):
+    """Blocks then take several tiles, heads or sequences each."""
+    from rawkernels.cuda.attention import attention
+
+    monkeypatch.setattr(backend._gpu, "properties", backend._gpu.properties._replace(multiprocessors=4))
+    monkeypatch.setattr(attention, "joint_pays", lambda *_: joint)
+    check(
+        backend, np.dtype("float16"), [500, *LONG[1:], 321], 2, head_size, dropout, **(USUAL | WINDOWS)[name]
+    )
+
+
+@gpu
+@pytest.mark.parametrize("max_length", [300, 384])
+def test_a_joint_backward_sums_the_distances_of_shorter_sequences(backend, monkeypatch, max_length):
+    from rawkernels.cuda.attention import attention
+
+    monkeypatch.setattr(attention, "joint_pays", lambda *_: True)
+    check(backend, np.dtype("float16"), [300, 0, 65], 2, 64, 0.1, max_length, distance_bias=True)

@@ -12,7 +12,7 @@ from rawkernels.cuda.backend import CudaBackend
 from rawkernels.cuda.block import Block
 from rawkernels.cuda.device import Device, Properties
 from rawkernels.cuda.kernel import source_text
-from rawkernels.cuda.linear import linear_hopper
+from rawkernels.cuda.linear import linear_pipeline
 from rawkernels.cuda.signature import Signature
 
 
@@ -63,7 +63,7 @@ class DryBackend(CudaBackend):
         monkeypatch.setattr(Block, "_fork", lambda block: 1)
         for name in ("memcpyAsync", "memsetAsync"):
             monkeypatch.setattr(runtime, name, lambda *arguments: None)
-        for module in (attention, linear_hopper):
+        for module in (attention, linear_pipeline):
             monkeypatch.setattr(module, "tensor_map", lambda *arguments: bytes(128))
 
     def empty(self, shape, dtype="float32"):

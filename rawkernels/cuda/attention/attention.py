@@ -6,18 +6,21 @@ from typing import Any, NamedTuple
 from ..._records import Array, Attention, Extent
 from ..._rounding import ceil_div
 from ..block import Block
-from ..common.dropout import dropout_fields
 from ..common.tensor_map import tensor_map
 from ..device import HOPPER, Properties
+from ..linear.activation import column_sum
+from ..rows.heads import turn_heads
+from . import attention_distance
+from . import attention_launch as launch
 from .attention_tile import (
-    FULL_MASK,
     JOINT_HEAD,
+    JOINT_LONGEST,
     KEY_BLOCK,
-    KEY_MASK,
     NO_MASK,
     Choice,
     Features,
     accumulator_width,
+    can_turn_back,
     choose,
     choose_bits,
     joint_far_bytes,
@@ -25,6 +28,7 @@ from .attention_tile import (
     joint_pays,
     uses_wgmma,
 )
+from .prepare_distance_bias import prepare_distance_bias
 
 _TILE_ROWS = (64, 128)  # what the backward kernels may have
 
@@ -34,102 +38,80 @@ def bits_size(extent: Extent) -> int:
     return 16 * (extent.heads * ceil_div(extent.max_length, KEY_BLOCK) * extent.tokens + max(_TILE_ROWS))
 
 
-def _slots(tokens: int, sequences: int, rows: int) -> int:
-    return tokens // rows + sequences
-
-
 def _far_size(properties: Properties, extent: Extent) -> int:
     if properties.family != HOPPER or extent.dtype.itemsize > 2 or extent.max_length <= KEY_BLOCK:
         return 0
     blocks = min(extent.sequences * extent.heads, properties.multiprocessors)
-    return blocks * joint_far_bytes(extent.hidden // extent.heads)
+    return blocks * joint_far_bytes(extent.head)
 
 
 def _waiting_size(properties: Properties, extent: Extent) -> int:
     """For the sums of dq in attention_joint.cu, if it may run and have a second tile."""
-    head = extent.hidden // extent.heads
+    head = extent.head
     features = Features(extent.dtype, head, False, extent.max_length, NO_MASK, False)
     if extent.max_length <= min(_TILE_ROWS) or head > JOINT_HEAD or uses_wgmma(properties, features):
         return 0
-    rows = 16 * _slots(extent.tokens, extent.sequences, 16)
+    rows = 16 * launch.slots(extent.tokens, extent.sequences, 16)
     return 4 * extent.heads * rows * accumulator_width(extent.dtype, head)
+
+
+def _distance_sums_size(properties: Properties, extent: Extent) -> int:
+    """For each sequence's gradient of a bias by distance, from attention_joint_hopper.cu."""
+    if properties.family != HOPPER or "distance_bias" not in extent.features:
+        return 0
+    return 4 * extent.sequences * 2 * min(extent.max_length, JOINT_LONGEST) * extent.heads
 
 
 def scratch_size(properties: Properties, extent: Extent) -> int:
     """For the two arrays of `struct Gradients`, and the joint kernels' sums."""
     gradients = max(
-        _slots(extent.tokens, extent.sequences, rows)
+        launch.slots(extent.tokens, extent.sequences, rows)
         * (8 * extent.heads * rows + 12 * extent.hidden * rows // 64)
         for rows in _TILE_ROWS
     )
-    return gradients + _far_size(properties, extent) + _waiting_size(properties, extent)
-
-
-def _features(qkv: Array, spec: Attention) -> Features:
-    mask = NO_MASK if spec.mask is None else FULL_MASK if spec.mask.shape[2] > 1 else KEY_MASK
-    length = 64 if spec.max_length <= 64 else 128 if spec.max_length <= 128 else 256
-    return Features(
-        qkv.dtype, qkv.shape[1] // 3 // spec.heads, spec.causal, length, mask, spec.dropout is not None
+    return (
+        gradients
+        + _far_size(properties, extent)
+        + _waiting_size(properties, extent)
+        + _distance_sums_size(properties, extent)
+        + attention_distance.scratch_size(properties, extent)
     )
 
 
-def _tiles(choice: Choice, spec: Attention) -> int:
-    return ceil_div(spec.max_length, choice.rows)
-
-
-def _fields(
-    choice: Choice, spec: Attention, tokens: int, lse: Array | None, bits: Array | None
-) -> tuple[Any, ...]:
-    """Those of `struct Attention`."""
-    strides = [0, 0, 0]
-    if spec.mask is not None:
-        strides = [
-            stride // 4 * (size > 1)
-            for size, stride in zip(spec.mask.shape, spec.mask.strides[:3], strict=False)
-        ]
-    divisors = (field for n in (spec.heads, _tiles(choice, spec)) for field in (ceil_div(2**63, n), n))
-    sizes = tokens, spec.offsets.size - 1, ceil_div(spec.max_length, KEY_BLOCK)
-    return *divisors, spec.offsets, spec.mask, *strides, *sizes, lse, bits, *dropout_fields(spec.dropout)
-
-
-def _grid(choice: Choice, spec: Attention, head: int) -> tuple[int, int]:
-    """A block for each tile, and for each part of a wide head."""
-    return (spec.offsets.size - 1) * spec.heads * _tiles(choice, spec), ceil_div(head, choice.width)
-
-
 def _resident_blocks(block: Block, choice: Choice, spec: Attention) -> int:
-    return min(_grid(choice, spec, 1)[0], block.properties.multiprocessors)
+    return min(launch.grid(choice, spec, 1)[0], block.properties.multiprocessors)
 
 
 def _maps(choice: Choice, spec: Attention, head: int, *boxes: tuple[Array, int]) -> Iterator[bytes]:
     """For each matrix and the rows of its box, the axes that `load_head` expects."""
-    window, panel = _tiles(choice, spec) * choice.rows, min(choice.width, 64)
+    window, panel = launch.tiles(choice, spec) * choice.rows, min(choice.width, 64)
     for matrix, rows in boxes:
         tokens, columns = matrix.shape
         sizes, strides = (head, columns // head, window, tokens + 1), (2 * head, 2 * columns, 2 * columns)
         yield tensor_map(matrix.data.ptr - window * 2 * columns, sizes, strides, (panel, 1, rows, 1))
 
 
-def _product_flops(out: Array, spec: Attention) -> int:
-    """Of one product, for profiles, as if all sequences had the mean length."""
-    return int(2 * out.size * out.shape[0] // (spec.offsets.size - 1) // (1 + spec.causal))
-
-
 def attention(block: Block, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None) -> None:
-    features = _features(qkv, spec)
+    features = launch.features_of(qkv, spec)
+    if features.distance_qk:
+        attention_distance.attention(block, qkv, spec, out, lse, bits)
+        return
     choice = choose("attention", block.properties, features)
     inputs: Iterable[Any] = (qkv.data.ptr,)
-    grid = _grid(choice, spec, features.head)
+    grid = launch.grid(choice, spec, features.head)
     if uses_wgmma(block.properties, features):
         inputs = _maps(choice, spec, features.head, (qkv, choice.rows), (qkv, choice.step))
         grid = _resident_blocks(block, choice, spec), 1
-    arguments = *inputs, out, *_fields(choice, spec, qkv.shape[0], lse, bits)
-    block.launch(choice.entry, grid, *arguments, flops=2 * _product_flops(out, spec), moved=[qkv])
+    distance_bias = prepare_distance_bias(block, spec, features.head)
+    arguments = *inputs, out, *launch.attention_fields(choice, spec, qkv.shape[0], lse, bits, distance_bias)
+    block.launch(choice.entry, grid, *arguments, flops=2 * launch.product_flops(out, spec), moved=[qkv])
 
 
 def attention_bits(block: Block, spec: Attention, tokens: int, bits: Array) -> None:
-    choice = choose_bits(spec.causal)
-    block.launch(choice.entry, _grid(choice, spec, 1), *_fields(choice, spec, tokens, None, bits))
+    choice = choose_bits(spec.causal, launch.window_of(spec))
+    block.launch(
+        choice.entry, launch.grid(choice, spec, 1), *launch.attention_fields(choice, spec, tokens, None, bits)
+    )
 
 
 class _Backward(NamedTuple):
@@ -143,17 +125,35 @@ class _Backward(NamedTuple):
     bits: Array | None
     spec: Attention
     dqkv: Array
-    dbias: Array
+    dbias: Array | None  # if the kernels are to sum it
     accumulate: bool
+    distance_bias: int | None  # prepared
+    d_distance: Array | None
 
     @property
     def extent(self) -> Extent:
         (tokens, hidden), spec = self.out.shape, self.spec
         return Extent(tokens, spec.offsets.size - 1, spec.max_length, hidden, spec.heads, 0, self.qkv.dtype)
 
+    def run(self, features: Features) -> None:
+        properties, extent = self.block.properties, self.extent
+        wgmma = uses_wgmma(properties, features)
+        joint = joint_fits(properties, features, extent) and joint_pays(properties.multiprocessors, extent)
+        if joint:
+            run_joint = self.joint_on_wgmma if wgmma else self.joint
+            run_joint(choose("attention_joint", properties, features))
+        else:
+            run_split = self.split_on_wgmma if wgmma else self.split
+            run_split(
+                choose("attention_dq", properties, features), choose("attention_dkv", properties, features)
+            )
+        if self.d_distance is not None and not (joint and wgmma):  # which sums it on the way
+            arrays = self.dout, self.qkv, self.out, self.lse, self.bits, self.spec, self.dqkv
+            attention_distance.backward(self.block, *arrays, self.d_distance, self.distance_bias)
+
     def joint(self, joint: Choice) -> None:
         extent = self.extent
-        fields = self._structs(joint, partial_rows=extent.sequences)
+        fields = *self._attention(joint), *self._gradients(joint, partial_rows=extent.sequences)
         waiting = self.block.take(_waiting_size(self.block.properties, extent))
         inputs = self.qkv.data.ptr, self.out.data.ptr, self.dout.data.ptr
         self._launch(
@@ -162,48 +162,50 @@ class _Backward(NamedTuple):
 
     def split(self, dq: Choice, dkv: Choice) -> None:
         extent, (qkv, out, dout) = self.extent, (x.data.ptr for x in (self.qkv, self.out, self.dout))
-        fields = self._structs(dkv, partial_rows=_slots(extent.tokens, extent.sequences, dkv.rows))
-        grid = _grid(dq, self.spec, extent.hidden // extent.heads)
-        self._launch(dq, grid, (qkv, out, dout, *fields), products=3, passes=6)
-        self._launch(dkv, grid, (qkv, dout, *fields), products=4, passes=6)
+        gradients = self._gradients(dkv, partial_rows=launch.slots(extent.tokens, extent.sequences, dkv.rows))
+        for choice, inputs, products in (dq, (qkv, out, dout), 3), (dkv, (qkv, dout), 4):
+            arguments = *inputs, *self._attention(choice), *gradients
+            self._launch(choice, launch.grid(choice, self.spec, extent.head), arguments, products, passes=6)
 
     def joint_on_wgmma(self, joint: Choice) -> None:
         extent, properties = self.extent, self.block.properties
-        fields = self._structs(joint, self._wgmma_partial_rows(joint), keeps_queries=False)
+        gradients = self._gradients(joint, self._wgmma_partial_rows(joint), keeps_queries=False)
         steps = ((matrix, joint.step) for matrix in (self.qkv, self.out, self.dout))
         maps = self._maps(joint, (self.qkv, joint.rows), *steps)
         heads = extent.sequences * extent.heads
         blocks = min(heads, properties.multiprocessors)
         uneven = extent.tokens < extent.sequences * extent.max_length and blocks < heads
-        arguments = *maps, *fields, self.block.take(_far_size(properties, extent)), uneven
+        far, by_distance = self.block.take(_far_size(properties, extent)), None
+        if self.d_distance is not None:
+            by_distance = self.block.partial_sums(extent.sequences, self.d_distance, True)
+        arguments = *maps, *self._attention(joint), *gradients, far, uneven, by_distance, extent.max_length
         self._launch(joint, blocks, arguments, products=5, passes=8)
 
     def split_on_wgmma(self, dq: Choice, dkv: Choice) -> None:
         qkv, out, dout, rows = self.qkv, self.out, self.dout, dkv.rows
-        fields = self._structs(dkv, self._wgmma_partial_rows(dkv))
-        blocks = _resident_blocks(self.block, dq, self.spec)
+        gradients = self._gradients(dkv, self._wgmma_partial_rows(dkv))
         dq_maps = self._maps(dq, (qkv, rows), (qkv, dq.step), (out, rows), (dout, rows))
         dkv_maps = self._maps(dkv, (qkv, rows), (qkv, dkv.step), (dout, dkv.step))
-        self._launch(dq, blocks, (*dq_maps, *fields), products=3, passes=6)
-        self._launch(dkv, blocks, (*dkv_maps, *fields), products=4, passes=6)
+        for choice, maps, products in (dq, dq_maps, 3), (dkv, dkv_maps, 4):
+            arguments = *maps, *self._attention(choice), *gradients
+            self._launch(
+                choice, _resident_blocks(self.block, choice, self.spec), arguments, products, passes=6
+            )
 
     def _wgmma_partial_rows(self, choice: Choice) -> int:
         """One for each warpgroup of each tile."""
-        return _slots(self.out.shape[0], self.spec.offsets.size - 1, choice.rows) * choice.rows // 64
+        return launch.slots(self.out.shape[0], self.spec.offsets.size - 1, choice.rows) * choice.rows // 64
 
-    def _structs(self, choice: Choice, partial_rows: int, keeps_queries: bool = True) -> tuple[Any, ...]:
-        """Those of `struct Attention` and `struct Gradients`."""
-        tokens, spec = self.out.shape[0], self.spec
-        slots = _slots(tokens, spec.offsets.size - 1, choice.rows)
-        queries = self.block.take(8 * spec.heads * slots * choice.rows) if keeps_queries else None
-        partial = self.block.partial_sums(partial_rows, self.dbias, self.accumulate)
-        return (
-            *_fields(choice, spec, tokens, self.lse, self.bits),
-            self.dqkv.data.ptr,
-            queries,
-            partial,
-            slots,
+    def _attention(self, choice: Choice) -> tuple[Any, ...]:
+        return launch.attention_fields(
+            choice, self.spec, self.out.shape[0], self.lse, self.bits, self.distance_bias
         )
+
+    def _gradients(self, choice: Choice, partial_rows: int, keeps_queries: bool = True) -> tuple[Any, ...]:
+        partial = None
+        if self.dbias is not None:
+            partial = self.block.partial_sums(partial_rows, self.dbias, self.accumulate)
+        return launch.gradients_fields(self.block, choice, self.spec, self.dqkv, partial, keeps_queries)
 
     def _maps(self, choice: Choice, *boxes: tuple[Array, int]) -> Iterator[bytes]:
         return _maps(choice, self.spec, self.out.shape[1] // self.spec.heads, *boxes)
@@ -217,7 +219,7 @@ class _Backward(NamedTuple):
         passes: int,
     ) -> None:
         """For profiles: the kernel does `products`, and reads or writes `passes` arrays like `out`."""
-        flops, moved = products * _product_flops(self.out, self.spec), [passes * self.out.nbytes]
+        flops, moved = products * launch.product_flops(self.out, self.spec), [passes * self.out.nbytes]
         self.block.launch(choice.entry, grid, *arguments, flops=flops, moved=moved)
 
 
@@ -230,16 +232,22 @@ def attention_backward(
     bits: Array | None,
     spec: Attention,
     dqkv: Array,
-    dbias: Array,
+    dbias: Array | None,
     accumulate: bool,
     d_distance: Array | None = None,
 ) -> None:
-    backward = _Backward(block, dout, qkv, out, lse, bits, spec, dqkv, dbias, accumulate)
-    features, properties, extent = _features(qkv, spec), block.properties, backward.extent
-    wgmma = uses_wgmma(properties, features)
-    if joint_fits(extent) and joint_pays(properties.multiprocessors, extent):
-        run_joint = backward.joint_on_wgmma if wgmma else backward.joint
-        run_joint(choose("attention_joint", properties, features))
+    features = launch.features_of(qkv, spec)
+    # The kernels sum dbias only if its keys' part is zero. Few other models have one, and it takes a pass.
+    sums = dbias is not None and spec.rotary is None and spec.group == 1 and not features.distance_qk
+    turns = spec.rotary is not None and can_turn_back(features)
+    arrays = dout, qkv, out, lse, bits, spec, dqkv
+    if features.distance_qk:
+        attention_distance.backward(block, *arrays, d_distance, None)
     else:
-        run_split = backward.split_on_wgmma if wgmma else backward.split
-        run_split(choose("attention_dq", properties, features), choose("attention_dkv", properties, features))
+        distance_bias = prepare_distance_bias(block, spec, features.head)
+        backward = _Backward(block, *arrays, dbias if sums else None, accumulate, distance_bias, d_distance)
+        backward.run(features._replace(rotary=turns, bias_sums=sums))
+    if spec.rotary is not None and not turns:
+        turn_heads(block, dqkv, spec, back=True)
+    if dbias is not None and not sums:
+        column_sum(block, dqkv, dbias, accumulate)

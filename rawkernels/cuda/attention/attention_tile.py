@@ -16,6 +16,7 @@ from .warp_tilings import Pass, warp_tiling
 
 KEY_BLOCK = 128
 NO_MASK, KEY_MASK, FULL_MASK = range(3)
+NO_WINDOW = -1
 
 
 class Features(NamedTuple):
@@ -25,6 +26,12 @@ class Features(NamedTuple):
     max_length: int  # rounded up to 64, 128 or 256, which stands for any more
     mask: int
     dropout: bool
+    window: int = NO_WINDOW
+    group: int = 1
+    distance_bias: bool = False
+    distance_qk: bool = False
+    rotary: bool = False  # whether backward's kernels turn dq and dk back themselves
+    bias_sums: bool = False  # whether they sum dbias themselves
 
 
 class Tiling(NamedTuple):
@@ -51,8 +58,17 @@ _HOPPER_TILINGS = {
     ("attention_joint", 64): Tiling(128, 64, 4, 2),
 }
 
+#: A window's tiles meet few keys, so shorter steps waste less, and the next tile must load beside this one.
+_HOPPER_WINDOW_TILINGS = _HOPPER_TILINGS | {
+    ("attention", 32): Tiling(192, 64, 12, 2),
+    ("attention", 64): Tiling(192, 64, 10, 2),
+    ("attention", 128): Tiling(128, 64, 5, 2),
+    ("attention_dq", 32): Tiling(128, 64, 8, 2),
+    ("attention_dq", 64): Tiling(128, 64, 6, 2),
+}
+
 #: The joint kernels' limits: a wider head would not fit their registers, nor a longer one's dq stay in L2.
-JOINT_HEAD, _JOINT_LONGEST = 64, 512
+JOINT_HEAD, JOINT_LONGEST = 64, 512
 _JOINT_COST = 0.8  # their time for a tile of scores, as a share of dq's and dkv's
 
 
@@ -61,6 +77,7 @@ class Choice(NamedTuple):
     rows: int
     step: int
     width: int
+    tile_heads: int = 1
 
 
 def uses_wgmma(properties: Properties, features: Features) -> bool:
@@ -69,8 +86,12 @@ def uses_wgmma(properties: Properties, features: Features) -> bool:
     return properties.family == HOPPER and suits and features.max_length > 64
 
 
-def joint_fits(extent: Extent) -> bool:
-    return extent.hidden <= JOINT_HEAD * extent.heads and extent.max_length <= _JOINT_LONGEST
+def joint_fits(properties: Properties, features: Features, extent: Extent) -> bool:
+    """It gives a block one head of q, and without wgmma splits a row of dq among warps."""
+    plain = features.window == NO_WINDOW and not features.rotary
+    if features.group > 1 or not (plain or uses_wgmma(properties, features)):
+        return False
+    return extent.hidden <= JOINT_HEAD * extent.heads and extent.max_length <= JOINT_LONGEST
 
 
 def joint_pays(multiprocessors: int, extent: Extent) -> bool:
@@ -85,7 +106,7 @@ def joint_pays(multiprocessors: int, extent: Extent) -> bool:
 
 def joint_far_bytes(head: int) -> int:
     """A block's scratch for a head's dq, at three bytes a value. Shared memory holds a narrower head's."""
-    return 3 * JOINT_HEAD * _JOINT_LONGEST if 32 < head <= JOINT_HEAD else 0
+    return 3 * JOINT_HEAD * JOINT_LONGEST if 32 < head <= JOINT_HEAD else 0
 
 
 def accumulator_width(dtype: DType, head: int) -> int:
@@ -93,54 +114,77 @@ def accumulator_width(dtype: DType, head: int) -> int:
     return 32 if head <= 32 else 64 if head <= 64 or dtype.itemsize > 2 else 128
 
 
-def _constants(features: Features, rows: int, step: int, width: int) -> dict[str, object]:
+def can_turn_back(features: Features) -> bool:
+    """Whether a thread's accumulators hold both columns of each rotary pair."""
+    return features.head % 16 == 0 and features.head <= accumulator_width(features.dtype, features.head)
+
+
+def tile_constants(
+    features: Features, rows: int, step: int, width: int, tile_heads: int = 1
+) -> dict[str, object]:
     """Those of attention_tile.cuh."""
+    terms = 3 if features.distance_qk else 1
     return {
         "ELEMENT": ELEMENTS[features.dtype],
         "HEAD": features.head,
-        "SCALE": f"{features.head**-0.5:.9e}f",
+        "SCALE": f"{(terms * features.head) ** -0.5:.9e}f",
         "WIDTH": width,
         "CAUSAL": features.causal,
         "MASK": features.mask,
         "DROPOUT": features.dropout,
         "ROWS": rows,
         "STEP": step,
+        "WINDOW": features.window,
+        "DISTANCE_BIAS": features.distance_bias,
+        "GROUP": features.group,
+        "TILE_HEADS": tile_heads,
+        "ROTARY": features.rotary,
+        "BIAS_SUMS": features.bias_sums,
     }
 
 
-def _choose_for_wgmma(source: Pass, features: Features, width: int) -> Choice:
-    rows, step, stages, tile_buffers = _HOPPER_TILINGS[source, width]
+def _choose_for_wgmma(source: Pass, features: Features, width: int, tile_heads: int) -> Choice:
+    tilings = _HOPPER_TILINGS if features.window == NO_WINDOW else _HOPPER_WINDOW_TILINGS
+    rows, step, stages, tile_buffers = tilings[source, width]
     rows = 128 if features.max_length <= 128 else rows
-    constants = _constants(features, rows, step, width) | {"STAGES": stages, "TILE_BUFFERS": tile_buffers}
+    constants = tile_constants(features, rows, step, width, tile_heads) | {
+        "STAGES": stages,
+        "TILE_BUFFERS": tile_buffers,
+    }
     threads = 2 * rows + 128
     if source == "attention_joint":
-        constants |= {"LONGEST": _JOINT_LONGEST, "GLOBAL_DQ_BYTES": joint_far_bytes(features.head)}
+        constants |= {"LONGEST": JOINT_LONGEST, "GLOBAL_DQ_BYTES": joint_far_bytes(features.head)}
         threads += 128
     kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
-    return Choice(Entry(kernel, threads, shared=HOPPER_SHARED_BYTES), rows, step, width)
+    return Choice(Entry(kernel, threads, shared=HOPPER_SHARED_BYTES), rows, step, width, tile_heads)
 
 
-def _choose_for_warps(source: Pass, properties: Properties, features: Features, width: int) -> Choice:
+def _choose_for_warps(
+    source: Pass, properties: Properties, features: Features, width: int, tile_heads: int
+) -> Choice:
     tiling, shared = warp_tiling(
         source, properties, features.dtype, features.head, width, features.max_length
     )
-    constants = _constants(features, tiling.rows, tiling.step, width)
+    constants = tile_constants(features, tiling.rows, tiling.step, width, tile_heads)
     constants |= {"FRAGMENTS": tiling.fragments, "HELD": tiling.held, "BLOCKS": tiling.blocks}
     kernel = variant(source, **constants, **multiplier_constants(properties, features.dtype, shared))
     entry = Entry(kernel, 2 * tiling.rows // tiling.fragments, shared=shared)
-    return Choice(entry, tiling.rows, tiling.step, width)
+    return Choice(entry, tiling.rows, tiling.step, width, tile_heads)
 
 
 @functools.cache
 def choose(source: Pass, properties: Properties, features: Features) -> Choice:
     width = accumulator_width(features.dtype, features.head)
+    tile_heads = features.group if source == "attention_dkv" else 1
     if uses_wgmma(properties, features):
-        return _choose_for_wgmma(source, features, width)
-    return _choose_for_warps(source, properties, features, width)
+        return _choose_for_wgmma(source, features, width, tile_heads)
+    return _choose_for_warps(source, properties, features, width, tile_heads)
 
 
 @functools.cache
-def choose_bits(causal: bool) -> Choice:
+def choose_bits(causal: bool, window: int) -> Choice:
     rows, step, width = 64, KEY_BLOCK, 32
-    constants = _constants(Features(FLOAT32, width, causal, 256, NO_MASK, True), rows, step, width)
+    constants = tile_constants(
+        Features(FLOAT32, width, causal, 256, NO_MASK, True, window), rows, step, width
+    )
     return Choice(Entry(variant("attention_bits", **constants), 2 * rows), rows, step, width)

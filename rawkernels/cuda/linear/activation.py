@@ -16,6 +16,7 @@ ACTIVATIONS = {
     "gelu_erf": "gelu_erf",
     "tanh": "plain_tanh",
     "relu": "relu",
+    "silu": "silu",
 }
 
 _MOST_PARTIAL_ROWS = 128
@@ -32,6 +33,11 @@ def scratch_size(extent: Extent) -> int:
     return 2 * 4 * max(3 * extent.hidden, extent.inner) * min(ceil_div(extent.tokens, 16), _MOST_PARTIAL_ROWS)
 
 
+def bias_partial(block: Block, rows: int, columns: int, dbias: Array | None, accumulate: bool) -> int:
+    """Where a slope's kernel leaves its column sums. They cost little, so it takes them even for no bias."""
+    return block.take(4 * rows * columns) if dbias is None else block.partial_sums(rows, dbias, accumulate)
+
+
 def activate(block: Block, preactivation: Array, activation: Activation, out: Array) -> None:
     vector = vector_width(preactivation.shape[1])
     entry = _entry("activation", preactivation.dtype, activation, vector)
@@ -44,7 +50,7 @@ def activation_backward(
     preactivation: Array | None,
     activation: Activation | None,
     out: Array | None,
-    dbias: Array,
+    dbias: Array | None,
     accumulate: bool,
     rebuilt: Array | None = None,
 ) -> None:
@@ -55,7 +61,7 @@ def activation_backward(
         ceil_div(rows, 16), ceil_div(12 * block.properties.multiprocessors, across), _MOST_PARTIAL_ROWS
     )
     entry = _entry("activation_backward", dy.dtype, activation, vector)
-    partial = block.partial_sums(down, dbias, accumulate)
+    partial = bias_partial(block, down, columns, dbias, accumulate)
     block.launch(entry, (across, down), dy, preactivation, out, rebuilt, partial, rows, columns)
 
 

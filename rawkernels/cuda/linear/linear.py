@@ -1,10 +1,11 @@
 """The operations that are matrix products. Each names its product, and runs the kernel chosen for it."""
 
 from ..._dtypes import DType
-from ..._records import Activation, Array, Dropout, Norm
+from ..._records import Activation, Array, Attention, Dropout, HeadNorm, Norm
 from ..block import Block
 from ..kernel import ELEMENTS
 from ..products import Kind, Operands, Product
+from .activation import column_sum
 from .product_kernels import candidates, default_kernel, run
 from .tuner import tune
 
@@ -12,12 +13,15 @@ _FILLS_THE_CARD = 4e9  # flops; smaller weight gradients leave room to run besid
 _NAMES: dict[DType, str] = {dtype: dtype.name for dtype in ELEMENTS}  # NumPy's property is slow
 
 
-def _multiply(block: Block, kind: Kind, x: Operands, activation: Activation | None = None) -> None:
-    rows, columns = x.out.shape
+def _multiply(
+    block: Block, kind: Kind, x: Operands, activation: Activation | None = None, gated: bool = False
+) -> None:
+    rows, columns = x.out.shape[0], x.b.shape[kind != "forward"]
     inner = x.a.shape[kind != "grad_weight"]
     dtype, out_dtype = _NAMES[x.a.dtype], _NAMES[x.out.dtype]
     parts = x.bias is not None, x.add is not None, activation, x.second_output(kind) is not None
-    after = x.dropout is not None, x.norm is not None
+    rotary = 0 if x.heads is None else x.heads.head_size(x.out)
+    after = x.dropout is not None, x.norm is not None or x.head_norm is not None, gated, rotary
     product, device = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after), block.device
 
     if device.tuning is not None:
@@ -42,7 +46,7 @@ def linear_activation(
     block: Block,
     x: Array,
     weight: Array,
-    bias: Array,
+    bias: Array | None,
     activation: Activation,
     preactivation: Array | None,
     out: Array,
@@ -50,11 +54,39 @@ def linear_activation(
     _multiply(block, "forward", Operands(x, weight, out, bias, preactivation=preactivation), activation)
 
 
+def linear_gated(
+    block: Block,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    activation: Activation,
+    dropout: Dropout | None,
+    preactivation: Array | None,
+    out: Array,
+) -> None:
+    operands = Operands(x, weight, out, bias, preactivation=preactivation, dropout=dropout)
+    _multiply(block, "forward", operands, activation, gated=True)
+
+
+def linear_rotary(
+    block: Block,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    spec: Attention,
+    qkv: Array,
+    norm: HeadNorm | None = None,
+    unnormed: Array | None = None,
+) -> None:
+    operands = Operands(x, weight, qkv, bias, preactivation=unnormed, heads=spec, head_norm=norm)
+    _multiply(block, "forward", operands)
+
+
 def linear_add_norm(
     block: Block,
     x: Array,
     weight: Array,
-    bias: Array,
+    bias: Array | None,
     dropout: Dropout | None,
     residual: Array,
     total: Array,
@@ -81,7 +113,7 @@ def linear_grad_activation(
     preactivation: Array,
     activation: Activation,
     out: Array,
-    dbias: Array,
+    dbias: Array | None,
     accumulate: bool,
     rebuilt: Array | None = None,
 ) -> None:
@@ -89,3 +121,21 @@ def linear_grad_activation(
         dy, weight, out, rebuilt=rebuilt, preactivation=preactivation, dbias=dbias, accumulate=accumulate
     )
     _multiply(block, "grad_input", operands, activation)
+
+
+def linear_grad_gated(
+    block: Block,
+    dy: Array,
+    weight: Array,
+    preactivation: Array,
+    activation: Activation,
+    dropout: Dropout | None,
+    out: Array,
+    dbias: Array | None,
+    accumulate: bool,
+    rebuilt: Array | None = None,
+) -> None:
+    operands = Operands(dy, weight, out, preactivation=preactivation, rebuilt=rebuilt, dropout=dropout)
+    _multiply(block, "grad_input", operands, activation, gated=True)
+    if dbias is not None:  # few gated models have one
+        column_sum(block, out, dbias, accumulate)

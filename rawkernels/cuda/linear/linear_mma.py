@@ -12,7 +12,7 @@ from ..compiler import variant
 from ..device import AMPERE, HOPPER, Properties
 from ..kernel import ELEMENTS, Entry
 from ..products import Operands, Product
-from .activation import ACTIVATIONS
+from .activation import ACTIVATIONS, bias_partial
 
 
 class Tile(NamedTuple):
@@ -31,7 +31,7 @@ _MOST_STAGES = 5
 
 def supports(properties: Properties, product: Product) -> bool:
     """Without an activation there is nothing to gain over cuBLASLt. Rows must be multiples of 16 bytes."""
-    known = product.activation is not None and product.dtype != "float32"
+    known = product.activation is not None and not product.gated and product.dtype != "float32"
     return properties.family != HOPPER and known and product.columns % 8 == product.inner % 8 == 0
 
 
@@ -85,8 +85,9 @@ def _entry(properties: Properties, product: Product, tile: Tile) -> Entry:
 
 def linear_mma(block: Block, product: Product, tile: Tile, x: Operands) -> None:
     partial = None
-    if x.dbias is not None:
-        partial = block.partial_sums(ceil_div(product.rows, _WARP_SIDE), x.dbias, x.accumulate)
+    if product.kind == "grad_input":
+        rows = ceil_div(product.rows, _WARP_SIDE)
+        partial = bias_partial(block, rows, product.columns, x.dbias, x.accumulate)
     entry = _entry(block.properties, product._replace(rows=0, columns=0, inner=0), tile)
     blocks = _blocks(product, tile)
     arrays = x.a, x.b, x.bias, x.preactivation, x.rebuilt, x.out, partial

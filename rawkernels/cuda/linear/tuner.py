@@ -9,14 +9,14 @@ import cupy
 import numpy as np
 
 from ..._dtypes import FLOAT32, as_dtype
-from ..._records import Array, Dropout, Extent, Norm
+from ..._records import Array, Attention, Dropout, Extent, HeadNorm, Norm, Rotary
 from ..block import Block
 from ..cublas import WORKSPACE_SIZE
 from ..device import Device
 from ..errors import with_room
 from ..products import Operands, Product
 from ..stream import current_stream
-from . import activation, linear_hopper
+from . import activation, gate, linear_hopper
 from .product_kernels import candidates, default_kernel, run
 
 _ROUNDS, _REPEATS = 5, 4
@@ -39,23 +39,46 @@ def _operands(product: Product, dtype: str, out_dtype: str) -> Operands:
         values = (_noise(product.dtype) * scale).astype(as_dtype(product.dtype)).astype(as_dtype(dtype))
         return cupy.asarray(np.resize(np.roll(values, sum(shape)), shape))
 
+    def empty(columns: int, dtype: str, wanted: object = True) -> Array:
+        return cupy.empty((rows, columns), as_dtype(dtype)) if wanted else None
+
     backward = product.kind == "grad_input" and product.activation
-    second_output = cupy.empty((rows, columns), as_dtype(dtype)) if product.second_output else None
+    # The columns of the result, and of the preactivation.
+    out_columns = pre_columns = columns
+    if product.gated:
+        out_columns, pre_columns = (2 * columns, 2 * columns) if backward else (columns // 2, columns)
+    heads = _heads(product) if product.rotary else None
+    if heads:
+        pre_columns = (heads.heads + heads.kv_heads) * product.rotary
+    gain, of_rows = random((product.rotary or columns,), dtype, product.norm), product.norm and not heads
     return Operands(
         a=random((inner, rows) if product.kind == "grad_weight" else (rows, inner), dtype),
         b=random(
             (columns, inner) if product.kind == "forward" else (inner, columns), dtype, scale=3 / inner**0.5
         ),
-        out=cupy.empty((rows, columns), as_dtype(out_dtype)),
+        out=empty(out_columns, out_dtype),
         bias=random((columns,), dtype, product.bias),
         add=random((rows, columns), out_dtype, product.add),
-        preactivation=random((rows, columns), dtype) if backward else second_output,
-        rebuilt=second_output if backward else None,
-        dbias=cupy.empty(columns, FLOAT32) if backward else None,
+        preactivation=random((rows, pre_columns), dtype)
+        if backward
+        else empty(pre_columns, dtype, product.second_output),
+        rebuilt=empty(columns, dtype, backward and product.second_output),
+        dbias=cupy.empty(columns, FLOAT32) if backward and not product.gated else None,
         dropout=Dropout(0.1, cupy.asarray(np.ones(2, np.uint32)), 0) if product.dropout else None,
-        norm=Norm(random((columns,), dtype), random((columns,), dtype), 1e-5) if product.norm else None,
-        normed=cupy.empty((rows, columns), as_dtype(dtype)) if product.norm else None,
+        norm=Norm(gain, gain, 1e-5) if of_rows else None,
+        normed=empty(columns, dtype, of_rows),
+        heads=heads,
+        head_norm=HeadNorm(gain, gain, 1e-5) if heads and product.norm else None,
     )
+
+
+def _heads(product: Product) -> Attention:
+    """A product's name does not say how its heads are grouped. This takes the smallest groups that fit."""
+    total = product.columns // product.rotary
+    group = next(group for group in range(1, total) if total % (group + 2) == 0)
+    frequencies = np.geomspace(1, 1e-4, product.rotary // 2, dtype=np.float32)
+    rotary = Rotary(cupy.asarray(np.arange(product.rows, dtype=np.int32)), cupy.asarray(frequencies))
+    return Attention(None, product.rows, total // (group + 2) * group, group=group, rotary=rotary)
 
 
 def _results(product: Product, x: Operands, work: Callable[[], object]) -> list[Any]:
@@ -89,8 +112,11 @@ def _queue(device: Device, scratch: Array, product: Product, kernel: str, x: Ope
 
 def _race(device: Device, product: Product) -> tuple[str, dict[str, float]]:
     """The winner, checked against cuBLASLt in float32, and every candidate's time."""
-    extent = Extent(product.rows, 1, 1, 1, 1, product.columns, FLOAT32)
+    extent = Extent(
+        product.rows, 1, 1, 1, 1, product.columns, FLOAT32, 0, frozenset(["gated"] if product.gated else [])
+    )
     size = WORKSPACE_SIZE + linear_hopper.scratch_size(extent) + activation.scratch_size(extent) + 1024
+    size += gate.scratch_size(extent)
     queue = functools.partial(_queue, device, cupy.empty(size, np.uint8))
     x = _operands(product, product.dtype, product.out_dtype)
     graphs = {

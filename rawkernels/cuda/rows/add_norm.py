@@ -4,7 +4,7 @@ from ..._records import Array, Dropout, Norm
 from ..._rounding import ceil_div
 from ..block import Block
 from ..common.dropout import dropout_fields
-from .row import row_kernel
+from .row import norm_constants, row_kernel
 
 #: With fewer rows, a row spread over several warps is done sooner than one that needs no barrier.
 _MANY_ROWS = 2048
@@ -37,6 +37,7 @@ def add_norm(
         DROPOUT=dropout is not None,
         RESIDUAL=residual is not None,
         NORM=norm is not None,
+        **norm_constants(norm),
     )
     inputs = x, bias, residual, *(norm[:3] if norm else (None, None, 0.0))
     block.launch(entry, ceil_div(rows, teams), *inputs, total, out, stats, rows, *dropout_fields(dropout))

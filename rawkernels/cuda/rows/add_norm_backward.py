@@ -5,7 +5,7 @@ from ..._rounding import ceil_div
 from ..block import Block
 from ..common.dropout import dropout_fields
 from ..device import AMPERE, Properties
-from .row import row_kernel
+from .row import norm_constants, row_kernel
 
 _THREADS = 384
 _RESIDENT = 2  # blocks on each multiprocessor
@@ -45,6 +45,7 @@ def add_norm_backward(
         _THREADS,
         RESIDENT=resident,
         NORM=norm is not None,
+        **norm_constants(norm),
         SKIP=dskip is not None,
         DROP_DOUT=dropout is not None and dropout_last,
         DROP_DX=dropout is not None and not dropout_last,

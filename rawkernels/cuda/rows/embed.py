@@ -5,7 +5,7 @@ from ..._rounding import ceil_div
 from ..block import Block
 from ..common.dropout import dropout_fields
 from .add_norm import values_per_thread
-from .row import row_kernel
+from .row import norm_constants, row_kernel
 
 
 def embed(
@@ -20,7 +20,13 @@ def embed(
 ) -> None:
     rows, columns = out.shape
     entry, teams = row_kernel(
-        "embed", out.dtype, columns, values_per_thread(rows), None, DROPOUT=dropout is not None
+        "embed",
+        out.dtype,
+        columns,
+        values_per_thread(rows),
+        None,
+        DROPOUT=dropout is not None,
+        **norm_constants(norm),
     )
     addresses = (table.data.ptr for table in tables)  # a profile should not count them as read whole
     arguments = ids, *addresses, *norm[:3], total, out, stats, rows, *dropout_fields(dropout)

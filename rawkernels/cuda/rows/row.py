@@ -3,9 +3,14 @@
 import functools
 
 from ..._dtypes import DType
+from ..._records import Norm
 from ..._rounding import ceil_div
 from ..compiler import variant
 from ..kernel import ELEMENTS, Entry, vector_width
+
+
+def norm_constants(norm: Norm | None) -> dict[str, bool]:
+    return {"CENTRED": norm is None or norm.centred, "SHIFT": norm is not None and norm.shift is not None}
 
 
 @functools.cache

@@ -20,7 +20,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS)
         Scores s[FRAGMENTS];
         Weights p[FRAGMENTS];
         operands.scores(s, 0);
-        if (first_key % KEY_BLOCK == 0) {  // tested here once, so that the draws can overlap
+        if (WINDOWED || first_key % KEY_BLOCK == 0) {  // tested here once, so that the draws can overlap
             UNROLL
             for (int f = 0; f < FRAGMENTS; f++) bits[f].draw(source, fragment_of(tile, f), first_key);
         } else {
@@ -39,12 +39,12 @@ KERNEL __launch_bounds__(THREADS, BLOCKS)
         operands.accumulate(context, p, 1);
     };
 
-    operands.start_tile(tile.first_row(), 0);
+    operands.start_tile(tile.first_row(), tile.first_key_step());
     operands.await_tile();
-    for (int step = 0, steps = tile.key_steps(); step < steps; step++) {
+    for (int step = tile.first_key_step(), steps = tile.key_steps(); step < steps; step++) {
         bool more = step + 1 < steps;
         if (more) operands.start_step(step + 1);
-        if (has_work(tile)) attend(step * STEP);
+        if (has_work(tile, step)) attend(step * STEP);
         if (more) operands.await_step();
     }
 
@@ -52,6 +52,6 @@ KERNEL __launch_bounds__(THREADS, BLOCKS)
     for (int f = 0; f < FRAGMENTS; f++) {
         Tile rows = fragment_of(tile, f);
         softmax[f].finish(context[f], rows);
-        rows.store_rows(context[f], out, tile.hidden(), first_column());
+        rows.store_rows(context[f], out, tile.hidden(), tile.head, first_column());
     }
 }

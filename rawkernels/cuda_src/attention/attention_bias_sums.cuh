@@ -8,7 +8,7 @@ DEVICE float* partial_sums(const Gradients& g, const Tile& tile, int row, Third 
 
 DEVICE void clear_partial_sums(const Gradients& g, const Tile& tile, int row, Third third) {
 #pragma unroll 1
-    for (int column = threadIdx.x; column < HEAD; column += THREADS)
+    for (int column = threadIdx.x; BIAS_SUMS && column < HEAD; column += THREADS)
         partial_sums(g, tile, row, third)[column] = 0;
 }
 
@@ -20,6 +20,7 @@ template <int COLUMNS> struct BiasSums {
     DEVICE void store_and_add(float (&x)[COLUMNS / 2], float scale, const Tile& rows, const Gradients& g,
                               Third third, int first) {
         rows.store_gradient(x, scale, g, third, first);
+        if (!BIAS_SUMS) return;
         bool inside[2] = {rows.row(0) < rows.length, rows.row(1) < rows.length};
         UNROLL
         for (int group = 0; group < COLUMNS / 16; group++) {
@@ -36,6 +37,7 @@ template <int COLUMNS> struct BiasSums {
     // Adds up the block's warps, of which neighbours take the next COLUMNS of WIDTH. All threads call this
     // when they are done with the dynamic shared memory.
     DEVICE void finish(float* to) const {
+        if (!BIAS_SUMS) return;
         constexpr int ACROSS = WIDTH / COLUMNS, DOWN = THREADS / 32 / ACROSS;
         static_assert(WIDTH <= THREADS);
         auto& warps = dynamic_memory<float[DOWN][WIDTH]>();

@@ -7,5 +7,6 @@ KERNEL __launch_bounds__(32 * WARPS) attention_bits(const __grid_constant__ Atte
     if (tile.empty()) return;
     DropoutBits source(a.dropout);
     QueryBits bits;
-    for (int step = 0; step < tile.key_steps(); step++) bits.draw(source, tile, step * STEP);
+    for (int step = tile.first_key_step(); step < tile.key_steps(); step++)
+        bits.draw(source, tile, step * STEP);
 }

@@ -20,8 +20,8 @@ KERNEL __launch_bounds__(THREADS, 1)
 
     auto produce = [&](const Tile& tile) {
         keys.load(tile, qkv_tiles, qkv_steps, dout_steps, EVICT_NORMAL, sizeof(m.queries[0]),
-                  [&](int step, Barrier& done) {
-                      load_bytes(m.queries[keys.stage.index], tile.queries(g, step * STEP),
+                  [&](const Tile& member, int step, Barrier& done) {
+                      load_bytes(m.queries[keys.stage.index], member.queries(g, step * STEP),
                                  sizeof(m.queries[0]), done);
                   });
     };

@@ -6,17 +6,6 @@
 
 static_assert(FRAGMENTS == 1);
 
-// This lane's share of the product of two rows, which four lanes have together.
-DEVICE float share_of_dot(const HeadMatrix& a, const HeadMatrix& b, int row) {
-    float sum = 0;
-#pragma unroll 4
-    for (int first = 0; first < HEAD; first += 4 * PIECE) {
-        int column = first + lane_id() % 4 * PIECE;
-        sum = add_dot(sum, a.piece(row, column), b.piece(row, column));
-    }
-    return sum;
-}
-
 KERNEL __launch_bounds__(THREADS, BLOCKS)
     attention_dq(const T* qkv, const T* out, const T* dout, const __grid_constant__ Attention a,
                  const __grid_constant__ Gradients g) {
@@ -32,7 +21,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS)
     Operands<2> operands{dynamic_memory<Operands<2>::Memory>(),
                          {third_of(qkv, tile, QUERY), douts},
                          {third_of(qkv, tile, KEY), third_of(qkv, tile, VALUE)}};
-    operands.start_tile(tile.first_row(), 0);
+    operands.start_tile(tile.first_row(), tile.first_key_step());
     QueryGradient query(tile);
     query.set_delta({share_of_dot(outs, douts, tile.row(0)), share_of_dot(outs, douts, tile.row(1))}, tile,
                     g);
@@ -53,13 +42,15 @@ KERNEL __launch_bounds__(THREADS, BLOCKS)
     };
 
     operands.await_tile();
-    for (int step = 0, steps = tile.key_steps(); step < steps; step++) {
+    for (int step = tile.first_key_step(), steps = tile.key_steps(); step < steps; step++) {
         bool more = step + 1 < steps;
         if (more) operands.start_step(step + 1);
-        if (has_work(tile)) add_step(step * STEP);
+        if (has_work(tile, step)) add_step(step * STEP);
         if (more) operands.await_step();
     }
 
+    TurnBack turn_back(tile, g);
+    turn_back(dq[0]);
     BiasSums<WIDTH> sums;
     sums.store_and_add(dq[0], SCALE * dropout_scale(a), tile, g, QUERY, first_column());
     sums.finish(partial_sums(g, tile, tile.slot(tile.index), QUERY));

@@ -50,11 +50,11 @@ KERNEL __launch_bounds__(THREADS, 1)
         if (tile.empty()) return;
         Barrier& loaded = m.rings.tiles.acquire(buffer, 3 * sizeof(TileOperand));
         load_head(m.q[buffer.index], qkv_tiles, loaded, tile, QUERY, tile.first_row());
-        load_head(m.dout[buffer.index], dout_tiles, loaded, tile, 0, tile.first_row());
-        load_head(m.out[buffer.index], out_tiles, loaded, tile, 0, tile.first_row());
+        load_head(m.dout[buffer.index], dout_tiles, loaded, tile, QUERY, tile.first_row());
+        load_head(m.out[buffer.index], out_tiles, loaded, tile, QUERY, tile.first_row());
         buffer.advance();
 #pragma unroll 1
-        for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
+        for (int step = tile.first_key_step(); step < tile.key_steps(); step++, stage.advance()) {
             Barrier& done =
                 m.rings.steps.acquire(stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]));
             load_head(m.k[stage.index], qkv_steps, done, tile, KEY, step * STEP);
@@ -69,6 +69,7 @@ KERNEL __launch_bounds__(THREADS, 1)
         tile.clear_spare_slot(g);
         if (tile.empty()) return;
         QueryGradient query(tile);
+        TurnBack turn_back(tile, g);
         m.rings.tiles.wait(buffer);
         float dots[2] = {};
         row_dots(dots, m.out[buffer.index], m.dout[buffer.index]);
@@ -76,9 +77,9 @@ KERNEL __launch_bounds__(THREADS, 1)
 
         int previous = -1;
         Accumulator dq = {};
-        int steps = tile.key_steps();
-        __builtin_assume(steps > 0);
-        for (int step = 0; step < steps; step++, stage.advance()) {
+        int first = tile.first_key_step(), end = tile.key_steps();
+        __builtin_assume(first < end);
+        for (int step = first; step < end; step++, stage.advance()) {
             Scores s, dp;
             Packed ds;
             QueryBits bits;
@@ -106,8 +107,9 @@ KERNEL __launch_bounds__(THREADS, 1)
         m.rings.tiles.release(buffer.index);
         buffer.advance();
 
+        turn_back(dq);
         tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY);
-        tile.store_column_sums(dq, g, QUERY, m.sums[sums_buffer ^= 1], sync_warpgroup);
+        if (BIAS_SUMS) tile.store_column_sums(dq, g, QUERY, m.sums[sums_buffer ^= 1], sync_warpgroup);
     };
 
     run_roles(

@@ -2,6 +2,7 @@
 //
 // A step's scores are queued together with the previous step's values, and its dropout bits are drawn
 // while they multiply. Warpgroups queue in turn, so that one's softmax meets another's products.
+// In a window each has steps of its own, and they take no turns.
 //
 // Roles
 //     consumers      ROWS / 64 warpgroups, 64 queries each
@@ -20,8 +21,13 @@ struct Memory {
 
 constexpr int WARPGROUPS = WARPS / 4;
 
-DEVICE void take_turn() { sync_named(1 + warp_id() / 4, 256); }
-DEVICE void pass_turn() { arrive_named(1 + (warp_id() / 4 + 1) % WARPGROUPS, 256); }
+DEVICE void take_turn() {
+    if (!WINDOWED) sync_named(1 + warp_id() / 4, 256);
+}
+
+DEVICE void pass_turn() {
+    if (!WINDOWED) arrive_named(1 + (warp_id() / 4 + 1) % WARPGROUPS, 256);
+}
 
 KERNEL __launch_bounds__(THREADS, 1)
     attention_hopper(const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
@@ -37,18 +43,15 @@ KERNEL __launch_bounds__(THREADS, 1)
                   QUERY, tile.first_row());
         buffer.advance();
 #pragma unroll 1
-        for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
+        for (int step = tile.first_key_step(); step < tile.key_steps(); step++, stage.advance()) {
             Barrier& done = m.rings.steps.acquire(stage, 2 * sizeof(StepOperand));
             load_head(m.k[stage.index], qkv_steps, done, tile, KEY, step * STEP);
             load_head(m.v[stage.index], qkv_steps, done, tile, VALUE, step * STEP);
         }
     };
 
-    // A warpgroup whose rows are all past the sequence's end keeps step, and saves the power.
-    auto skip_tile = [&](const Tile& tile) {
-        m.rings.tiles.release(buffer.index);
-        buffer.advance();
-        for (int step = 0; step < tile.key_steps(); step++, stage.advance()) {
+    auto skip_steps = [&](int first, int end) {
+        for (int step = first; step < end; step++, stage.advance()) {
             m.rings.steps.wait(stage);
             take_turn();
             pass_turn();
@@ -56,10 +59,21 @@ KERNEL __launch_bounds__(THREADS, 1)
         }
     };
 
+    // A warpgroup whose rows are all past the sequence's end keeps step, and saves the power.
+    auto skip_tile = [&](const Tile& tile) {
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
+        skip_steps(tile.first_key_step(), tile.key_steps());
+    };
+
     auto consume = [&](const Tile& tile, const DropoutBits& source) {
         if (tile.empty()) return;
         m.rings.tiles.wait(buffer);
-        if (tile.first_row() + first_row >= tile.length) return skip_tile(tile);
+        int query = tile.first_row() + first_row;
+        if (query >= tile.length) return skip_tile(tile);
+        int first = tile.keys_from(query) / STEP;
+        int end = WINDOWED ? ceil_div(tile.keys_before(query + 64), STEP) : tile.key_steps();
+        skip_steps(tile.first_key_step(), first);
         RunningSoftmax softmax;
         QueryBits bits;
         Accumulator context = {};
@@ -70,15 +84,15 @@ KERNEL __launch_bounds__(THREADS, 1)
         take_turn();
         start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
         pass_turn();
-        bits.draw(source, tile, 0);
+        bits.draw(source, tile, first * STEP);
         await_products<0>();
         fence_operand(s);
-        mask_scores(s, tile, 0);
+        mask_scores(s, tile, first * STEP);
         softmax.step(s);
         pack_fragment(s, p);
         bits.apply(p);
 
-        for (int step = 1; step < tile.key_steps(); step++) {
+        for (int step = first + 1; step < end; step++) {
             u32 previous = stage.index;
             stage.advance();
             m.rings.steps.wait(stage);
@@ -107,7 +121,8 @@ KERNEL __launch_bounds__(THREADS, 1)
         buffer.advance();
         stage.advance();
         softmax.finish(context, tile);
-        tile.store_rows(context, out, tile.hidden());
+        tile.store_rows(context, out, tile.hidden(), tile.head);
+        skip_steps(end, tile.key_steps());
     };
 
     run_roles(

@@ -8,7 +8,7 @@
 // Between tiles the sums of dq wait in global memory, and as far as they fit, in L2.
 #include "attention/attention_key_tile.cuh"
 
-static_assert(HEAD <= WIDTH);
+static_assert(HEAD <= WIDTH && GROUP == 1 && !WINDOWED && !ROTARY);
 
 // A warp's patch of dq is 16 queries by PATCH columns.
 constexpr int PATCHES_ACROSS = THREADS / 32 / (STEP / 16), PATCH = WIDTH / PATCHES_ACROSS;

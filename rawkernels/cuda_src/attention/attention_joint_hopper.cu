@@ -6,13 +6,13 @@
 //
 // Roles
 //     keys           warpgroups 0 and 1 compute dk and dv, and leave each step's ds in shared memory
-//     queries        warpgroup 2 adds ds k to dq
+//     queries        warpgroup 2 adds ds k to dq, and with DISTANCE_BIAS sums ds by distance
 //     producer       one thread of warpgroup 3, which issues all loads
 //     statistics     two more of its warps, a thread to a query, which supply lse and delta = dout . out
 // Barriers
 //     tiles          a ring of TILE_BUFFERS: k and v, from the producer to keys and queries
 //     steps          a ring of STAGES: q, dout, dropout bits and lse, from producer and statistics to keys
-//     out_ring       a ring of 2: a step of `out` for statistics, loaded only with a head's first tile
+//     out_ring       a ring of 2: a step of `out` for statistics, loaded only with the first tile to meet it
 //     delta_ready    for each stage, that delta is there too
 //     ds_ring        one buffer of ds, from keys to queries
 //     named 1 + g    joins warpgroup g's four warps, before they reuse v or add up the bias sums
@@ -22,7 +22,7 @@
 //     GLOBAL_DQ_BYTES    a block's scratch for partial dq; 0 if shared memory holds it all
 #include "attention/attention_keys.cuh"
 
-static_assert(ROWS == 2 * STEP && STEP == 64 && OVERLAP_STEPS);
+static_assert(GROUP == 1 && ROWS == 2 * STEP && STEP == 64 && OVERLAP_STEPS);
 constexpr int QUERY_WARP = WARPS, PRODUCER_WARP = WARPS + 4, JOINT_THREADS = THREADS + 128;
 constexpr int KEY_REGISTERS = WIDTH == 32 ? 192 : 200, QUERY_REGISTERS = 80;
 constexpr int STEPS = LONGEST / STEP;
@@ -72,6 +72,49 @@ struct Memory : KeyMemory {
     Ring<2> out_ring;
     Ring<1> ds_ring;
     Barrier delta_ready[STAGES];
+    float distance_sums[2 * LONGEST / ROWS][ROWS];
+};
+
+// A head's gradient of the bias by distance. A thread has the sums of every ROWS-th distance to itself: at
+// place n is that of key - query = n * ROWS + own - LONGEST.
+struct DistanceSums {
+    Memory& m;
+
+    static DEVICE int own() { return opaque(threadIdx.x) % u32(ROWS); }  // not kept in a register
+
+    DEVICE void clear() const {
+        for (auto& sums : m.distance_sums) sums[own()] = 0;
+    }
+
+    // The thread's diagonal of ds leaves it on the right, and comes in again on the left as another.
+    DEVICE void add(const Tile& tile, int step) const {
+        u32 first_key = (own() + step * STEP) % ROWS;
+        float right = 0, left = 0;
+#pragma unroll 8
+        for (u32 query = 0; query < STEP; query++) {
+            float ds = m.ds.at(query, (first_key + query) % ROWS);
+            if (first_key + query < ROWS)
+                right += ds;
+            else
+                left += ds;
+        }
+        u32 place = (LONGEST + tile.first_row() + first_key - step * STEP) / ROWS;
+        m.distance_sums[place][own()] += right;
+        if (first_key + STEP > ROWS) m.distance_sums[place - 1][own()] += left;
+    }
+
+    // To [sequence][2 * max_length][head].
+    DEVICE void store(const Tile& tile, float* partial, int max_length) const {
+        UNROLL
+        for (int n = 0; n < 2 * LONGEST / ROWS; n++) {
+            u32 row = max_length - (n * ROWS + own() - LONGEST);
+            // Row 0 is a distance that no score has. At the longest length, it takes the other such place.
+            if (row == 2 * LONGEST) row = 0;
+            if (row < 2 * max_length)
+                partial[(i64(tile.sequence) * 2 * max_length + row) * tile.heads() + tile.head] =
+                    m.distance_sums[n][own()] * dropout_scale(tile.a);
+        }
+    }
 };
 
 // A head's work grows with the square of its length, and a block has few heads. Blocks get even shares
@@ -109,7 +152,8 @@ struct Schedule {
     }
 };
 
-// A head's first tile computes delta, which comes a little after the stage. Later tiles only copy it.
+// The first tile to meet a step computes delta, which comes a little after the stage. Later tiles only copy
+// it.
 DEVICE void supply_statistics(Memory& m, const Schedule& schedule) {
     u32 own = threadIdx.x - 32 * (PRODUCER_WARP + 1);
     PipelineState<STAGES> stage;
@@ -143,12 +187,12 @@ DEVICE void supply_statistics(Memory& m, const Schedule& schedule) {
         for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
             int query = step * STEP + own;
             Queries& queries = m.queries[stage.index][own / 16];
-            float lse = m.lse[query], delta = tile.index ? m.delta[query] : 0;
+            float lse = m.lse[query], delta = tile.met_before(step) ? m.delta[query] : 0;
             m.rings.steps.wait_until_free(stage);
             Queries::of(queries.lse, own % 16) = lse;
             Queries::of(queries.delta, own % 16) = delta;
             m.rings.steps.full[stage.index].arrive();
-            if (tile.index == 0) {
+            if (!tile.met_before(step)) {
                 m.rings.steps.wait(stage);
                 m.out_ring.wait(out_stage);
                 if (query < tile.length) delta = row_product() * fast_reciprocal(dropout_scale(tile.a));
@@ -168,8 +212,8 @@ struct Handover {
     Memory& m;
     PipelineState<1> ds_stage;
 
-    DEVICE void await_delta(const Tile& tile, PipelineState<STAGES> stage) {
-        if (tile.index == 0) m.delta_ready[stage.index].wait(stage.parity);
+    DEVICE void await_delta(const Tile& tile, int step, PipelineState<STAGES> stage) {
+        if (!tile.met_before(step)) m.delta_ready[stage.index].wait(stage.parity);
     }
 
     DEVICE void store(const Tile& tile, Packed& ds) {
@@ -201,7 +245,9 @@ DEVICE void multiply_keys(Memory& m, const Schedule& schedule, const Gradients& 
     });
 }
 
-DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradients& g, PartialDq* global_dq) {
+DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradients& g, PartialDq* global_dq,
+                             float* distance_partial, int max_length) {
+    DistanceSums by_distance{m};
     PipelineState<TILE_BUFFERS> buffer;
     PipelineState<1> ds_stage;
     int sums_buffer = 0, own = threadIdx.x % 128;
@@ -210,25 +256,26 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
     auto store = [&](Accumulator& dq, Tile rows, int step) {
         rows.index = step / 2;
         rows.warp = step % 2 * 4 + rows.warp % 4;
+        TurnBack turn_back(rows, g);
+        turn_back(dq);
         // Shared memory has no room left for `WholeRows`.
         rows.store_gradient(dq, SCALE * dropout_scale(rows.a), g, QUERY);
-        rows.store_column_sums(dq, g, QUERY, m.query_sums[sums_buffer ^= 1], sync_warpgroup);
+        if (BIAS_SUMS) rows.store_column_sums(dq, g, QUERY, m.query_sums[sums_buffer ^= 1], sync_warpgroup);
         if (step % 2 == 0 && step + 1 == rows.query_steps()) {
             rows.warp += 4;
             rows.clear_column_sums(g, rows.index, QUERY);
         }
     };
 
-    schedule.for_each_tile([&](const Tile& tile) {
-        if (tile.empty()) return;
+    auto multiply = [&](const Tile& tile) {
         m.rings.tiles.wait(buffer);
 #pragma unroll 1
         for (int step = tile.first_query_step(); step < tile.query_steps(); step++, ds_stage.advance()) {
             PartialDq::Share sums = {};
-            if (tile.index && step < SHARED_STEPS) {
+            if (tile.met_before(step) && step < SHARED_STEPS) {
                 UNROLL
                 for (int n = 0; n < PartialDq::PIECES; n++) sums[n] = m.shared_dq[step].pieces[n][own];
-            } else if (tile.index) {
+            } else if (tile.met_before(step)) {
                 UNROLL
                 for (int n = 0; n < PartialDq::PIECES; n++) sums[n] = __ldcg(&global_dq[step].pieces[n][own]);
             }
@@ -242,11 +289,14 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
             commit_products();
             await_products<0>();
             fence_operand(dq);
-            m.ds_ring.release(0);
+            if (!DISTANCE_BIAS) m.ds_ring.release(0);
             PartialDq::add_to(dq, sums);
+            if (DISTANCE_BIAS) {  // once `sums` has freed its registers
+                by_distance.add(tile, step);
+                m.ds_ring.release(0);
+            }
 
-            int visible = CAUSAL ? min(tile.length, (step + 1) * STEP) : tile.length;
-            if (tile.first_row() + ROWS >= visible) {
+            if (tile.meets_last(step)) {
                 store(dq, tile, step);
                 continue;
             }
@@ -261,6 +311,13 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
         }
         m.rings.tiles.release(buffer.index);
         buffer.advance();
+    };
+
+    schedule.for_each_tile([&](const Tile& tile) {
+        if (DISTANCE_BIAS && tile.index == 0) by_distance.clear();
+        if (!tile.empty()) multiply(tile);
+        if (DISTANCE_BIAS && tile.first_row() + ROWS >= tile.length)
+            by_distance.store(tile, distance_partial, max_length);
     });
 }
 
@@ -270,12 +327,14 @@ DEVICE void produce(Memory& m, const Schedule& schedule, const TensorMap& qkv_ti
     PipelineState<2> out_stage;
     schedule.for_each_tile([&](const Tile& tile) {
         Eviction query_eviction = tile.first_row() + ROWS < tile.length ? EVICT_NORMAL : EVICT_FIRST;
-        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, query_eviction, 0, [&](int step, Barrier&) {
-            if (tile.index) return;
-            load_head(m.out[out_stage.index], out_steps, m.out_ring.acquire(out_stage, sizeof(StepOperand)),
-                      tile, 0, step * STEP, EVICT_FIRST);
-            out_stage.advance();
-        });
+        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, query_eviction, 0,
+                  [&](const Tile&, int step, Barrier&) {
+                      if (tile.met_before(step)) return;
+                      load_head(m.out[out_stage.index], out_steps,
+                                m.out_ring.acquire(out_stage, sizeof(StepOperand)), tile, QUERY, step * STEP,
+                                EVICT_FIRST);
+                      out_stage.advance();
+                  });
     });
 }
 
@@ -284,7 +343,8 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
                            const __grid_constant__ TensorMap qkv_steps,
                            const __grid_constant__ TensorMap out_steps,
                            const __grid_constant__ TensorMap dout_steps, const __grid_constant__ Attention a,
-                           const __grid_constant__ Gradients g, PartialDq* global_dq, int uneven) {
+                           const __grid_constant__ Gradients g, PartialDq* global_dq, int uneven,
+                           float* distance_partial, int max_length) {
     Memory& m = shared_memory<Memory>();
     if (threadIdx.x == 0) {
         prefetch_map(qkv_tiles);
@@ -307,7 +367,7 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
         multiply_keys(m, schedule, g);
     } else if (warp < PRODUCER_WARP) {
         shrink_registers<QUERY_REGISTERS>();
-        multiply_queries(m, schedule, g, global_dq + blockIdx.x * STEPS);
+        multiply_queries(m, schedule, g, global_dq + blockIdx.x * STEPS, distance_partial, max_length);
     } else {
         shrink_registers<512 - 2 * KEY_REGISTERS - QUERY_REGISTERS>();
         if (warp == PRODUCER_WARP + 1 || warp == PRODUCER_WARP + 2)

@@ -103,11 +103,14 @@ struct KeyTile {
         }
     }
 
-    // A key bias shifts all of a query's scores alike, so its gradient is exactly zero and needs no sums.
+    // With BIAS_SUMS a key bias shifts all of a query's scores alike, so its gradient is zero and needs no
+    // sums.
     DEVICE void store(const Tile& tile, const Gradients& g, BiasSums<WIDTH>& value_sums) {
         UNROLL
         for (int f = 0; f < FRAGMENTS; f++) {
             Tile rows = fragment_of(tile, f);
+            TurnBack turn_back(rows, g);
+            turn_back(dk[f]);
             rows.store_gradient(dk[f], SCALE * dropout_scale(tile.a), g, KEY, first_column());
             value_sums.store_and_add(dv[f], dropout_scale(tile.a), rows, g, VALUE, first_column());
         }

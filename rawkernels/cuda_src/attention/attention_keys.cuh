@@ -8,6 +8,8 @@ static_assert(ROWS == KEY_BLOCK);
 
 // Whether the registers can hold a step's scores while the last step's products still run.
 constexpr bool OVERLAP_STEPS = WIDTH + 2 * STEP <= 192;
+// Whether they also have room for delta and the dropout bits before the scores are exponentiated.
+constexpr bool EARLY_READS = OVERLAP_STEPS && !DISTANCE_BIAS;
 
 struct KeyMemory {
     TileOperand k[TILE_BUFFERS], v[TILE_BUFFERS];
@@ -42,9 +44,9 @@ struct WholeRows {
     }
 
     DEVICE void store(const Tile& tile, const Gradients& g, Third third) const {
-        int first = tile.first_row() + 16 * tile.warp, stride = 3 * tile.hidden();
-        T* to = g.dqkv + i64(tile.start + first + down(0)) * stride + third * tile.hidden() +
-                tile.head * HEAD + across();
+        int first = tile.first_row() + 16 * tile.warp, stride = tile.qkv_stride();
+        T* to = g.dqkv + i64(tile.start + first + down(0)) * stride + tile.third_start(third) +
+                tile.third_head(third) * HEAD + across();
         UNROLL
         for (int i = 0; i < 16 / AT_ONCE; i++, to += AT_ONCE * stride)
             store_for_later_if(first + down(i) < tile.length && (HEAD == WIDTH || across() < HEAD), to,
@@ -68,7 +70,7 @@ private:
 struct NoPartner {
     static constexpr bool LATE_DELTA = false;
 
-    DEVICE void await_delta(const Tile&, PipelineState<STAGES>) {}
+    DEVICE void await_delta(const Tile&, int, PipelineState<STAGES>) {}
     DEVICE void store(const Tile&, Packed&) {}
     DEVICE void publish() {}
 };
@@ -80,7 +82,8 @@ struct KeyPipeline {
     PipelineState<STAGES> stage;
     int sums_buffer = 0;
 
-    // `more(step, done)` may load `more_bytes` with each step. Filling `queries` is the caller's affair.
+    // `more(member, step, done)` may load `more_bytes` with each step. Filling `queries` is the caller's
+    // affair.
     template <class More>
     DEVICE void load(const Tile& tile, const TensorMap& qkv_tiles, const TensorMap& qkv_steps,
                      const TensorMap& dout_steps, Eviction query_eviction, int more_bytes, More more) {
@@ -90,26 +93,64 @@ struct KeyPipeline {
         load_head(m.v[buffer.index], qkv_tiles, loaded, tile, VALUE, tile.first_row(), EVICT_FIRST);
         buffer.advance();
 #pragma unroll 1
-        for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
-            Barrier& done = m.rings.steps.acquire(
-                stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]) + more_bytes);
-            load_head(m.q[stage.index], qkv_steps, done, tile, QUERY, step * STEP, query_eviction);
-            load_head(m.dout[stage.index], dout_steps, done, tile, 0, step * STEP, query_eviction);
-            if (DROPOUT)
-                load_bytes(m.bits[stage.index], tile.bits(step * STEP, tile.first_row()), sizeof(m.bits[0]),
-                           done, EVICT_FIRST);
-            more(step, done);
-        }
+        for (int member = 0; member < GROUP; member++)
+            load_queries(tile.for_member(member), qkv_steps, dout_steps, query_eviction, more_bytes, more);
     }
 
     template <class Partner> DEVICE void multiply(const Tile& tile, const Gradients& g, Partner& partner) {
         if (tile.empty()) return;
+        TurnBack turn_back(tile, g);
+        int previous = -1;
+        Accumulator dk = {}, dv = {};
+#pragma unroll 1
+        for (int member = 0; member < GROUP; member++)
+            add_head(dk, dv, tile.for_member(member), partner, previous);
+        sync_warpgroup();  // all four warps have read v, which now makes way for the results
+        if (OVERLAP_STEPS) {
+            await_products<0>();
+            fence_operand(dv);
+            fence_operand(dk);
+            m.rings.steps.release(previous);
+        }
+        turn_back(dk);
+        WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]),
+            values(dv, dropout_scale(tile.a), m.v[buffer.index]);
+        fence_async();
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
+
+        keys.store(tile, g, KEY);
+        values.store(tile, g, VALUE);
+        m.rings.scheduling_fence.pass();  // summed beside the stores, it would spill
+        fence_operand(dv);
+        if (BIAS_SUMS) tile.store_column_sums(dv, g, VALUE, m.sums[sums_buffer ^= 1], sync_warpgroup);
+    }
+
+private:
+    template <class More>
+    DEVICE void load_queries(const Tile& tile, const TensorMap& qkv_steps, const TensorMap& dout_steps,
+                             Eviction query_eviction, int more_bytes, More more) {
+#pragma unroll 1
+        for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
+            Barrier& done = m.rings.steps.acquire(
+                stage, 2 * sizeof(StepOperand) + DROPOUT * sizeof(m.bits[0]) + more_bytes);
+            load_head(m.q[stage.index], qkv_steps, done, tile, QUERY, step * STEP, query_eviction);
+            load_head(m.dout[stage.index], dout_steps, done, tile, QUERY, step * STEP, query_eviction);
+            if (DROPOUT)
+                load_bytes(m.bits[stage.index], tile.bits(step * STEP, tile.first_row()), sizeof(m.bits[0]),
+                           done, EVICT_FIRST);
+            more(tile, step, done);
+        }
+    }
+
+    // Meets one head's queries. The last products may still be reading stage `previous` when it returns.
+    template <class Partner>
+    DEVICE void add_head(Accumulator& dk, Accumulator& dv, const Tile& tile, Partner& partner,
+                         int& previous) {
         KeyGradient key(tile);
         m.rings.tiles.wait(buffer);
 
-        int first_row = warp_id() / 4 * 64, previous = -1;
-        Accumulator dk = {}, dv = {};
-        int first = tile.first_query_step(), end = tile.query_steps();
+        int first_row = warp_id() / 4 * 64, first = tile.first_query_step(), end = tile.query_steps();
         __builtin_assume(first < end);
         for (int step = first; step < end; step++, stage.advance()) {
             Scores s, dp;
@@ -125,23 +166,23 @@ struct KeyPipeline {
                 }
             };
             auto read_delta = [&] {
-                partner.await_delta(tile, stage);
+                partner.await_delta(tile, step, stage);
                 delta.read(m.queries[stage.index], &Queries::delta);
             };
 
             // Reads come as early as the registers allow, since products keep shared memory busy.
             m.rings.steps.wait(stage);
             lse.read(m.queries[stage.index], &Queries::lse);
-            if (OVERLAP_STEPS && !Partner::LATE_DELTA) read_delta();
-            if (OVERLAP_STEPS) read_bits();
+            if (EARLY_READS && !Partner::LATE_DELTA) read_delta();
+            if (EARLY_READS) read_bits();
             start_scores(s, m.k[buffer.index], first_row, m.q[stage.index]);
             start_scores(dp, m.v[buffer.index], first_row, m.dout[stage.index]);
             await_products<1>();
             fence_operand(s);
             if (OVERLAP_STEPS && previous >= 0) m.rings.steps.release(previous);
-            if (OVERLAP_STEPS && Partner::LATE_DELTA) read_delta();
+            if (EARLY_READS && Partner::LATE_DELTA) read_delta();
             key.weights(s, lse, step * STEP);
-            if (!OVERLAP_STEPS) {
+            if (!EARLY_READS) {
                 read_delta();
                 read_bits();
             }
@@ -162,23 +203,5 @@ struct KeyPipeline {
                 m.rings.steps.release(previous);
             }
         }
-        sync_warpgroup();  // all four warps have read v, which now makes way for the results
-        if (OVERLAP_STEPS) {
-            await_products<0>();
-            fence_operand(dv);
-            fence_operand(dk);
-            m.rings.steps.release(previous);
-        }
-        WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]),
-            values(dv, dropout_scale(tile.a), m.v[buffer.index]);
-        fence_async();
-        m.rings.tiles.release(buffer.index);
-        buffer.advance();
-
-        keys.store(tile, g, KEY);
-        values.store(tile, g, VALUE);
-        m.rings.scheduling_fence.pass();  // summed beside the stores, it would spill
-        fence_operand(dv);
-        tile.store_column_sums(dv, g, VALUE, m.sums[sums_buffer ^= 1], sync_warpgroup);
     }
 };

@@ -31,7 +31,8 @@ DEVICE HeadMatrix head_of(const T* matrix, const Tile& tile, int stride) {
 }
 
 DEVICE HeadMatrix third_of(const T* qkv, const Tile& tile, Third third) {
-    return head_of(qkv + third * tile.hidden(), tile, 3 * tile.hidden());
+    const T* start = qkv + tile.third_start(third) + i64(tile.start) * tile.qkv_stride();
+    return {start + tile.third_head(third) * HEAD, tile.qkv_stride(), tile.length, HEAD};
 }
 
 // A head wider than WIDTH is split over blockIdx.y, and each part computes the scores for itself.
@@ -51,9 +52,27 @@ DEVICE bool has_work(const Tile& tile) {
     return HEAD > WIDTH || __any_sync(ALL_LANES, tile.first_row() + fragment_start(0) < tile.length);
 }
 
+// The same for one step, which may lie outside the window of all the warp's rows.
+DEVICE bool has_work(const Tile& tile, int step) {
+    if (!WINDOWED || HEAD > WIDTH) return has_work(tile);
+    int ahead = step * STEP - (tile.first_row() + fragment_start(0));
+    return has_work(tile) && __any_sync(ALL_LANES, ahead > -WINDOW - STEP && ahead < WINDOW + 16 * FRAGMENTS);
+}
+
 DEVICE float add_dot(float sum, const Piece& x, const Piece& y) {
     UNROLL
     for (int i = 0; i < PIECE; i++) sum = fmaf(x[i], y[i], sum);
+    return sum;
+}
+
+// This lane's share of the product of two rows, which four lanes have together.
+DEVICE float share_of_dot(const HeadMatrix& a, const HeadMatrix& b, int row) {
+    float sum = 0;
+#pragma unroll 4
+    for (int first = 0; first < HEAD; first += 4 * PIECE) {
+        int column = first + lane_id() % 4 * PIECE;
+        sum = add_dot(sum, a.piece(row, column), b.piece(row, column));
+    }
     return sum;
 }
 

@@ -33,9 +33,9 @@ struct Rings {
 // copy engine only knows the bounds of an axis, so a map has two for the tokens: where the sequence ends,
 // and a window of whole tiles that ends there.
 template <class Operand>
-DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, int third, int row,
-                      Eviction eviction = EVICT_NORMAL) {
-    int head = third * tile.a.heads.value + tile.head,
+DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, Third third,
+                      int row, Eviction eviction = EVICT_NORMAL) {
+    int head = tile.heads_before(third) + tile.third_head(third),
         in_window = tile.a.tiles.value * ROWS - tile.length + row;
     UNROLL
     for (int p = 0; p < Operand::PANELS; p++)

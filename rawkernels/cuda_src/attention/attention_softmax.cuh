@@ -1,7 +1,7 @@
 // What happens to one step's scores between the products: masks, softmax, dropout and their gradients.
 // Every attention kernel uses these; they differ only in how they multiply and move data.
 //
-// Scores stay unscaled until the exponential, which takes SCALE = 1 / sqrt(HEAD) in the same
+// Scores stay unscaled until the exponential, which takes SCALE in the same
 // instruction. Dropout only zeroes here: its 1 / (1 - p) is applied once, to the results.
 #pragma once
 #include "attention/attention_tile.cuh"
@@ -14,9 +14,35 @@ using Accumulator = float[WIDTH / 2];
 
 DEVICE float dropout_scale(const Attention& a) { return DROPOUT ? a.dropout.scale : 1; }
 
+// Rows are either side, and columns the other from `first_column` on.
+template <int N> DEVICE void hide_beyond_window(float (&s)[N], const Tile& tile, int first_column) {
+    int corner = first_column - (tile.first_row() + 16 * tile.warp);  // column less row, at the top left
+    if (!WINDOWED || (corner - 15 >= -WINDOW && corner + 2 * N - 1 <= WINDOW)) return;
+    int own = corner + fragment_column() - fragment_row() + WINDOW;
+    UNROLL
+    for (int i = 0; i < N; i++)
+        if (u32(own + column_offset(i) - 8 * row_half(i)) > u32(2 * WINDOW)) s[i] = -INFINITE;
+}
+
+// Likewise. Elements 8 rows and 8 columns apart have the same distance, so they share a load.
+template <Third rows, int N>
+DEVICE void add_distance_bias(float (&s)[N], const Tile& tile, int first_column) {
+    if (!DISTANCE_BIAS) return;
+    int ahead = first_column + fragment_column() - tile.row(0);
+    const float2* own = tile.distance_bias() + (rows == QUERY ? -ahead : ahead + 1);
+    UNROLL
+    for (int i = 0; i < N; i += 2) {
+        int further = column_offset(i) - 8 * row_half(i);
+        float2 bias = own[rows == QUERY ? -further : further];
+        s[i] += rows == QUERY ? bias.x : bias.y;
+        s[i + 1] += rows == QUERY ? bias.y : bias.x;
+    }
+}
+
 // Rows are queries, and columns the keys from `first_key` on.
 DEVICE void mask_scores(Scores& s, const Tile& tile, int first_key) {
     int key = first_key + fragment_column();
+    add_distance_bias<QUERY>(s, tile, first_key);
     if (MASK != NO_MASK) {
         const float* rows[2] = {tile.mask_row(tile.row(0)) + key, tile.mask_row(tile.row(1)) + key};
         UNROLL
@@ -35,18 +61,20 @@ DEVICE void mask_scores(Scores& s, const Tile& tile, int first_key) {
         for (int i = 0; i < SCORES; i++)
             if (column_offset(i) >= visible[row_half(i)]) s[i] = -INFINITE;
     }
+    hide_beyond_window(s, tile, first_key);
 }
 
 // The dropout bits of a thread's two queries. Bit n + 16e belongs to column 8n + e of the step.
 struct QueryBits {
     u32 words[2];
 
-    // Call for each step in turn. New words are kept for backward, if there is a place for them.
+    // Call for each step in turn; a window's may start anywhere. New words are kept for backward, if there is
+    // a place for them.
     DEVICE void draw(const DropoutBits& source, const Tile& tile, int first_key) {
         if (DROPOUT) {
             UNROLL
             for (int r = 0; r < 2; r++) {
-                if (STEP < KEY_BLOCK && first_key % KEY_BLOCK) {
+                if (!WINDOWED && STEP < KEY_BLOCK && first_key % KEY_BLOCK) {
                     words[r] >>= STEP / 8;
                     continue;
                 }
@@ -54,6 +82,7 @@ struct QueryBits {
                                             (tile.head << 16) + first_key / KEY_BLOCK * 4 + lane_id() % 4);
                 if (tile.a.bits && tile.row(r) < tile.length)
                     tile.bits(tile.row(r), first_key)[lane_id() % 4] = words[r];
+                if (WINDOWED) words[r] >>= first_key % KEY_BLOCK / 8;
             }
         }
     }
@@ -113,7 +142,7 @@ struct RunningSoftmax {
             float new_top = warp_max<4>(fmaxf(highest[r][0], highest[r][1]));
             // While all keys so far are masked they get no weight: some later one has a mask of 0. Relative
             // to so large a top, the rounding of `offset` alone could overflow the exponential.
-            float base = MASK != NO_MASK && new_top < -1e7f ? 0 : new_top;
+            float base = (MASK != NO_MASK || WINDOWED) && new_top < -1e7f ? 0 : new_top;
             shrink[r] = fast_exp2((top[r] - base) * SCALE_LOG2);
             offset[r] = -base * SCALE_LOG2;
             top[r] = new_top;
@@ -215,6 +244,8 @@ struct KeyGradient {
             for (int i = 0; i < COUNT / 2; i++)
                 if (query + column_offset(i) < tile.row(row_half(i))) s[i] = -INFINITE;
         }
+        hide_beyond_window(s, tile, first_query);
+        add_distance_bias<KEY>(s, tile, first_query);
         UNROLL
         for (int i = 0; i < COUNT / 2; i++) {
             float offset = -lse[i];

@@ -4,23 +4,34 @@
 // dkv. It meets the other side in steps of STEP.
 //
 // Constants
-//     ELEMENT    the type of q, k, v and their gradients
-//     HEAD       the head size
-//     SCALE      1 / sqrt(HEAD)
-//     WIDTH      the columns of a head that accumulators hold
-//     ROWS       of a tile
-//     STEP       rows of the other side that a tile meets at once
-//     CAUSAL     whether a query sees no later key
-//     MASK       NO_MASK, KEY_MASK or FULL_MASK
-//     DROPOUT    whether weights are dropped
+//     ELEMENT          the type of q, k, v and their gradients
+//     HEAD             the head size
+//     SCALE            of the scores: 1 / sqrt(HEAD) for q . k alone
+//     WIDTH            the columns of a head that accumulators hold
+//     ROWS             of a tile
+//     STEP             rows of the other side that a tile meets at once
+//     CAUSAL           whether a query sees no later key
+//     WINDOW           how far from a query its keys may be, or -1 for any distance
+//     MASK             NO_MASK, KEY_MASK or FULL_MASK
+//     DROPOUT          whether weights are dropped
+//     DISTANCE_BIAS    whether a score gets a bias by its distance
+//     GROUP            heads of queries that share one of keys and values
+//     TILE_HEADS       heads of queries that a tile works for: GROUP if its rows are keys, otherwise 1
+//     ROTARY           whether backward turns dq and dk back
+//     BIAS_SUMS        whether backward sums dq and dv over the rows, and takes dk's sums for zero
 #pragma once
 #include "common/dropout.cuh"
-#include "common/fragment.cuh"
+#include "common/rotary.cuh"
 
 enum { NO_MASK, KEY_MASK, FULL_MASK };
 constexpr int WARPS = ROWS / 16;  // if each has one fragment
 constexpr int KEY_BLOCK = 128;    // keys to four words of dropout bits
 static_assert(KEY_BLOCK % STEP == 0 && WIDTH % 32 == 0);
+static_assert(!BIAS_SUMS || (GROUP == 1 && !ROTARY));
+
+constexpr bool WINDOWED = WINDOW >= 0;
+constexpr bool BOUNDED_AHEAD = CAUSAL || WINDOWED;  // whether a query sees only AHEAD keys past its own
+constexpr int AHEAD = CAUSAL ? 0 : WINDOW;
 
 // Division by a number that only the host knows, in two multiplications.
 struct Divisor {
@@ -35,7 +46,7 @@ struct Divisor {
 };
 
 struct Attention {
-    Divisor heads;
+    Divisor heads;  // counted in TILE_HEADS
     Divisor tiles;  // in the longest sequence
     const int* offsets;
     const float* mask;
@@ -48,6 +59,7 @@ struct Attention {
     float* lse;      // [head][token]: log2 of the softmax's normalizer; +inf if the query sees nothing
     u32* bits;       // [head][key block][token][4]
     Dropout dropout;
+    const float2* distance_bias;  // from prepare_distance_bias.cu
 };
 
 // What the keys' gradients need of 16 queries; padding is (+inf, 0). Query 8n + 2t + e is at [t][2n + e], so
@@ -66,6 +78,7 @@ struct Gradients {
     Queries* queries;  // [head][slot][WARPS], from dq to dkv; Hopper's joint kernel keeps its own
     float* partial;    // rows of column sums of dqkv; on Hopper [slot][ROWS / 64][3 * hidden]
     int slots;
+    Rotary rotary;
 };
 
 // A predicated store, where the compiler would branch around each one.
@@ -79,8 +92,8 @@ enum Third { QUERY, KEY, VALUE };
 
 struct Tile {
     const Attention& a;
-    u32 sequence, head, index;
-    u32 start;  // of the sequence
+    u32 sequence, head, index;  // `head` is one of queries: for a tile of keys, the first of their group
+    u32 start;                  // of the sequence
     int length;
     u32 warp = threadIdx.x / 32;  // which 16 of the rows are this thread's
 
@@ -101,6 +114,7 @@ struct Tile {
         : a(a), start(bounds.x), length(bounds.y - bounds.x) {
         u32 pair = a.tiles.divide(item, index);
         sequence = a.heads.divide(pair, head);
+        head *= TILE_HEADS;
         index += __umulhi(pair * 0x9E3779B9u, a.tiles.value);
         if (index >= a.tiles.value) index -= a.tiles.value;
     }
@@ -114,12 +128,43 @@ struct Tile {
     DEVICE int first_row() const { return index * ROWS; }
     DEVICE bool empty() const { return first_row() >= length; }
     DEVICE int row(int half) const { return first_row() + warp * 16 + fragment_row() + 8 * half; }
-    DEVICE int hidden() const { return a.heads.value * HEAD; }
+    DEVICE u32 heads() const { return a.heads.value * TILE_HEADS; }
+    DEVICE int hidden() const { return heads() * HEAD; }
 
-    // The part of the other side that a tile of queries, or of keys, has to meet.
-    DEVICE int key_steps() const { return ceil_div(CAUSAL ? min(length, first_row() + ROWS) : length, STEP); }
-    DEVICE int first_query_step() const { return CAUSAL ? first_row() / STEP : 0; }
-    DEVICE int query_steps() const { return ceil_div(length, STEP); }
+    // A tile of keys as another head of its group meets it.
+    DEVICE Tile for_member(int member) const {
+        Tile other = *this;
+        other.head += member;
+        return other;
+    }
+
+    // The layout of qkv. A third's head starts at column third_start(third) + third_head(third) * HEAD.
+    DEVICE int qkv_stride() const { return GROUP == 1 ? 3 * hidden() : hidden() + 2 * (hidden() / GROUP); }
+    DEVICE u32 heads_before(Third third) const {
+        return GROUP == 1 || third != VALUE ? third * heads() : heads() + heads() / GROUP;
+    }
+    DEVICE int third_start(Third third) const { return heads_before(third) * HEAD; }
+    DEVICE u32 third_head(Third third) const { return third == QUERY ? head : head / GROUP; }
+
+    // Where the keys start that queries from `query` on can see, and where those end that earlier ones can.
+    DEVICE int keys_from(int query) const { return WINDOWED ? max(query - WINDOW, 0) : 0; }
+    DEVICE int keys_before(int query) const { return BOUNDED_AHEAD ? min(length, query + AHEAD) : length; }
+
+    // The steps of the other side that a tile of queries, or of keys, has to meet: the first, and their end.
+    DEVICE int first_key_step() const { return keys_from(first_row()) / STEP; }
+    DEVICE int key_steps() const { return ceil_div(keys_before(first_row() + ROWS), STEP); }
+    DEVICE int first_query_step() const {
+        return CAUSAL ? first_row() / STEP : WINDOWED ? max(first_row() - WINDOW, 0) / STEP : 0;
+    }
+    DEVICE int query_steps() const {
+        return ceil_div(WINDOWED ? min(length, first_row() + ROWS + WINDOW) : length, STEP);
+    }
+
+    // Of the tiles of keys that meet a step of queries, whether an earlier one does, and whether a later one.
+    DEVICE bool met_before(int step) const {
+        return index && (!WINDOWED || step * STEP < first_row() + WINDOW);
+    }
+    DEVICE bool meets_last(int step) const { return first_row() + ROWS >= keys_before((step + 1) * STEP); }
 
     // Numbers the tiles without a prefix sum, at the price of at most one spare slot for each sequence.
     DEVICE int slot(int tile) const { return start / ROWS + sequence + tile; }
@@ -142,8 +187,14 @@ struct Tile {
         return MASK == FULL_MASK ? mask + i64(min(query, length - 1)) * a.mask_row_stride : mask;
     }
 
-    // Writes the fragment to this head's columns, from `first` on, of a matrix with rows of `stride`.
-    template <int N> DEVICE void store_rows(const float (&x)[N], T* matrix, int stride, int first = 0) const {
+    // This head's biases, by query less key: that distance's and the next lower one's.
+    DEVICE const float2* distance_bias() const {
+        return a.distance_bias + (2 * head + 1) * (a.key_blocks + 2) * KEY_BLOCK;
+    }
+
+    // Writes the fragment to a head's columns, from `first` on, of a matrix with rows of `stride`.
+    template <int N>
+    DEVICE void store_rows(const float (&x)[N], T* matrix, int stride, u32 head, int first = 0) const {
         UNROLL
         for (int r = 0; r < 2; r++) {
             T* to = matrix + i64(start + row(r)) * stride + head * HEAD + first;
@@ -183,7 +234,7 @@ struct Tile {
                                int first = 0) const {
         UNROLL
         for (int i = 0; i < N; i++) x[i] *= scale;
-        store_rows(x, g.dqkv + third * hidden(), 3 * hidden(), first);
+        store_rows(x, g.dqkv + third_start(third), qkv_stride(), third_head(third), first);
     }
 
     // Hopper's partial sums of the bias gradient, after `store_gradient`, for each four warps. `sync` joins
@@ -208,14 +259,14 @@ struct Tile {
         UNROLL
         for (int w = 0; w < 4; w++) sum += warps[warp / 4 * 4 + w][column];
         partial(g, index, third)[column] = sum;
-        // A key bias shifts all of a query's scores alike, so its gradient is exactly zero.
+        // Here a key bias shifts all of a query's scores alike, so its gradient is exactly zero.
         if (third == VALUE) partial(g, index, KEY)[column] = 0;
     }
 
     // In place of `store_column_sums`, for rows that no one works on: zeros, up to the `last` third.
     DEVICE void clear_column_sums(const Gradients& g, int tile, Third last) const {
 #pragma unroll 1
-        for (int i = threadIdx.x % 128; i < (last + 1) * HEAD; i += 128)
+        for (int i = threadIdx.x % 128; BIAS_SUMS && i < (last + 1) * HEAD; i += 128)
             partial(g, tile, Third(i / HEAD))[i % HEAD] = 0;
     }
 
@@ -226,5 +277,22 @@ struct Tile {
 private:
     DEVICE float* partial(const Gradients& g, int tile, Third third) const {
         return g.partial + (3 * i64(slot(tile) * (WARPS / 4) + warp / 4) + third) * hidden() + head * HEAD;
+    }
+};
+
+// Takes a warp's rows of dq or dk back through their rotary positions. Made early, it hides their load.
+struct TurnBack {
+    int positions[2];
+    const float* frequencies;
+
+    DEVICE TurnBack(const Tile& tile, const Gradients& g) : frequencies(g.rotary.frequencies) {
+        UNROLL
+        for (int r = 0; r < 2; r++)
+            if (ROTARY) positions[r] = g.rotary.positions[tile.start + min(tile.row(r), tile.length - 1)];
+    }
+
+    template <int N> DEVICE void operator()(float (&x)[N]) const {
+        if constexpr (ROTARY)
+            turn_fragment<HEAD>(x, {float(-positions[0]), float(-positions[1])}, frequencies, 1);
     }
 };

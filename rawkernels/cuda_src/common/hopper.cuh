@@ -10,12 +10,12 @@ struct alignas(64) TensorMap {
 };
 
 // Swizzled tiles must start on 1024 bytes. Kernels that use this have no static shared memory.
-extern __shared__ __align__(1024) u8 dynamic_memory[];
+extern __shared__ __align__(1024) u8 dynamic_bytes[];
 
 template <class Memory> DEVICE Memory& shared_memory() {
     static_assert(sizeof(Memory) <= SHARED_BYTES);
     // Without the shuffle, the address is read again from a special register in every turn of a loop.
-    u32 address = __shfl_sync(ALL_LANES, shared_address(dynamic_memory), 0);
+    u32 address = __shfl_sync(ALL_LANES, shared_address(dynamic_bytes), 0);
     return *static_cast<Memory*>(__cvta_shared_to_generic(address));
 }
 

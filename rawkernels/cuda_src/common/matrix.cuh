@@ -42,12 +42,13 @@ template <int HEIGHT, int COLUMNS> struct alignas(128) SharedMatrix {
     }
 };
 
-// All that lies outside reads as zero. ALIGNED says that rows consist of whole pieces.
-template <bool ALIGNED> struct GlobalMatrix {
+// All that lies outside reads as zero. ALIGNED says that rows consist of whole pieces. Rows before
+// the first may be asked for only with an unsigned `Row`.
+template <bool ALIGNED, class Row = int> struct GlobalMatrix {
     const T* data;
     int stride, rows, columns;
 
-    DEVICE bool has(int row, int column) const { return row < rows && column < columns; }
+    DEVICE bool has(int row, int column) const { return Row(row) < Row(rows) && column < columns; }
 
     // In this form, a row costs one instruction.
     DEVICE const T* at(u32 row, u32 column) const {
@@ -106,8 +107,9 @@ template <int HEIGHT, int COLUMNS, int THREADS, bool ALIGNED> struct Copy {
 
     Piece pieces[PASSES];
 
-    DEVICE void start(SharedMatrix<HEIGHT, COLUMNS>& to, const GlobalMatrix<ALIGNED>& from, int first_row,
-                      int first_column = 0) {
+    template <class Row>
+    DEVICE void start(SharedMatrix<HEIGHT, COLUMNS>& to, const GlobalMatrix<ALIGNED, Row>& from,
+                      int first_row, int first_column = 0) {
         if (!takes_part()) return;
         UNROLL
         for (int i = 0; i < PASSES; i++) {

@@ -18,6 +18,11 @@ template <int HEIGHT, int COLUMNS> struct alignas(1024) SharedTile {
         return u64(NEXT_8_ROWS / 16 | SWIZZLE << 30) << 32 | (start + (NEXT_PANEL / 16 << 16));
     }
 
+    DEVICE T at(u32 row, u32 column) const {
+        static_assert(PANEL == 64);
+        return panels[column / PANEL][row][column % PANEL ^ row % 8 * 8];
+    }
+
     // This lane's address for loading or storing the 16 x 16 fragment whose top left corner is here.
     DEVICE u32 fragment_address(int row, int column) const {
         return address(row, column, lane_id() % 16, lane_id() / 16 * 8);

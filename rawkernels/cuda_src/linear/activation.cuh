@@ -5,7 +5,7 @@
 #pragma once
 #include "common/common.cuh"
 
-enum { identity, gelu_tanh, gelu_erf, plain_tanh, relu };
+enum { identity, gelu_tanh, gelu_erf, plain_tanh, relu, silu };
 
 struct Activated {
     float value, slope;
@@ -42,10 +42,24 @@ DEVICE Activated activate(float x) {
         float gate = normcdff(x);
         return {x * gate, fmaf(x * 0.3989422804f, expf(-0.5f * x * x), gate)};
     }
+    if (ACTIVATION == silu) {  // its tail is too long for the hardware's tanh
+        float gate = fast_reciprocal(1 + fast_exp2(-LOG2_E * x)), value = x * gate;
+        return {value, fmaf(value, 1 - gate, gate)};
+    }
     if (ACTIVATION == plain_tanh) {
         float value = tanhf(x);
         return {value, 1 - value * value};
     }
     if (ACTIVATION == relu) return x <= 0 ? Activated{0, 0} : Activated{x, 1};  // NaN stays NaN
     return {x, 1};
+}
+
+// Of value = activation(gate) * up, given its gradient d.
+struct GateGradient {
+    float dgate, dup, value;
+};
+
+DEVICE GateGradient gate_gradient(float d, float gate, float up) {
+    Activated a = activate(gate);
+    return {d * up * a.slope, d * a.value, a.value * up};
 }

@@ -79,12 +79,13 @@ KERNEL __launch_bounds__(THREADS, RESIDENT)
                 FOR_VECTOR (i) {
                     normed[c][i] = (in.total[c][i] - in.stats.x) * in.stats.y;
                     dgain[c][i] += d[c][i] * normed[c][i];
-                    dshift[c][i] += d[c][i];
+                    if (SHIFT) dshift[c][i] += d[c][i];
                     d[c][i] *= gains[c][i];
                     along_ones += d[c][i];
                     along_normed += d[c][i] * normed[c][i];
                 }
             float2 means = row_means(along_ones, along_normed, turn);
+            if (!CENTRED) means.x = 0;
             FOR_CHUNKS (c)
                 FOR_VECTOR (i) d[c][i] = (d[c][i] - means.x - normed[c][i] * means.y) * in.stats.y;
         }
@@ -103,7 +104,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENT)
 
     if (NORM) {
         store_partial(dgain, gain_partial);
-        store_partial(dshift, shift_partial);
+        if (SHIFT) store_partial(dshift, shift_partial);
     }
     if (BIAS) store_partial(dbias, bias_partial);
 }

@@ -1,4 +1,4 @@
-// A row held in the registers of a team of threads, and LayerNorm on it.
+// A row held in the registers of a team of threads, and LayerNorm or an RMS norm on it.
 //
 // Each thread has CHUNKS vectors of it. If a team is several warps, all the block's threads sum together.
 //
@@ -8,6 +8,8 @@
 //     VECTOR     neighbouring values that a thread moves at once
 //     TEAM       threads that share a row: whole warps
 //     TEAMS      in a block
+//     CENTRED    whether a norm subtracts the mean; if not, it is an RMS norm
+//     SHIFT      whether a norm has one
 #pragma once
 #include "common/dropout.cuh"
 
@@ -79,13 +81,13 @@ DEVICE float2 layer_norm(Row& x, const T* gain, const T* shift, float eps) {
     Chunk gains[CHUNKS], shifts[CHUNKS];
     FOR_CHUNKS (c) {
         gains[c] = load_chunk(gain, 0, c);
-        shifts[c] = load_chunk(shift, 0, c);
+        if (SHIFT) shifts[c] = load_chunk(shift, 0, c);
     }
 
     float sum = 0, squares = 0;
     FOR_CHUNKS (c)
         FOR_VECTOR (i) sum += x[c][i];
-    float mean = row_means(sum, 0, 0).x;
+    float mean = CENTRED ? row_means(sum, 0, 0).x : 0;
     FOR_CHUNKS (c)
         FOR_VECTOR (i) {
             x[c][i] -= mean;
@@ -93,6 +95,6 @@ DEVICE float2 layer_norm(Row& x, const T* gain, const T* shift, float eps) {
         }
     float scale = rsqrtf(row_means(squares, 0, 1).x + eps);
     FOR_CHUNKS (c)
-        FOR_VECTOR (i) x[c][i] = x[c][i] * scale * gains[c][i] + shifts[c][i];
+        FOR_VECTOR (i) x[c][i] = x[c][i] * scale * gains[c][i] + (SHIFT ? shifts[c][i] : 0);
     return {mean, scale};
 }
