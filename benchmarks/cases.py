@@ -3,6 +3,7 @@
 from typing import Any
 
 from .cards import CARD_CASES
+from .family_cases import FAMILY_CASES
 from .inputs import Shape
 from .pipeline_cases import PIPELINE_CASES
 from .plan import Case, Row, Side, faster, ours, peer
@@ -306,4 +307,5 @@ CASES = (
     *TASK_CASES,
     *PIPELINE_CASES,
     *CARD_CASES,
+    *FAMILY_CASES,
 )

@@ -8,12 +8,14 @@ import torch
 import rawkernels.model.torch as adapter
 
 from .. import inputs
+from ..family_models import Model
 from ..inputs import Arrays, Shape
-from ..peers import deepspeed, pytorch, reference, transformers
+from ..peers import deepspeed, families, pytorch, reference, transformers
 from ..peers.tensors import fetch, loop, put
 from ..peers.training import autocast
 from ..worker import Bench, Job, Loop
 from .adam import expect_first_update
+from .families import loss_tolerance
 from .layers import TOLERANCE
 from .steps import LOSS_TOLERANCE, expect_same_step
 
@@ -99,6 +101,16 @@ def lora_step(bench: Bench, shape: Shape) -> Loop:
 
     bench.check(check)
     return transformers.lora_step(bench, shape, adapter.patch, adapter.FusedAdam)
+
+
+def family_step(bench: Bench, model: Model) -> Loop:
+    def check() -> None:
+        checked = model.scaled(bench.smoke).shallow()
+        ids, labels = (put(bench, array) for array in checked.batch())
+        _expect_like_unpatched(bench, families.new_model(bench, checked), ids, labels, loss_tolerance(model))
+
+    bench.check(check)
+    return families.transformers_step(bench, model, prepare=adapter.patch, make_optimizer=adapter.FusedAdam)
 
 
 def banking77(bench: Bench) -> Job:

@@ -28,7 +28,7 @@ def new_masked_lm(bench: Bench, shape: Shape) -> Any:
         return library.BertForMaskedLM(library.BertConfig(**shape.bert_config())).train()
 
 
-def _step(
+def eager_step(
     bench: Bench,
     model: Any,
     ids: Tensor,
@@ -56,7 +56,7 @@ def masked_lm_step(
 ) -> Loop:
     shape = shape.scaled(bench.smoke)
     ids, labels = (put(bench, array) for array in inputs.masked_batch(shape))
-    return _step(bench, new_masked_lm(bench, shape), ids, labels, prepare, make_optimizer)
+    return eager_step(bench, new_masked_lm(bench, shape), ids, labels, prepare, make_optimizer)
 
 
 def new_lora_classifier(bench: Bench, shape: Shape) -> Any:
@@ -84,7 +84,7 @@ def lora_step(
 ) -> Loop:
     shape = shape.scaled(bench.smoke)
     model = new_lora_classifier(bench, shape)
-    return _step(bench, model, *classified_batch(bench, shape), prepare, make_optimizer)
+    return eager_step(bench, model, *classified_batch(bench, shape), prepare, make_optimizer)
 
 
 def _read(path: Path) -> tuple[list[str], list[str]]:
