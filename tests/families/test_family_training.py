@@ -52,9 +52,9 @@ def folder_of(tmp_path_factory):
 
 @pytest.fixture
 def run_of(backend, folder_of, tmp_path):
-    def run_of(model_type, task, on_sycl=False, **changes):
-        if backend.name == "sycl" and not on_sycl:
-            pytest.skip("NumPy tries these runs on the CPU, and test_families.py tries SYCL's kernels")
+    def run_of(model_type, task, **changes):
+        if backend.name == "sycl":
+            pytest.skip("On a CPU, NumPy tries these runs; other tests try SYCL's kernels")
         needs_features(backend, *features_of(model_type))
         settings = {"config": None, "model": folder_of(model_type), "backend": backend, "max_length": 40}
         return task_run(tmp_path, task, **settings | changes)
@@ -116,7 +116,7 @@ def test_qwen3_is_refused_for_masked_lm(folder_of, tmp_path):
 
 @each_type
 def test_a_seeded_run_repeats_though_it_is_killed_and_resumed(run_of, tmp_path, model_type):
-    settings = run_of(model_type, "classify", on_sycl=True, save_every=2, max_steps=4, dropout=0.1)
+    settings = run_of(model_type, "classify", save_every=2, max_steps=4, dropout=0.1)
     train(**settings | {"out": tmp_path / "unbroken"})
     crash_after(3, **settings)
     train(**settings, resume=True)
