@@ -26,6 +26,7 @@ _WEIGHT_FILES = (
     *("adapter_model.safetensors", "adapter_model.bin"),
 )
 _SETTINGS_FILES = CONFIG, "adapter_config.json", *TOKENIZER_FILES, *SENTENCE_FILES
+_SENTENCEPIECE = "sentencepiece.bpe.model", "spm.model"
 _UNREADABLE = OSError, ValueError, LookupError, TypeError
 
 #: Sentence Transformers' files for these kinds of model describe one head, and would misdescribe another.
@@ -74,16 +75,20 @@ def _module_patterns(folder: Path) -> Iterator[str]:
 
 
 def _own_vocabulary(folder: Path) -> tuple[str, ...]:
-    """Beside tokenizer.json, a file named like a vocabulary is the model's only if it repeats that one."""
-    if not (folder / "tokenizer.json").is_file():
-        return VOCABULARY_FILES
+    """A file named like a vocabulary is the model's only if it holds the model's tokens."""
     with suppress(*_UNREADABLE):
-        model = read_json(folder / "tokenizer.json")["model"]
-        if isinstance(model["vocab"], list):
-            return "sentencepiece.bpe.model", "spm.model"
-        if "merges" in model:
-            if set(json.loads((folder / "vocab.json").read_bytes())) >= set(model["vocab"]):
+        if (folder / "tokenizer.json").is_file():
+            model = read_json(folder / "tokenizer.json")["model"]
+            tokens, has_merges = model["vocab"], "merges" in model
+        elif (folder / "merges.txt").is_file() and (folder / "vocab.json").is_file():
+            tokens, has_merges = {}, True
+        else:
+            tokens, has_merges = [] if _matches(folder, *_SENTENCEPIECE) else {"[UNK]"}, False
+        if isinstance(tokens, list):
+            return _SENTENCEPIECE
+        if has_merges:
+            if set(json.loads((folder / "vocab.json").read_bytes())) >= set(tokens):
                 return "vocab.json", "merges.txt"
-        elif set((folder / "vocab.txt").read_text("utf-8").split("\n")) >= set(model["vocab"]):
+        elif set((folder / "vocab.txt").read_text("utf-8").split("\n")) >= set(tokens):
             return ("vocab.txt",)
     return ()

@@ -58,6 +58,21 @@ def test_a_models_own_vocabulary_goes_with_it(settings, with_vocabulary):
 
 
 @pytest.mark.parametrize(
+    ("theirs", "mine"),
+    [
+        ({"vocab.txt": b"[UNK]\r\na\r\n"}, ["vocab.json"]),
+        ({"vocab.json": b'{"a": 0}', "merges.txt": b""}, ["vocab.txt"]),
+        ({"spm.model": b"pieces"}, ["vocab.txt", "merges.txt"]),
+        ({}, ["vocab.txt", "vocab.json"]),
+    ],
+)
+def test_so_does_only_its_own_where_it_has_no_tokenizer_json(settings, theirs, mine):
+    out = write(settings["out"], {"model.safetensors": b"", **theirs, **dict.fromkeys(mine, b"mine")})
+    train(**settings)
+    assert seen(out).keys() & {*theirs, *mine} == set(mine)
+
+
+@pytest.mark.parametrize(
     "name", ["config.json", "run.json", "metrics.json", "added_tokens.json", "modules.json"]
 )
 def test_a_file_of_the_users_that_is_in_the_way_is_named(settings, name):
