@@ -139,10 +139,11 @@ def text_suffix(path: Path) -> str:
 def digest_files(paths: Iterable[Path]) -> str:
     """Changes whenever the files' contents or order do."""
     digest = hashlib.sha256()
+    block = memoryview(bytearray(1 << 24))  # large, since a thread waits for Python's lock after each
     for path in paths:
         with path.open("rb") as file:
             own = hashlib.sha256()
-            while block := file.read(1 << 24):  # large, since a thread waits for Python's lock after each
-                own.update(block)
+            while size := file.readinto(block):
+                own.update(block[:size])
         digest.update(own.digest())
     return digest.hexdigest()[:32]
