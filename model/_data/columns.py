@@ -132,6 +132,7 @@ class Schema(NamedTuple):
     labelled: bool = True
     #: Says which further columns are read, where a row may have any number of them.
     open_ended: Callable[[str], bool] = lambda _: False
+    spaces: bool = False  # whether those around a text are part of it
 
 
 def pairs_among(names: Sequence[str]) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from .._core.messages import InputError
-from .columns import Record, Wanted, listed
+from .columns import MAX_COLUMNS, Record, Wanted, listed
 from .files import MAX_CHARACTERS, TOO_LONG, TextFile
 from .grid import HEAD_ROWS, Header, Line, check_width, find_header, grid_records, trimmed
 
@@ -27,7 +27,7 @@ def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
     separators = "\t,;|" if file.suffix == ".tsv" else _SEPARATORS
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0][1], re.IGNORECASE)):  # Excel's
         separators, lines = hint[1], lines[1:]
-    elif lines and _is_r_header(lines[0][1]):
+    elif lines and (_is_r_header(lines[0][1]) or lines[-1][1].startswith(f'"{len(lines) - 1}" "')):
         separators = " "
     elif lines and wanted.reading.header:
         separators = _best_separator(file, lines, separators, wanted)
@@ -37,7 +37,9 @@ def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
     if numbered:
         header = header._replace(names=["", *header.names])
     separator = header.separator if len(header.names) > 1 else _NO_SEPARATOR
-    rows = functools.partial(_rows, file, header, separator, numbered or separator == " ")
+    rows = functools.partial(
+        _rows, file, header, separator, numbered or separator == " ", wanted.schema.spaces
+    )
     quoted = separator != "\t" or _quotes_are_syntax(
         file, rows, len(header.names), wanted.reading.first_rules
     )
@@ -66,7 +68,7 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _rows(file: TextFile, header: Header, separator: str, from_r: bool, quoted: bool) -> _Rows:
+def _rows(file: TextFile, header: Header, separator: str, from_r: bool, spaces: bool, quoted: bool) -> _Rows:
     """The rows under a header, each with the line on which it starts. A blank one has no cells."""
     # Files that were joined end to end have byte-order marks inside.
     lines = (line.removeprefix("\ufeff") for line in itertools.islice(file.lines(), header.line, None))
@@ -82,6 +84,8 @@ def _rows(file: TextFile, header: Header, separator: str, from_r: bool, quoted: 
         for row in reader:
             check_width(file, line, row)
             cells = [cell.strip(" \t\n\xa0\x1a") for cell in row]
+            if spaces:
+                cells = [cell and whole.rstrip("\x1a") for cell, whole in zip(cells, row, strict=True)]
             is_blank = not any(cells) and (row != [""] or len(header.names) > 1)  # "" alone is an empty text
             yield line, [] if is_blank else cells
             line = header.line + reader.line_num + 1
@@ -105,7 +109,7 @@ def _head(lines: Sequence[tuple[int, str]], separators: str, joins: bool) -> Ite
         yield Line(lines[start - 1][0], {separator: split(text, separator) for separator in separators})
 
 
-def _marks(text: str, separator: str) -> int:
+def marks(text: str, separator: str) -> int:
     """How often `separator` stands as it would between cells, and not as in a sentence or a number."""
     in_prose = 0 if separator == "\t" else text.count(f"{separator} ") + text.endswith(separator)
     in_numbers = len(re.findall(r"(?<![^\s;|])[-$€£]?\d+,\d+(?![^\s;|.])", text)) if separator == "," else 0
@@ -117,9 +121,11 @@ def _best_separator(file: TextFile, lines: Sequence[tuple[int, str]], separators
     width = len(listed(wanted.reading.header or ""))
 
     def rank(separator: str) -> tuple[int, int]:
-        fitting = [line for _, line in lines if len(trimmed(split(line, separator))) == width]
-        marks = sum(_marks(line, separator) >= width - 1 for line in fitting)
-        return len(fitting), 0 if wanted.reading.first_rules else marks
+        # A tab is no part of prose, so a line with one too many is a faulty row of that kind.
+        most = MAX_COLUMNS if separator == "\t" and not wanted.reading.first_rules else width
+        fitting = [line for _, line in lines if width <= len(trimmed(split(line, separator))) <= most]
+        marked = sum(marks(line, separator) >= width - 1 for line in fitting)
+        return len(fitting), 0 if wanted.reading.first_rules else marked
 
     if file.suffix != ".csv" and not wanted.reading.first_rules:
         separators = "\t,;|"
@@ -186,9 +192,13 @@ def _holds_rows(cells: Sequence[str], separator: str, spaced: bool) -> bool:
     """Whether a cell's lines have the separators that rows would, as when a stray quote has joined them."""
     for column, cell in enumerate(cells):
         if "\n" in cell and separator in cell and separator != " ":
-            lines = [line for line in cell.split("\n") if line]
-            needs = [len(cells) - 1 - column, *[len(cells) - 1] * (len(lines) - 2), column]
-            found = (line.count(separator) if spaced else _marks(line, separator) for line in lines)
-            if all(count >= need for count, need in zip(found, needs, strict=False)):
-                return True
+            lines, after = [line for line in cell.split("\n") if line], len(cells) - 1 - column
+            needs = [after, *[len(cells) - 1] * (len(lines) - 2), column]
+            rows = [(line, need) for line, need in zip(lines, needs, strict=False) if need]
+            if all(line.count(separator) >= need for line, need in rows):
+                # Those that could be prose count if what they set apart recurs, as labels do.
+                ends = [line.split(separator)[-bool(after)].strip() for line, _ in rows]
+                recurs = cells[-bool(after)] in ends or (all(ends) and len(set(ends)) < len(ends))
+                if spaced or recurs or 2 * sum(marks(line, separator) >= n for line, n in rows) > len(rows):
+                    return True
     return False

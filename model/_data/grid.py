@@ -83,6 +83,9 @@ def grid_records(
     # Some programs end every row with a separator.
     usual = max(len(dict(split).get(header.line, names)), min((len(cells) for _, cells in below), default=0))
     keys, blank, gap = list(map(plain, names)), 0, 0
+    whole = [cells for _, cells in below if len(cells) == usual]
+    filled = [i for i, key in enumerate(keys) if key in wanted.known and all(cells[i] for cells in whole)]
+    last = max(positions + filled)  # of the texts and labels, whether or not they are read
     words, needed = wanted.known | set(keys), {keys[position] for position in positions}
     longest = max(map(len, names)) + 16  # longer cells are no names, and most texts are longer
 
@@ -95,7 +98,7 @@ def grid_records(
             gap += 1
             continue
         blank, gap = blank + gap, 0
-        if len(names) > 1 and (is_name(cells[0][:longest]) or is_name(cells[-1][:longest])):
+        if len(keys) > 1 and (is_name(cells[0][:longest]) or is_name(cells[-1][:longest]) or len(cells) == 1):
             found = [plain(cell[:1000]) for cell in trimmed(cells)]
             if found == keys:
                 origin.warn(line, "passed over a repeat of the header")
@@ -103,14 +106,14 @@ def grid_records(
             if corrects and needed.issubset(found) and (len(needed) > 1 or sorted(found) == sorted(keys)):
                 origin.warn(line, "this is a second header, so the rows below it are read by its names")
                 names, keys, usual = trimmed(cells), found, len(cells)
-                positions = [keys.index(key) for key in needed]
+                last = max(map(keys.index, needed))
                 continue
-            if wanted.recognised(cells) > 1:
+            if wanted.recognised(cells) > 1 or words.issuperset(found) or found == ["".join(keys)]:
                 origin.warn(
                     line, "this looks like a second header, but is read as a row; remove it if it is one"
                 )
         # A separator in a text pushes the later cells along, which an empty last cell would hide.
-        pushed = corrects and len(cells) > usual and any(cells[max(positions) + len(cells) - usual :])
+        pushed = corrects and len(cells) > usual and any(cells[last + len(cells) - usual :])
         if pushed or any(cells[len(names) :]):
             advice = (
                 f"put quotes around a text that holds {header.separator!r}"
@@ -159,7 +162,7 @@ def _doubt_header(
     column = {number: cells[position][:1000] for number, cells in below if position < len(cells)}
     if wanted.recognised(header.names) > 1 or plain(name) in wanted.given:
         return
-    if any(len(cell.split()) > 3 for cell in column.values()):
+    if 2 * sum(len(cell.split()) > 3 for cell in column.values()) > len(column):
         return
     advice = "if there is no header, name the columns with --header; if there is, pass --text-column"
     again = [number for number, cell in column.items() if plain(cell) == plain(name)]

@@ -28,6 +28,8 @@ def json_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
             raise file.error(first[0][0], str(error)) from None
     names = listed(wanted.reading.header) if wanted.reading.header else None
     for line, value in itertools.chain(first, values):
+        if value is None and isinstance(first[0][1], str):
+            value = ""
         if type(value) is not type(first[0][1]) or not isinstance(value, dict | list | str):
             raise file.error(line, 'expected an object such as {"text": "..."}')
         if isinstance(value, dict):
@@ -52,17 +54,18 @@ def _rows_in(whole: object, wanted: Wanted) -> list[Any] | None:
         return [dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"]]
     tables = [key for key, rows in whole.items() if isinstance(rows, list) and rows and type(rows[0]) is dict]
     wrapped = [key for key in tables if key in _WRAPPERS]
-    try:
-        role, position = next(iter(wanted.locate(list(whole)).items()))
-    except ColumnError:
+    if not (found := _text_column(whole, wanted)):
         if len(keys := wrapped or tables) > 1:
-            raise ColumnError(f"the rows could be {' or '.join(map(repr, keys))}; save one of them") from None
+            raise ColumnError(f"the rows could be {' or '.join(map(repr, keys))}; save one of them")
         inner = [whole[key] for key in keys or whole]
         if len(inner) == 1 and is_nested(inner[0]):
             return _rows_in(inner[0], wanted) or (inner if inner[0] else [])
-        by_index = inner and all(isinstance(row, dict) for row in inner)  # pandas' "index"
+        if all(index.isdecimal() and isinstance(text, str) for index, text in whole.items()):  # a Series
+            return inner
+        by_index = all(isinstance(row, dict) for row in inner)  # pandas' "index"
         return inner if by_index and wanted.recognised([*inner[0]]) > wanted.recognised([*whole]) else None
-    texts = list(whole.values())[position]
+    role, name = found
+    texts = whole[name]
     if isinstance(texts, dict):  # pandas' default: each column maps the index to its values
         series = {name: column for name, column in whole.items() if isinstance(column, dict)}
         return [{name: column.get(index) for name, column in series.items()} for index in texts]
@@ -73,7 +76,23 @@ def _rows_in(whole: object, wanted: Wanted) -> list[Any] | None:
         if len(set(map(len, columns.values()))) > 1:
             raise ColumnError(f"the columns {', '.join(map(repr, columns))} differ in length")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return whole[wrapped[0]] if wrapped else None
+    # A "message" or a "query" may stand beside the rows. Replies beside a row have its own columns.
+    for key, value in whole.items() if name != "text" else ():
+        rows = _rows_in(value, wanted) if key in (*_WRAPPERS, *tables) else None
+        first = {"text": rows[0]} if rows and type(rows[0]) is str else rows and rows[0]
+        within = type(first) is dict and _text_column(first, wanted)
+        if within and (key in _WRAPPERS or within != found):
+            return rows
+    return None
+
+
+def _text_column(record: dict[str, Any], wanted: Wanted) -> tuple[str, str] | None:
+    """Its role and its name, if the record has all the columns of a row."""
+    try:
+        role, position = next(iter(wanted.locate(list(record)).items()))
+    except ColumnError:
+        return None
+    return role, list(record)[position]
 
 
 def _values(file: TextFile) -> Iterator[tuple[int, Any]]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from .._core.messages import counted, log
-from .columns import TEXT, TEXTS, Reading, Record, Wanted, plain
-from .delimited import header_in, split
+from .columns import TEXT, TEXTS, Reading, Record, Wanted
+from .delimited import header_in, marks, split
 from .files import Origin, TextFile
 from .grid import HEAD_ROWS
 
@@ -39,16 +39,20 @@ def doubt_lines(origin: Origin, first: Iterable[str], reading: Reading, remedy: 
         below = [len(split(text, separator)) >= len(names) for _, text in lines[index + 1 :]]
         is_header = len(names) > 1 and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
         if is_header or (
-            index == 0 and (plain(line) in ("text", "texts", "sentence") or _JSON_START.match(line))
+            index == 0 and (TEXT.is_among([line]) or _JSON_START.match(line) or line.startswith('["'))
         ):
             name = next((each for each in names if TEXT.is_among([each])), "NAME")
             advice = f"to read one column, {remedy or f'pass --text-column {name!r}'}"
             origin.warn(number, f"this looks like part of a table, but each line is read as a text; {advice}")
             return
-    tabs = {line.count("\t") for _, line in lines}
-    if len(lines) > 1 and len(tabs) == 1 and tabs != {0} and not remedy:
-        advice = "if it is a table, name its columns with --header"
-        origin.warn(lines[0][0], f"the lines have tabs in them, but each is read as one text; {advice}")
+    for separator in "\t,;|" if len(lines) > 1 and not remedy else "":
+        widths = {
+            len(split(line, separator)) for _, line in lines[: max(len(lines) - 1, 2)]
+        }  # one may be cut
+        if len(widths) == 1 < min(widths) <= marks(lines[0][1], separator) + 1:
+            cause = f"the lines have cells between {separator!r}, but each is read as one text"
+            origin.warn(lines[0][0], f"{cause}; if it is a table, pass --text-column or --header")
+            return
 
 
 def line_records(file: TextFile, reading: Reading) -> Iterator[Record]:
@@ -58,6 +62,6 @@ def line_records(file: TextFile, reading: Reading) -> Iterator[Record]:
         if not line.isspace():
             blank += number - last - 1
             last = number
-            yield number, ONE_TEXT, [line.removesuffix("\n")]
+            yield number, ONE_TEXT, [line.removeprefix("\ufeff").removesuffix("\n")]
     if blank:
         log.warning(f"{file.path}: passed over {counted(blank, 'blank line')}")

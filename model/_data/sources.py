@@ -86,7 +86,8 @@ def workbook_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Rec
         with _opening(path, "xlsx"):
             for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
                 cells = [openpyxl.utils.escape.unescape(as_written(value)) for value in values]
-                cells = [cell.replace("\r\n", "\n").strip() for cell in cells]
+                cells = [cell.replace("\r\n", "\n") for cell in cells]
+                cells = [cell if wanted.schema.spaces and cell.strip() else cell.strip() for cell in cells]
                 while cells and not cells[-1]:
                     cells.pop()
                 yield line, cells

@@ -11,6 +11,7 @@ from .._core.messages import InputError, counted, log
 from . import sources
 from .cells import as_text, as_written
 from .columns import (
+    PAIR_NAMES,
     TEXT,
     TEXT_NAMES,
     TEXTS,
@@ -34,7 +35,8 @@ from .lines import ONE_TEXT, is_json, is_table, line_records
 Source: TypeAlias = Any
 T = TypeVar("T")
 
-_SECOND_TEXTS = {*TEXT_NAMES, "answer", "response", "reply", "passage", "context", "title", "subject"}
+_COMPANIONS = "answer", "answers", "prompt", "response", "reply", "context", "title", "subject"
+_SECOND_TEXTS = set(map(plain, (*TEXT_NAMES, *sum(PAIR_NAMES, _COMPANIONS))))
 _KEPT = Role("column to keep", "--keep")
 
 
@@ -161,7 +163,7 @@ class Table:
         if reading.trained or "pair" in self.columns:
             return
         for name, value in itertools.zip_longest(names, values[: len(names)]):
-            is_text = name.casefold() in _SECOND_TEXTS or (type(value) is str and value.split(None, 4)[4:])
+            is_text = plain(name) in _SECOND_TEXTS or (type(value) is str and value.split(None, 4)[4:])
             if is_text and name not in (*self.columns.values(), *reading.keep):
                 log.warning(
                     f"{source}: the texts are in {text!r}, and {name!r:.60} is not read. To read both "
@@ -173,7 +175,7 @@ class Table:
 def read_texts(table: Table, as_vectors: bool = False) -> Iterator[Example]:
     """The texts or pairs in order. Only blank rows, titles and repeated headers are passed over."""
     doubtful = as_vectors and not table.reading.pair
-    for example in table.read(TEXTS, Row.verbatim if as_vectors else Row.example):
+    for example in table.read(TEXTS._replace(spaces=as_vectors), Row.verbatim if as_vectors else Row.example):
         if doubtful and example.pair is not None:
             both, doubtful = f"{table.columns['text']!r} and {table.columns['pair']!r}", False
             advice = "for the vectors of one column, name it with --text-column"

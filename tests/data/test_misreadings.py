@@ -35,6 +35,8 @@ def test_a_label_is_not_taken_for_the_name_of_the_texts(read, separator, caplog)
     ]
     assert texts(read("id,text\n1,text\n2,more\n", labelled=False)) == ["text", "more"]
     assert not caplog.text
+    with pytest.raises(InputError, match="'question' recurs"):
+        read(content.replace("statement", "a statement of some fact"), labelled=False)
     read(content.rpartition("\n")[0], labelled=False)
     assert "line 1: took this for the header" in caplog.text and "--header" in caplog.text
 
@@ -46,6 +48,10 @@ def test_a_label_is_not_taken_for_the_name_of_the_texts(read, separator, caplog)
         'text, label\n"good start, pos\nscreen is 13", neg',
         'id;label;text\n1;pos;"good start\n2;pos;fine\n3;neg;screen is 13"',
         'id,text,label\n1,"good start,1\n2,fine,1\n3,screen is 13",0',
+        'text,label\n"good for 5,1\nfine at 3,0\nscreen is 13",0',
+        'text,label\n"good start,a\nfine at 3,1\nawful,b\nscreen is 13",c',
+        'text,label\n"good start, pos\nfine, pos\nscreen is 13", neg',
+        'text,label,note\n"good start,pos,\nscreen is 13",neg,',
     ],
 )
 def test_rows_that_a_stray_quote_joins_are_reported(read, content, caplog):
@@ -78,8 +84,9 @@ def test_a_second_export_is_read_by_its_own_header(read, second, caplog):
     assert "line 3: this is a second header" in caplog.text
 
 
-def test_a_second_header_of_other_names_is_reported(read, caplog):
-    read("text,label\ngood,pos\nsentence,category\nbad,neg")
+@pytest.mark.parametrize("second", ["sentence,category\nbad,neg", "id,sentence\n2,bad", "text;id\nbad;2"])
+def test_a_second_header_of_other_names_or_separators_is_reported(read, second, caplog):
+    read(f"text,id\ngood,1\n{second}", labelled=False)
     assert "line 3: this looks like a second header" in caplog.text
 
 
@@ -92,6 +99,32 @@ def test_a_table_in_a_text_file_says_how_to_get_its_texts(read, content, line, c
     assert f"line {line}: this looks like part of a table" in caplog.text
     assert "--text-column 'Text'" in caplog.text
     assert texts(read(content, "a.txt", False, text="Text")) == ["good"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ID;Nachricht\n1;gut so",
+        "id,feedback\n1,good day\n2,bad\n",
+        "a\tb\nc\td",
+        '["a", "b"]',
+        "Review\ngood",
+    ],
+)
+def test_so_does_a_table_of_any_names(read, content, caplog):
+    read("Hello, you\nWell, then\n", "a.txt", False), read("It cost 1,5\nIt cost 2,5\n", "a.txt", False)
+    assert not caplog.text
+    read(content, "a.txt", False)
+    assert "line 1: " in caplog.text and "--text-column" in caplog.text
+
+
+def test_text_files_that_were_joined_lose_their_byte_order_marks(read):
+    assert texts(read("\ufeffgood\n\ufeffbad\n", "a.txt", False)) == ["good", "bad"]
+
+
+def test_a_tab_too_many_does_not_make_commas_the_separator(read):
+    with pytest.raises(InputError, match="line 2: 3 cells under a header of 2"):
+        read("pos\tgood, really\nneg\tbad\ttoo, really\n", header="label,text")
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.txt"])
@@ -108,12 +141,16 @@ def test_a_file_without_a_header_is_not_split_at_its_sentences_commas(read, name
 def test_an_empty_last_cell_hides_no_extra_one(read):
     for content in (
         "text,label,note\ngood,pos,\nbad, really,neg,",
+        "text,label,note\ngood,pos,x\nbad, really,neg,",
         "text,label,a,b\ngood,pos,,\nbad, really,neg,,",
     ):
         with pytest.raises(InputError, match=r"line 3: \d cells under a header of"):
             read(content)
     assert rows(read("text,label,note\ngood,pos,a,\nbad,neg,b,")) == TWO
     assert rows(read("text,label,note\ngood,pos,a\nbad,neg,,")) == TWO
+    assert texts(read("text,label,note\ngood,pos,a\nbad,neg,,", labelled=False)) == ["good", "bad"]
+    with pytest.raises(InputError, match="line 3: 3 cells"):
+        read("text,label\ngood,\nbad, really,", labelled=False)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +196,11 @@ def test_the_first_rules_know_one_code_page(read):
 
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
-    [("a.txt", " indented \r\n", " indented "), ("a.jsonl", '{"text": " indented\\n"}', " indented\n")],
+    [
+        ("a.txt", " indented \r\n", " indented "),
+        ("a.jsonl", '{"text": " indented\\n"}', " indented\n"),
+        ("a.csv", 'id, text\n1, " indented\n"\n , \n', " indented\n"),
+    ],
 )
 def test_a_text_to_embed_keeps_its_spaces(saved, name, content, expected):
     table = Table(saved(content, name), Reading())
@@ -178,6 +219,8 @@ SHAPES = {
     "wrapped": {"data": RECORDS},
     "described": {"description": "Two reviews", "version": 1, "data": RECORDS},
     "wrapped twice": {"result": {"count": 2, "reviews": RECORDS}},
+    "beside a message": {"message": "OK", "label": "v1", "tickets": RECORDS},
+    "wrapped beside a message": {"message": "OK", "label": "v1", "data": {"items": RECORDS}},
     "columns": {"text": {"0": "good", "1": "bad"}, "label": {"1": "neg", "0": "pos"}},
     "index": dict(enumerate(RECORDS)),
     "split": {"columns": ["text", "label"], "index": [0, 1], "data": TWO},
@@ -200,6 +243,9 @@ def test_other_json(read):
         '"good"\n"bad"\n',
         '{"texts": ["good", "bad"]}',
         '{"all": ["good", "bad"]}',
+        '{"0": "good", "1": "bad"}',
+        '{"message": "OK", "data": ["good", "bad"]}',
+        json.dumps({"query": "cards", "hits": RECORDS}),
     ):
         assert texts(read(content, "a.json", False)) == ["good", "bad"]
     assert rows(read(json.dumps(TWO), "a.json", header="text,label")) == TWO
@@ -217,6 +263,27 @@ def test_other_json(read):
             read(content, "a.json")
     with pytest.raises(InputError, match="line 1: a list of 2 values"):
         read('["a", "b"]\n["c", "d"]\n', "a.jsonl", False)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "good", "items": [{"sku": 1}]},
+        {"text": "good", "results": [{"text": "other"}]},
+        {"body": "good", "items": [{"sku": 1}], "replies": [{"body": "other"}]},
+        {"body": "good", "data": [{"sku": 1}]},
+    ],
+)
+def test_a_lone_record_is_a_row_whatever_it_holds(read, record):
+    assert texts(read(json.dumps(record), "a.jsonl", False)) == ["good"]
+
+
+def test_a_gap_in_an_array_of_texts_keeps_its_place(read):
+    assert texts(read('["good", null, "bad"]', "a.json", False)) == ["good", "", "bad"]
+
+
+def test_the_one_column_that_r_writes(read):
+    assert texts(read('"x"\n"1" "good"\n"2" "bad"\n', "a.txt", False, text="x")) == ["good", "bad"]
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])
@@ -297,6 +364,8 @@ def test_a_text_column_that_is_left_out_or_joined_is_named(read, saved, caplog):
     assert not caplog.text
     read(content)
     assert "'answer' is not read" in caplog.text and "--pair-column" in caplog.text
+    read("Text 2,text,label\na,b,x\n")
+    assert "'Text 2' is not read" in caplog.text
     list(read_texts(Table(pairs, Reading()), as_vectors=True))
     assert "'sentence1' and 'sentence2' are joined into one vector" in caplog.text
     read("text\na\n", labelled=False, trained=("subject",))
