@@ -122,7 +122,7 @@ def check_names(words):
             assert set(named.split(",")) <= set(extras)
         case ["python", "-m", module, *_]:
             assert importlib.util.find_spec(module)
-        case ["pytest", *rest] | ["./rk", "test", *rest]:
+        case ["python" | "pytest", *rest] | ["./rk", "test", *rest]:
             assert all((ROOT / word).exists() for word in rest if "/" in word)
         case [program, *_]:
             assert (ROOT / program).is_file(), f"{program} is neither run nor checked here"

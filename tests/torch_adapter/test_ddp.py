@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import multiprocessing
 
 import torch
@@ -38,9 +39,11 @@ def run_rank(rank, model, ids, folder):
     timeout = datetime.timedelta(minutes=3)
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
     try:
-        parallel = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model))
-        torch.save(gradients(parallel, ids.chunk(2)[rank]), folder / f"{rank}.pt")
+        found = gradients(torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model)), ids.chunk(2)[rank])
+        torch.save(found, folder / f"{rank}.pt")
     finally:
+        # A wrapper that outlives the group ends it while holding the GIL, for which its threads may wait.
+        gc.collect()
         torch.distributed.destroy_process_group()
 
 

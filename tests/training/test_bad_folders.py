@@ -177,7 +177,7 @@ def test_a_damaged_history_keeps_its_whole_lines_and_no_link_is_written_through(
     [
         ("reserve", words(RUN | {"overwrite": True}), "raise --accumulate"),
         ("from_pretrained", RESUME, "choose a smaller --model"),
-        ("encode", EMBED, "lower --batch-size or --max-length"),
+        ("_load", EMBED, "lower --batch-size or --max-length"),
         ("__init__", ["profile", "--backend", "numpy"], "lower --batch-size or --seq-length"),
     ],
 )
