@@ -62,8 +62,9 @@ class Reading:
     encoding: str | None = None
     label_separator: str | None = None
     keep: tuple[str, ...] = ()  # columns to carry along
-    #: The text columns that a model was trained on. They win over the usual names, where a table has them.
+    #: The columns of the text and of any pair that were named for training, with "" for one that was not.
     trained: tuple[str, ...] = ()
+    kept_labels: tuple[str, ...] = ()  # which the new model has, whether the data does or not
     #: Read and split as the first release did, so that a run which it stopped resumes on the same rows.
     first_rules: bool = False
 
@@ -77,6 +78,13 @@ class Reading:
     @property
     def names_columns(self) -> bool:
         return bool(self.text or self.pair or self.label or self.header or self.keep)
+
+    def texts_among(self, names: Sequence[str]) -> tuple[str | None, str | None]:
+        """The columns that are named for the text and the pair: now, or else in training if they are here."""
+        if self.text or self.pair or not set(map(plain, names)) >= set(map(plain, self.trained)) - {""}:
+            return self.text, self.pair
+        text, pair = (*self.trained, "", "")[:2]
+        return text or None, pair or None
 
 
 def plain(name: str) -> str:
@@ -142,16 +150,12 @@ def pairs_among(names: Sequence[str]) -> list[tuple[str, str]]:
 
 def text_columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
     """The text, and the second text if the table holds pairs."""
-    text, pair = reading.text, reading.pair
-    if text is None and pair is None:
-        present, pairs = set(map(plain, names)), pairs_among(names)
-        if reading.trained and present.issuperset(map(plain, reading.trained)):
-            text, pair = (*reading.trained, None)[:2]
-        elif len(pairs) > 1:
+    text, pair = reading.texts_among(names)
+    if text is None and pair is None and (pairs := pairs_among(names)):
+        if len(pairs) > 1:
             choices = " or ".join(" with ".join(both) for both in pairs)
             raise ColumnError(f"the texts could be {choices}; pass --text-column and --pair-column")
-        elif pairs:
-            text, pair = pairs[0]
+        text, pair = pairs[0]
     return {"text": TEXT.find(names, text)} | ({"pair": PAIR.find(names, pair)} if pair else {})
 
 

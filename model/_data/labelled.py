@@ -29,10 +29,10 @@ def read_labelled(source: Source, reading: Reading, held_out: HeldOut) -> Split[
     split = read_split(labelled_examples, source, reading, held_out, label=lambda example: example.label)
     origin, own = split.origins[0], split.own
     split.names = label_names(origin, [(example.line, str(example.label)) for example in own])
-    if len(split.names) < 2:
+    if len({*split.names, *reading.kept_labels}) < 2:
         raise InputError(f"{origin.name}: every label is {split.names[0]!r}, expected at least two kinds")
     _note_other_tasks(origin, own, split.names)
-    check_known(split, ((example.line, str(example.label)) for example in split.held_out))
+    check_known(split, reading, ((example.line, str(example.label)) for example in split.held_out))
     return split
 
 
@@ -106,8 +106,8 @@ def label_names(origin: Origin, uses: Sequence[tuple[int, str]], doubts_marks: b
     return sorted(names, key=lambda name: (len(name) if name.isdecimal() else 0, name))
 
 
-def check_known(split: Split[Example], uses: Iterable[tuple[int, str]]) -> None:
-    known = set(split.names)
+def check_known(split: Split[Example], reading: Reading, uses: Iterable[tuple[int, str]]) -> None:
+    known = {*split.names, *reading.kept_labels}
     for line, name in uses:
         if name not in known:
             raise split.origins[1].error(line, f"the label {name!r:.80} is not in {split.origins[0].name}")

@@ -13,7 +13,11 @@ from .tables import Row, Source, Table, all_rows
 
 _LABELS = LABEL._replace(best=("label", "labels", "tags"))
 _SEPARATORS = ",;|"
-_MARKS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
+_MARKS = dict.fromkeys(("1", "1.", "1.0", "true", "yes"), True)
+_MARKS |= dict.fromkeys(("0", "0.", "0.0", "false", "no"), False)
+_TUPLE_OR_SET = re.compile(
+    r"""\((['"].*['"],?)?\)|\{([^{}:]*|['"].*['"])}|set\(\)"""
+)  # as Python writes them
 _MARKED = "label "  # starts the role of a column of 0 and 1, before its label
 
 
@@ -24,13 +28,20 @@ def read_multilabel(source: Source, reading: Reading, held_out: HeldOut) -> Spli
         raise InputError(f"{split.origins[0].name}: no row has a label")
     marked = [role.removeprefix(_MARKED) for role in split.columns if role.startswith(_MARKED)]
     split.names = marked or label_names(split.origins[0], uses)
-    check_known(split, ((example.line, name) for example in split.held_out for name in example.labels))
+    judged = ((example.line, name) for example in split.held_out for name in example.labels)
+    check_known(split, reading, judged)
     return split
 
 
 def multilabel_examples(table: Table) -> list[Example]:
     """Each example's `labels` are distinct."""
     examples = all_rows(table, Schema(_columns, _LABELS.best), _example)
+    if "label" in table.columns and (vectors := _as_vectors(examples)):
+        advice = "to name them, give each a column and list those in --label-column"
+        table.origin.warn(
+            examples[0].line, f"each cell has a 0 or 1 for every label, so they are numbered from 0; {advice}"
+        )
+        return vectors
     if not (separator := table.reading.label_separator):
         _check_separators(table, examples)
     pattern = re.escape(separator) if separator else f"[{_SEPARATORS}]"
@@ -61,10 +72,28 @@ def _example(row: Row) -> Example:
             labels=tuple(r.removeprefix(_MARKED) for r, m in marks.items() if _MARKS[m.lower()])
         )
     cell, column = row.cells["label"], row.columns["label"]
+    if isinstance(cell, str) and (found := _TUPLE_OR_SET.fullmatch(cell.strip())):
+        cell = f"[{found[1] or found[2] or ''}]"
     if (items := as_list(cell)) is not None:
         return row.example(labels=tuple(as_name(item, column) for item in items))
     joined = as_name(cell, column)
     return row.example(label=joined[1:-1] if re.fullmatch(r"\[[^][]*]", joined) else joined)
+
+
+def _as_vectors(examples: Sequence[Example]) -> list[Example] | None:
+    """With the places of the ones as labels, if all cells are like [0, 1, 1]."""
+    rows = []
+    for example in examples:
+        cells = example.labels if example.label is None else re.split(rf"[\s{_SEPARATORS}]+", example.label)
+        rows.append(tuple(_MARKS.get(cell.lower()) for cell in cells))
+        if None in rows[-1] or len(cells) < 2 or len(cells) != len(rows[0]):
+            return None
+    if set(rows) == {(False, True)}:  # or the labels 0 and 1
+        return None
+    return [
+        example._replace(label=None, labels=tuple(str(place) for place, mark in enumerate(row) if mark))
+        for example, row in zip(examples, rows, strict=True)
+    ]
 
 
 def _check_separators(table: Table, examples: Sequence[Example]) -> None:

@@ -63,6 +63,15 @@ def scores_from_labels(origin: Origin, examples: Sequence[Example]) -> list[Exam
     has_hundreds = any(re.fullmatch(r"[-+]?\d{3}", example.label or "") for example in examples)
     if not marks and not has_hundreds and not any("," in (example.label or "") for example in examples):
         marks = {"."}
+        doubtful = (
+            each for each, values in zip(examples, readings, strict=True) if values["."] != values[","]
+        )
+        if first := next(doubtful, None):
+            origin.warn(
+                first.line,
+                f"the point in the score {first.label!r} is read as a decimal one; "
+                "if it marks thousands, remove it from all",
+            )
 
     def scored(example: Example, values: dict[str, float]) -> Example:
         choices = set(values.values())

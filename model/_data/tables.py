@@ -67,6 +67,7 @@ class Table:
     def __init__(self, source: Source, reading: Reading, name: str = "the data") -> None:
         self.reading, self._source = reading, source
         self.columns: dict[str, str] = {}  # by role, once a row has been read
+        self.unread: list[str] = []  # the first row's other columns
         self._path, self._contents = None, hashlib.sha256()
         self.origin = Origin(name, "row")
         if sources.is_frame(source):
@@ -99,7 +100,10 @@ class Table:
                     positions = self._positions(names, values, wanted, is_first=known is None)
                     keep = self._kept_positions(names, is_first=known is None)
                     others = [i for i in range(len(names)) if i not in positions.values()]
-                    known, further = names, [i for i in others if schema.open_ended(names[i])]
+                    further = [i for i in others if schema.open_ended(names[i])]
+                    if known is None:
+                        self.unread = [names[i] for i in others if not schema.open_ended(names[i])]
+                    known = names
                 if len(values) < len(names):
                     if lacking := [self.columns[role] for role, i in positions.items() if i >= len(values)]:
                         raise ColumnError(f"the row ends before its {lacking[0]!r} cell")
@@ -156,7 +160,7 @@ class Table:
     def _doubt_columns(self, names: Sequence[str], values: Sequence[Any]) -> None:
         """Say so where the columns that were chosen may not be those that were meant."""
         reading, source, text = self.reading, self.origin.name, self.columns["text"]
-        missing = [each for each in reading.trained if plain(each) not in map(plain, names)]
+        missing = [each for each in reading.trained if each and plain(each) not in map(plain, names)]
         if missing and names is not ONE_TEXT:
             cause = f"the model was trained on the column {missing[0]!r}, which is not here"
             log.warning(f"{source}: {cause}, so {text!r} is read; --text-column names another")
@@ -172,10 +176,12 @@ class Table:
                 return
 
 
-def read_texts(table: Table, as_vectors: bool = False) -> Iterator[Example]:
+def read_texts(table: Table, as_vectors: bool = False, schema: Schema = TEXTS) -> Iterator[Example]:
     """The texts or pairs in order. Only blank rows, titles and repeated headers are passed over."""
     doubtful = as_vectors and not table.reading.pair
-    for example in table.read(TEXTS._replace(spaces=as_vectors), Row.verbatim if as_vectors else Row.example):
+    for example in table.read(
+        schema._replace(spaces=as_vectors), Row.verbatim if as_vectors else Row.example
+    ):
         if doubtful and example.pair is not None:
             both, doubtful = f"{table.columns['text']!r} and {table.columns['pair']!r}", False
             advice = "for the vectors of one column, name it with --text-column"

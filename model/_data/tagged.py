@@ -70,9 +70,9 @@ def read_tagged(source: Source, reading: Reading, held_out: HeldOut) -> Split[Ta
     split = read_split(tagged_examples, source, reading, held_out)
     uses = [(each.line, tag) for each in split.own for tag in each.tags]
     names = label_names(split.origins[0], uses, doubts_marks=False)  # "." is a part of speech
-    if len(names) < 2:
+    if len({*names, *reading.kept_labels}) < 2:
         raise InputError(f"{split.origins[0].name}: every tag is {names[0]!r}, expected at least two kinds")
-    kinds = set(map(_kind, names))
+    kinds = set(map(_kind, (*names, *reading.kept_labels)))
     for example in split.held_out:
         for tag in example.tags:
             if _kind(tag) not in kinds:
@@ -189,10 +189,11 @@ def _conll(file: TextFile) -> Iterator[Tagged]:
 
 
 def _columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
-    if not reading.text and _WORDS.is_among(names) and not (TEXT.is_among(names) and _has_only_spans(names)):
+    text, _ = reading.texts_among(names)
+    if not text and _WORDS.is_among(names) and not (TEXT.is_among(names) and _has_only_spans(names)):
         return {"words": _WORDS.find(names), "tags": _TAGS.find(names, reading.label)}
     tags = _ENTITIES if _ENTITIES.is_among(names) else _TAGS
-    return {"words": TEXT.find(names, reading.text), "tags": tags.find(names, reading.label)}
+    return {"words": TEXT.find(names, text), "tags": tags.find(names, reading.label)}
 
 
 _SCHEMA = Schema(_columns, _USUAL)

@@ -24,7 +24,8 @@ def trained_on(model: object) -> TrainedOn:
     if not isinstance(settings, dict):
         return TrainedOn((), None)
     text, pair = settings.get("--text-column"), settings.get("--pair-column")
-    columns = tuple(name for name in (text, pair) if name and isinstance(name, str)) if text else ()
+    text, pair = (name if isinstance(name, str) else "" for name in (text, pair))
+    columns = (text, pair) if pair else (text,) if text else ()
     pairs = _contents(folder / METRICS).get("pairs")
     if not isinstance(pairs, bool):  # older runs tell only by the columns that they named
         pairs = bool(pair) if text or pair else None

@@ -21,6 +21,7 @@ from .._data.tables import Source
 from .._hub.run_record import TrainedOn, trained_on
 from .._hub.sentence import Floats, SentenceModel
 from .._hub.tokenizer import Encoded
+from .._tasks import task_named
 from .._tasks._evaluator import Evaluator
 from .._tasks._settings import Settings, flag
 from .._tasks._task import Evaluation, Task
@@ -56,7 +57,7 @@ class Pipeline:
         self._load_first()
 
     def _load_first(self) -> None:
-        self._model("embed" if self.task == "mlm" else self.task)
+        self._model(self.task if self._kind.fields else "embed")
         _ = self._trained
 
     def __repr__(self) -> str:
@@ -66,6 +67,10 @@ class Pipeline:
     def task(self) -> str:
         """As `train` names it. A model without a head has "embed"."""
         return task_of(self._name)
+
+    @functools.cached_property
+    def _kind(self) -> type[Task]:
+        return task_named(self.task)
 
     @functools.cached_property
     def _trained(self) -> TrainedOn:
@@ -81,7 +86,7 @@ class Pipeline:
         model = self._model(self.task)
         if set(model.bert.initialized) - set(model.bert.frozen):  # an unused pooler may be missing
             raise InputError(f"{self._name} lacks its classifier's weights, so its answers would be random")
-        if self.task == "regress" and model.bert.num_labels > 1:
+        if "score" in self._kind.fields and model.bert.num_labels > 1:
             raise InputError(f"{self._name}: num_labels: got {model.bert.num_labels}, expected one score")
         return model
 
@@ -136,8 +141,8 @@ class Pipeline:
         progress: bool = True,
         **reading: Any,
     ) -> Answers:
-        feed = feed_of(texts, reading, self._trained.columns)
-        if self.task in ("embed", "mlm"):
+        feed = feed_of(texts, reading, self._trained.columns, schema=self._kind.asks)
+        if not self._kind.fields:
             advice = f"make one with `rawkernels train DATA --model {self._name}`, or use `embed`"
             raise InputError(f"{self._name} is no classifier; {advice}")
         model = self._own_model()
@@ -147,7 +152,7 @@ class Pipeline:
             if "label" not in fields:
                 raise InputError(f"--top-k: got {top_k}, expected none for a model whose task is {self.task}")
             top_k, fields["probabilities"] = as_integer("--top-k", top_k, 1), None
-        pairs = True if self.task == "rerank" else self._trained.pairs
+        pairs = task.needs_pairs or self._trained.pairs
         feed = feed._replace(examples=_noting_pairs(feed.examples, pairs))
         results = _run(model, task, feed, batch_size, progress)
         chunks = ((each, task.answers(each.examples, each.encoded, each.outputs, top_k)) for each in results)
@@ -171,7 +176,7 @@ class Pipeline:
             raise TypeError(f"query: got {query!r:.80}, expected a string")
         top_k = None if top_k is None else as_integer("top_k", top_k, 0)
         feed = feed_of(passages, reading, streams=False)
-        if self.task not in ("rerank", "regress"):
+        if "score" not in self._kind.fields:
             advice = "train one with --task rerank"
             raise InputError(f"{self._name} is no reranker, since its task is {self.task}; {advice}")
         model = self._own_model()

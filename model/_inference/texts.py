@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rawkernels._checks import as_choice
 
 from .._core.messages import InputError
-from .._data.columns import Example, Reading, listed
+from .._data.columns import TEXTS, Example, Reading, Schema, listed
 from .._data.files import PathLike
 from .._data.sources import is_frame
 from .._data.tables import Table, read_texts
@@ -65,6 +65,7 @@ def feed_of(
     trained: tuple[str, ...] = (),
     as_vectors: bool = False,
     streams: bool = True,
+    schema: Schema = TEXTS,
 ) -> Feed:
     """`keywords` say how a table is read, and `trained` are the columns to prefer.
 
@@ -78,7 +79,7 @@ def feed_of(
         raise InputError(f"{path[:200]} does not exist (to give texts in Python, pass a list)")
     total = None if is_path else operator.length_hint(texts) or None
     if is_path or is_frame(texts):
-        return Feed(read_texts(Table(texts, reading), as_vectors), total, kept=reading.keep)
+        return Feed(read_texts(Table(texts, reading), as_vectors, schema), total, kept=reading.keep)
     # A mapping would give its column names as the texts.
     if not isinstance(texts, Iterable) or isinstance(texts, Mapping | Set) or hasattr(texts, "columns"):
         raise TypeError(f"texts: got a {type(texts).__name__}, expected a path or texts in order, as a list")

@@ -18,6 +18,7 @@ from .._core.messages import InputError, counted, log
 from .._data.files import Origin
 from .._families import family_of
 from .._hub.folder import CONFIG, read_json
+from .._network.losses import CrossEntropy
 from .._network.steps import Scores
 
 
@@ -26,18 +27,15 @@ def trained_for(folder: Path) -> HeadName:
     return stored_head(stored, family_of(stored.get("model_type", "bert")))
 
 
-def _trained_labels(folder: Path | None, head: HeadName) -> tuple[str, ...]:
+def trained_labels(folder: Path | None, head: HeadName) -> tuple[str, ...]:
     """Those of the folder's head, if it has the same form as `head`."""
     if folder is None or not HEADS[head].labels or HEADS[trained_for(folder)].kind != HEADS[head].kind:
         return ()
     return stored_labels(read_json(folder / CONFIG))
 
 
-def chosen_labels(names: Sequence[str], head: HeadName, folder: Path | None, keep: bool) -> tuple[str, ...]:
-    """The data's `names`: in the model's order if they are the same, and after the model's with `keep`."""
-    known = _trained_labels(folder, head)
-    if keep and not known:
-        raise InputError("--keep-labels: expected a --model that has labels for this task")
+def chosen_labels(names: Sequence[str], known: Sequence[str], keep: bool) -> tuple[str, ...]:
+    """The data's `names`: in the order of the model's if they are the same, and after those with `keep`."""
     if keep or sorted(known) == sorted(names):
         return (*known, *(name for name in names if name not in known))
     return tuple(names)
@@ -47,7 +45,7 @@ def start_from_trained_rows(bert: Bert, keep: bool) -> None:
     """Give a new head the trained rows of its labels, where the model had them all or must `keep` them."""
     if bert.source is None:
         return
-    before, known = trained_for(bert.source), _trained_labels(bert.source, bert.head)
+    before, known = trained_for(bert.source), trained_labels(bert.source, bert.head)
     if before not in (None, "mlm", bert.head):
         log.warning(f"The model was trained for --task {before}, and this run is --task {bert.head}")
     if not (bert.initialized and bert.label_names):
@@ -108,7 +106,8 @@ def _named_weights(given: Any) -> Mapping[Any, Any]:
         ) from None
 
 
-def inverse_frequency(targets: NDArray[Any], classes: int) -> NDArray[np.float64]:
-    """Weights under which each class that occurs counts as much as any other."""
-    counts = np.bincount(targets[targets >= 0], minlength=classes)
-    return np.where(counts > 0, counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 1.0)
+def weighted_cross_entropy(given: Any, labels: Sequence[str], targets: NDArray[Any]) -> CrossEntropy:
+    """Where it is balanced, each class that occurs counts as much as any other."""
+    counts = np.bincount(targets[targets >= 0], minlength=len(labels))
+    balanced = np.where(counts > 0, counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 1.0)
+    return CrossEntropy(len(labels), class_weights(given, labels, balanced))

@@ -1,5 +1,6 @@
 """What the tasks share that learn from a table's rows."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -13,7 +14,7 @@ from .._data.columns import Reading
 from .._data.split import HeldOut, Split
 from .._data.tables import Source, Table
 from .._hub.tokenizer import Tokenizer
-from ._labels import check_known, chosen_labels, start_from_trained_rows
+from ._labels import check_known, chosen_labels, start_from_trained_rows, trained_labels
 from ._settings import Settings
 from ._task import Data, Evaluation, Request, Task, Tokens
 
@@ -51,11 +52,15 @@ class TableTask(Task):
     def prepare(cls, request: Request) -> tuple[Self, Data]:
         settings, config = request.settings, request.config
         assert settings.max_length
-        split = cls.read_split(settings.data, request.reading, settings.evaluation)
+        known = trained_labels(request.folder, cls.head)
+        if settings.keep_labels and not known:
+            raise InputError("--keep-labels: expected a --model that has labels for this task")
+        reading = dataclasses.replace(request.reading, kept_labels=known if settings.keep_labels else ())
+        split = cls.read_split(settings.data, reading, settings.evaluation)
         tokenizer = request.tokenizer or Tokenizer.train(
             lambda: map(cls.texts_of, split.train), settings.vocab_size or config.vocab_size
         )
-        labels = chosen_labels(split.names, cls.head, request.folder, settings.keep_labels)
+        labels = chosen_labels(split.names, known, settings.keep_labels)
         task = cls(Tokens(tokenizer, settings.max_length, config), labels, request.folder)
         task.threshold = task.threshold if settings.threshold is None else settings.threshold
         facts = task.facts(split)
@@ -90,7 +95,3 @@ class TableTask(Task):
             table.origin, self.labels, ((e.line, name) for e in examples for name in self.labels_of(e))
         )
         return Evaluation(self.dataset(examples), examples)
-
-    def refuse_top_k(self, top_k: int | None) -> None:
-        if top_k is not None:
-            raise InputError(f"--top-k: got {top_k}, expected none for a model whose task is {self.head}")

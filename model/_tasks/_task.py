@@ -16,7 +16,7 @@ from .._api.config import BertConfig
 from .._api.heads import HeadName
 from .._core.messages import InputError
 from .._data.batches import Batches, Dataset
-from .._data.columns import Example, Reading
+from .._data.columns import TEXTS, Example, Reading, Schema
 from .._data.tables import Source
 from .._hub.sentence import TextSettings, save_max_length
 from .._hub.tokenizer import Encoded, Tokenizer
@@ -85,7 +85,9 @@ class Task(ABC):
 
     head: ClassVar[HeadName]
     metrics: tuple[str, ...] = ()  # beside the loss, which the data may change. The first is drawn
-    fields: ClassVar[tuple[str, ...]] = ()  # those that `answers` always gives
+    fields: ClassVar[tuple[str, ...]] = ()  # those that `answers` always gives; none if it predicts nothing
+    asks: ClassVar[Schema] = TEXTS  # the columns that `predict` reads
+    needs_pairs: ClassVar[bool] = False  # whoever trained the model
     options: ClassVar[tuple[str, ...]] = ()  # the settings of `TASK_OPTIONS` that it takes
     cuts: ClassVar[bool] = True  # whether `encode` drops what is past the length limit
     draws_confusions: ClassVar[bool] = False

@@ -13,10 +13,9 @@ from .._data.columns import Example
 from .._data.labelled import labelled_examples, read_labelled
 from .._data.split import Split
 from .._hub.tokenizer import Encoded
-from .._network.losses import CrossEntropy
 from . import _metrics as metrics
 from ._evaluator import Evaluator
-from ._labels import class_weights, inverse_frequency
+from ._labels import weighted_cross_entropy
 from ._settings import Settings
 from ._table_task import TableTask
 from ._task import Data, Evaluation, Report
@@ -50,9 +49,7 @@ class Classify(TableTask):
     def start(self, bert: Bert, data: Data, settings: Settings) -> None:
         super().start(bert, data, settings)
         if settings.class_weights is not None:
-            balanced = inverse_frequency(data.train.labels, len(self.labels))
-            weights = class_weights(settings.class_weights, self.labels, balanced)
-            bert._use_loss(CrossEntropy(len(self.labels), weights))
+            bert._use_loss(weighted_cross_entropy(settings.class_weights, self.labels, data.train.labels))
 
     def judge(self, evaluator: Evaluator, evaluation: Evaluation) -> Report:
         logits, due, labels = evaluator.outputs(evaluation.data), evaluation.data.labels, self.labels

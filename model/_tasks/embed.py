@@ -13,8 +13,9 @@ from .._api.embedding import embedding_loss
 from .._core.messages import InputError, log
 from .._data.batches import UNSCORED, Batches, Dataset
 from .._data.columns import Example
-from .._data.retrieval import embedding_examples, read_embedding
+from .._data.retrieval import check_searchable, embedding_examples, read_embedding
 from .._data.split import folded
+from .._data.tables import Table
 from .._data.text_groups import DistinctBatches, TextGroups, Texts
 from .._hub.sentence import MODULES, SentenceModel, TextSettings, save_cosine
 from .._network.contrastive import SCALE
@@ -34,7 +35,12 @@ class Embed(TableTask):
     joins_pairs = False
 
     read_split = staticmethod(read_embedding)
-    read = staticmethod(embedding_examples)
+
+    @staticmethod
+    def read(table: Table) -> list[Example]:
+        examples = embedding_examples(table)
+        check_searchable(table.origin, examples)
+        return examples
 
     @staticmethod
     def texts_of(example: Example) -> str:
@@ -119,14 +125,8 @@ class Embed(TableTask):
 
     def start(self, bert: Bert, data: Data, settings: Settings) -> None:
         super().start(bert, data, settings)
-        if len(bert.frozen) == len(bert.grads):
-            raise InputError(
-                f"--freeze-layers: got {settings.freeze_layers}, which leaves no weight to train"
-            )
-        name, width = (
-            "ranking" if data.train.labels is None else "cosent",
-            self._model.width(bert.config.hidden_size),
-        )
+        name = "ranking" if data.train.labels is None else "cosent"
+        width = self._model.width(bert.config.hidden_size)
         bert._use_loss(embedding_loss(name, settings.matryoshka or (), width, "--matryoshka"))
 
     def save(self, bert: Bert, folder: Path) -> None:

@@ -87,7 +87,6 @@ class Regress(TableTask):
     def answers(
         self, examples: Sequence[Example], encoded: Encoded, outputs: NDArray[Any], top_k: int | None
     ) -> list[dict[str, Any]]:
-        self.refuse_top_k(top_k)
         return [{"score": score} for score in outputs[:, 0].tolist()]
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._data.batches import LabelledTexts
 from .._data.columns import Example
-from .._data.retrieval import by_query, check_relevant, ranked_examples, read_ranked
+from .._data.retrieval import QUERIES_AND_PASSAGES, by_query, check_relevant, ranked_examples, read_ranked
 from .._data.tables import Table
 from .._hub.cross_encoder import CrossEncoderModel
 from .._hub.sentence import TextSettings
@@ -27,6 +27,7 @@ class Rerank(TableTask):
     head = "rerank"
     metrics = "mrr", "ndcg"
     fields = ("score",)
+    asks, needs_pairs = QUERIES_AND_PASSAGES, True
 
     read_split = staticmethod(read_ranked)
 
@@ -66,7 +67,6 @@ class Rerank(TableTask):
     def answers(
         self, examples: Sequence[Example], encoded: Encoded, outputs: NDArray[Any], top_k: int | None
     ) -> list[dict[str, Any]]:
-        self.refuse_top_k(top_k)
         return [{"score": score} for score in _ACTIVATIONS[self._model.activation](outputs[:, 0]).tolist()]
 
 

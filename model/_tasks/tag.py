@@ -14,11 +14,10 @@ from .._data.batches import UNSCORED, LabelledTokens
 from .._data.columns import Example
 from .._data.tagged import MAX_TAGGED, TOO_LONG, Span, Tagged, read_tagged, tagged_examples, word_spans
 from .._hub.tokenizer import Encoded
-from .._network.losses import CrossEntropy
 from . import _metrics as metrics
 from ._entities import Entity, Scheme
 from ._evaluator import Evaluator
-from ._labels import class_weights, inverse_frequency, trained_for
+from ._labels import trained_for, weighted_cross_entropy
 from ._settings import Settings
 from ._table_task import TableTask
 from ._task import Data, Evaluation, Report, Request
@@ -68,9 +67,7 @@ class Tag(TableTask):
     def start(self, bert: Bert, data: Data, settings: Settings) -> None:
         super().start(bert, data, settings)
         if settings.class_weights is not None:
-            balanced = inverse_frequency(data.train.labels, len(self.labels))
-            weights = class_weights(settings.class_weights, self.labels, balanced)
-            bert._use_loss(CrossEntropy(len(self.labels), weights))
+            bert._use_loss(weighted_cross_entropy(settings.class_weights, self.labels, data.train.labels))
 
     def judge(self, evaluator: Evaluator, evaluation: Evaluation) -> Report:
         """A word with no token counts as a part of its entity, but not in the loss or the accuracy."""
@@ -108,7 +105,6 @@ class Tag(TableTask):
         self, examples: Sequence[Example], encoded: Encoded, outputs: NDArray[Any], top_k: int | None
     ) -> list[dict[str, Any]]:
         """An entity's probability is the mean over its words of their tags'."""
-        self.refuse_top_k(top_k)
         assert isinstance(encoded, _EncodedWords)
         has_token = encoded.places != NO_TOKEN
         logits = outputs[encoded.places[has_token]]

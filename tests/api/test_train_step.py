@@ -131,7 +131,9 @@ def test_accumulation_and_hooks(backend):
     assert_close("weights", flat(bert.state_dict()), flat(whole.state_dict()), 1e-5)
 
 
-@pytest.mark.parametrize(("head", "parts"), [("mlm", 1), ("embed", 1), ("embed", 2)])
+@pytest.mark.parametrize(
+    ("head", "parts"), [("mlm", 1), ("multilabel", 1), ("regress", 1), ("tag", 1), ("embed", 1), ("embed", 2)]
+)
 def test_a_warm_step_neither_allocates_nor_waits(backend, dtype, monkeypatch, head, parts):
     bert, optimizer = trainee(backend, head, dtype=dtype)
     bert.reserve(3, 140, scored=200)

@@ -1,6 +1,7 @@
 """The data of the tasks beside `classify`."""
 
 import json
+import re
 
 import pytest
 
@@ -25,11 +26,43 @@ def column(name, cells):
 
 @pytest.mark.parametrize(
     "cell",
-    ["a b,c", "a b; c", "a b|c|", '["a b", "c"]', "['a b', 'c']", "['a b' 'c']", "[a b, c]", "a b,c,c"],
+    [
+        "a b,c",
+        "a b; c",
+        "a b|c|",
+        '["a b", "c"]',
+        "['a b', 'c']",
+        "['a b' 'c']",
+        "[a b, c]",
+        "a b,c,c",
+        "('a b', 'c')",
+        "{'a b', 'c'}",
+        "{a b,c}",
+    ],
 )
 def test_labels_in_one_cell(table, cell):
     found = multilabel_examples(table(column("Tags", [cell, "", "[]", "c"])))
     assert [each.labels for each in found] == [("a b", "c"), (), (), ("c",)]
+
+
+def test_short_tuples_and_sets_are_lists_but_a_name_keeps_its_brackets(table):
+    found = multilabel_examples(table(column("labels", ["('a',)", "()", "set()", "(other)"])))
+    assert [each.labels for each in found] == [("a",), (), (), ("(other)",)]
+
+
+@pytest.mark.parametrize(
+    "form", ["[{}, {}, {}]", "[{}.0, {}.0, {}.0]", "[{}. {}. {}.]", "{};{};{}", "{} {} {}"]
+)
+def test_a_0_or_1_for_every_label(table, caplog, form):
+    found = multilabel_examples(table(column("labels", [form.format(*row) for row in ("011", "000", "100")])))
+    assert [each.labels for each in found] == [("1", "2"), (), ("0",)]
+    assert "line 2: each cell has a 0 or 1 for every label" in caplog.text
+
+
+def test_labels_that_are_called_0_and_1(table):
+    for cells in ["0,1", "1"], ["0,1", "0,1"], ["1", "0"], ["0,1", "1,2"]:
+        found = multilabel_examples(table(column("labels", cells)))
+        assert [",".join(each.labels) for each in found] == cells
 
 
 def test_a_separator_that_may_be_part_of_a_name_is_settled_by_its_flag(table):
@@ -74,8 +107,11 @@ def test_labels_that_cannot_be_learnt(saved):
         (["1,200,000", "250,000"], [1200000, 250000]),
     ],
 )
-def test_scores_however_they_are_spelled(table, cells, scores):
+def test_scores_however_they_are_spelled(table, caplog, cells, scores):
     assert [each.score for each in scored_examples(table(column("Rating", cells)))] == scores
+    assert ("line 2: the point in the score '3.800' is read as a decimal" in caplog.text) == (
+        "3.800" in cells
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,6 +228,40 @@ def test_rows_to_embed(table):
     assert rows("sentence1;sentence2;score\na;b;3,5\n") == [("a", "b", (), 3.5)]
     with pytest.raises(InputError, match="line 3: 'positive' is empty"):
         rows("anchor,positive\na,b\nc,\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "negatives", "score", "warning"),
+    [
+        ("query,passage,hard_negative,neg_2,negative_id,region\na,b,c,d,7,x", None, ("c", "d"), None, ""),
+        ("query,passage,relevant\na,b,0", None, (), 0, ""),
+        ("query,passage,gold\na,b,0", None, (), None, "'gold' is not read"),
+        ("query,passage,negative,negative_score\na,b,c,0.5", None, ("c",), None, "'negative_score' is not"),
+        ("query,passage,negative,label\na,b,c,0", None, ("c",), None, "'label' is not read"),
+        ("query,passage,negative,label\na,b,c,0", "label", (), 0, "the negatives are not read"),
+        ("premise,hypothesis,label\na,b,0", None, (), 0, "they teach the reverse"),
+    ],
+)
+def test_no_negative_or_judgement_is_lost_without_a_word(
+    table, caplog, text, label, negatives, score, warning
+):
+    (found,) = embedding_examples(table(text, label=label))
+    assert (found.negatives, found.score) == (negatives, score)
+    assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "certain"),
+    [
+        (read_ranked, "query,passage,label\na,b,1\na,c,0\nd,e,1\nf,g,1\nf,h,0.5", "line 4: .* 2 of the 3"),
+        (read_ranked, "query,passage,label\na,b,1\na,c,0", None),
+        (read_embedding, "query,passage\na,b\na,c\nd,a", "line 2: .* 1 of the 2"),
+        (read_embedding, "query,passage,negative\na,b,c", None),
+    ],
+)
+def test_a_query_that_cannot_be_answered_wrongly_is_reported(saved, caplog, read, text, certain):
+    read(path := saved(text), Reading(), HeldOut(path))
+    assert re.search(f"{certain} queries", caplog.text) if certain else "MRR" not in caplog.text
 
 
 def test_a_querys_rows_stay_together_and_can_be_judged(saved, table):

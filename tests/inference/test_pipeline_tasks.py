@@ -4,6 +4,7 @@ import csv
 import functools
 import json
 import pickle
+import re
 import shutil
 import sys
 from types import SimpleNamespace
@@ -97,6 +98,35 @@ def test_evaluate_reads_the_labels_that_were_trained_on(tmp_path):
     assert evaluate(metrics["out"], renamed, backend="numpy") == report
     with pytest.raises(ValueError, match=r"row 1.*'other'"):
         evaluate(metrics["out"], rows, backend="numpy", label_column="label")
+
+
+@pytest.mark.parametrize(
+    ("task", "named"),
+    [
+        ("embed", {"text_column": "query", "pair_column": "passage"}),
+        ("rerank", {"text_column": "query", "pair_column": "passage"}),
+        ("rerank", {"pair_column": "passage"}),
+        ("tag", {"text_column": "tokens"}),
+    ],
+)
+def test_evaluate_reads_the_texts_that_were_trained_on(tmp_path, task, named):
+    rows = read(task_file(tmp_path, task, 9))
+    for row in rows:  # the usual columns remain, with other texts
+        for name in named.values():
+            row[f"my {name}"], row[name] = row[name], re.sub("[aeiou]", "x", row[name])
+    given = {flag: f"my {name}" for flag, name in named.items()}
+    metrics = train(**task_run(tmp_path, task, data=rows, eval=rows, max_steps=3, **given))
+    report = evaluate(metrics["out"], rows, backend="numpy")
+    assert report == evaluate(metrics["out"], rows, backend="numpy", **given)
+    assert report["eval_loss"] == pytest.approx(metrics["eval_loss"], 1e-5)
+
+
+@pytest.mark.parametrize("header", ["question,answer", "query,document", "query,text", "text,text_pair"])
+def test_a_reranker_predicts_from_the_columns_that_it_trains_on(trained, tmp_path, caplog, header):
+    folder, path = trained("rerank"), write_csv(tmp_path / "new.csv", header.split(","), PAIRS[:1])
+    caplog.clear()
+    assert [(each.text, each.pair) for each in predict(folder, path, backend="numpy")] == PAIRS[:1]
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("task", COLUMNS)

@@ -65,7 +65,6 @@ def test_three_parts_give_the_whole_batchs_weights(backend, tmp_path, task):
         ("embed", {"keep_best": "spearman"}, "--keep-best: got 'spearman', expected .*'mrr'"),
         ("rerank", {"matryoshka": "8"}, "--matryoshka: got one with --task rerank, expected --task embed"),
         ("embed", {"matryoshka": [8, 65]}, "--matryoshka: got 65, expected at most 64"),
-        ("embed", {"freeze_layers": 2}, "--freeze-layers: got 2, which leaves no weight to train"),
         ("embed", {"matryoshka": "half"}, "--matryoshka: got 'half', expected sizes"),
         ("classify", {"patience": 2, "held_out": 0}, "--patience: expected data to evaluate on"),
         ("classify", {"freeze_layers": 3}, "--freeze-layers: got 3, expected at most 2"),

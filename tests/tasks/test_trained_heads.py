@@ -53,6 +53,26 @@ def test_trained_rows_are_kept_or_their_loss_is_reported(
     assert (said in caplog.text) if said else "--keep-labels" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("task", "row"),
+    [
+        ("classify", {"text": "a", "label": "new"}),
+        ("multilabel", {"text": "a", "labels": "new"}),
+        ("tag", {"tokens": ["a"], "tags": ["new"]}),
+    ],
+)
+def test_one_label_is_added_and_those_that_are_kept_are_judged(tmp_path, task, row):
+    first = task_run(tmp_path, task, max_steps=1, out=tmp_path / "first")
+    train(**first)
+    adding = {"model": first["out"], "data": [row], "eval": first["data"], "keep_labels": True}
+    train(**task_run(tmp_path, task, **STILL, **adding))
+    before, after = (
+        Bert.from_pretrained(tmp_path / name, task, backend="numpy") for name in ("first", "out")
+    )
+    assert after.label_names == (*before.label_names, "new")
+    assert json.loads((tmp_path / "out/report.json").read_text())["labels"]["fruit"]["count"] > 0
+
+
 def test_another_task_is_reported_and_leaves_no_problem_type(tmp_path, caplog):
     first = task_run(tmp_path, "multilabel", max_steps=1, out=tmp_path / "first")
     train(**first)
