@@ -190,6 +190,10 @@ def _kinds(cells: Sequence[str]) -> list[tuple[int, str]]:
 
 def _holds_rows(cells: Sequence[str], separator: str, spaced: bool) -> bool:
     """Whether a cell's lines have the separators that rows would, as when a stray quote has joined them."""
+    if separator == _NO_SEPARATOR:  # any line could be a row, so the only sign is a mark for inches
+        return any(
+            "\n" in cell.strip() and re.search(r"(?<![\w.,])\d\d?(\.\d)?\Z", cell[-6:]) for cell in cells
+        )
     for column, cell in enumerate(cells):
         if "\n" in cell and separator in cell and separator != " ":
             lines, after = [line for line in cell.split("\n") if line], len(cells) - 1 - column

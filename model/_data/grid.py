@@ -1,6 +1,7 @@
 """Rows of cells under a header, as CSV files and spreadsheets hold them."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from .columns import MAX_COLUMNS, ColumnError, Record, Wanted, listed, plain
 from .files import Origin
 
 HEAD_ROWS = 30  # the header is looked for among these
+# Markdown and SQL clients draw a line under the header, and the clients count the rows at the end.
+_RULE = re.compile(r":?--[-+:]*")
+_ROW_COUNT = re.compile(r"\(\d+ row(s|\(s\))?( affected)?\)")
 
 
 class Line(NamedTuple):
@@ -80,6 +84,7 @@ def grid_records(
     _pass_over_titles(origin, [each for each in split if each[0] < header.line], header, positions)
     if corrects and not wanted.reading.header:
         _doubt_header(origin, header, below, positions[0], wanted)
+        _doubt_marks(origin, header, positions)
     # Some programs end every row with a separator.
     usual = max(len(dict(split).get(header.line, names)), min((len(cells) for _, cells in below), default=0))
     keys, blank, gap = list(map(plain, names)), 0, 0
@@ -93,9 +98,17 @@ def grid_records(
     def is_name(cell: str) -> bool:
         return len(cell) < longest and plain(cell) in words
 
+    def is_decoration(line: int, cells: Sequence[str]) -> bool:
+        if line == header.line + 1 and not wanted.reading.header:
+            return any(cells) and all(map(_RULE.fullmatch, filter(None, cells)))
+        return len(cells) == 1 and _ROW_COUNT.fullmatch(cells[0]) is not None
+
     for line, cells in rows:
         if not cells:
             gap += 1
+            continue
+        if corrects and len(keys) > 1 and is_decoration(line, cells):
+            origin.warn(line, f"passed over {max(cells)!r:.40}, which is no row of data")
             continue
         blank, gap = blank + gap, 0
         if len(keys) > 1 and (is_name(cells[0][:longest]) or is_name(cells[-1][:longest]) or len(cells) == 1):
@@ -166,12 +179,28 @@ def _doubt_header(
         return
     advice = "if there is no header, name the columns with --header; if there is, pass --text-column"
     again = [number for number, cell in column.items() if plain(cell) == plain(name)]
-    if again and any(plain(other) not in ("", "id", "index") for other in others):
+    others = [other for other in others if plain(other) not in ("", "id", "index")]
+    if again and others:
         cause = f"this reads as the header, but {name!r} recurs as a value on {origin.unit} {again[0]}"
         raise origin.error(header.line, f"{cause}; {advice}")
-    if any(len(other.split(maxsplit=3)) > 2 for other in others) and not any(
-        " " in c for c in column.values()
-    ):
+    like_labels = not any(" " in cell for cell in column.values())
+    recur = 0 < 2 * len(set(filter(None, column.values()))) <= sum(map(bool, column.values()))
+    like_a_row = any(len(other.split(maxsplit=3)) > 2 or other.isdecimal() for other in others)
+    if others and (recur or (like_labels and like_a_row)):
         origin.warn(
             header.line, f"took this for the header, and the words under {name!r} for the texts; {advice}"
+        )
+
+
+def _doubt_marks(origin: Origin, header: Header, positions: Sequence[int]) -> None:
+    """Names are matched without their punctuation, which may be another dialect's and stay in every cell."""
+    for name in (header.names[position] for position in positions):
+        if name.endswith((",", ";", "|")):  # as when a spreadsheet with another separator saves a CSV file
+            advice = f"remove the {name[-1]!r} that pad the rows"
+        elif name.startswith("'") and name.endswith("'"):
+            advice = 'only " quotes a cell, so save the file with those'
+        else:
+            continue
+        return origin.warn(
+            header.line, f"the cells of {name!r:.60} keep the marks that its name has; {advice}"
         )

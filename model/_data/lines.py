@@ -12,6 +12,7 @@ from .grid import HEAD_ROWS
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DELIMITED_SUFFIXES = (".csv", ".tsv")
 ONE_TEXT = ("text",)  # the columns of a file of lines
+_R_FIRST_ROW = '"1" "'
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -38,17 +39,15 @@ def doubt_lines(origin: Origin, first: Iterable[str], reading: Reading, remedy: 
         separator, names = header_in(line, wanted) or ("\x1f", [line])
         below = [len(split(text, separator)) >= len(names) for _, text in lines[index + 1 :]]
         is_header = len(names) > 1 and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
-        if is_header or (
-            index == 0 and (TEXT.is_among([line]) or _JSON_START.match(line) or line.startswith('["'))
-        ):
+        starts_table = TEXT.is_among([line]) or _JSON_START.match(line) or line.startswith('["')
+        if is_header or (index == 0 and starts_table) or (index == 1 and line.startswith(_R_FIRST_ROW)):
             name = next((each for each in names if TEXT.is_among([each])), "NAME")
             advice = f"to read one column, {remedy or f'pass --text-column {name!r}'}"
             origin.warn(number, f"this looks like part of a table, but each line is read as a text; {advice}")
             return
+    whole = lines[: max(len(lines) - 1, 2)]  # the last may be cut
     for separator in "\t,;|" if len(lines) > 1 and not remedy else "":
-        widths = {
-            len(split(line, separator)) for _, line in lines[: max(len(lines) - 1, 2)]
-        }  # one may be cut
+        widths = {len(split(line, separator)) for _, line in whole}
         if len(widths) == 1 < min(widths) <= marks(lines[0][1], separator) + 1:
             cause = f"the lines have cells between {separator!r}, but each is read as one text"
             origin.warn(lines[0][0], f"{cause}; if it is a table, pass --text-column or --header")

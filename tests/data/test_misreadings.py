@@ -44,6 +44,56 @@ def test_a_label_is_not_taken_for_the_name_of_the_texts(read, separator, caplog)
 @pytest.mark.parametrize(
     "content",
     [
+        "1,good day,text\n2,bad day,image\n3,so so,video",
+        "hello,message\nit is so,call\nyes,call",
+        "great,review\nbuy it,paid ad\nbuy more,paid ad",
+    ],
+)
+def test_nor_is_one_that_does_not_recur(read, content, caplog):
+    (
+        read("id,text\n1,yes\n2,yes", labelled=False),
+        read("Created at,text\n1 May,yes\n2 May,no", labelled=False),
+    )
+    assert not caplog.text
+    read(content, labelled=False)
+    assert "line 1: took this for the header" in caplog.text and "--header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label\n----,-----\ngood,pos\nbad,neg\n\n(2 rows affected)\n",
+        " text | label\n------+------\n good | pos\n bad  | neg\n(2 rows)\n",
+        "| text | label |\n|:---|---:|\n| good | pos |\n| bad | neg |\n",
+    ],
+)
+def test_what_sql_clients_and_markdown_draw_is_no_row(read, content, caplog):
+    assert texts(read("text\n---\n(2 rows)", labelled=False)) == ["---", "(2 rows)"]
+    assert texts(read("text,label\n-,pos\n---,--")) == ["-", "---"] and not caplog.text
+    assert rows(read(content)) == TWO
+    assert texts(read(content, labelled=False)) == ["good", "bad"]
+    assert "line 2: passed over" in caplog.text
+    assert len(read(content, labelled=False, first_rules=True)) > 2
+
+
+@pytest.mark.parametrize(
+    ("content", "name"), [("id,text;;\n1,good;;", "text;;"), ("'id','text'\n'1','good'", "'text'")]
+)
+def test_marks_of_another_dialect_are_reported(read, content, name, caplog):
+    read(content, labelled=False)
+    assert f"line 1: the cells of {name!r} keep the marks" in caplog.text
+
+
+def test_a_stray_quote_in_a_single_column_is_reported(read, caplog):
+    read('text\n"Dear Sir,\nit broke"\n"See\norder 123456"\n"size 13"', labelled=False)
+    assert not caplog.text
+    read('text\n"good start\nfine\nscreen is 13"\nawful', labelled=False)
+    assert "line 2: a quoted cell starts here whose lines look like rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
         'text,label\n"good start,pos\nfine,pos\nawful,neg\nscreen is 13",neg',
         'text, label\n"good start, pos\nscreen is 13", neg',
         'id;label;text\n1;pos;"good start\n2;pos;fine\n3;neg;screen is 13"',
@@ -282,8 +332,11 @@ def test_a_gap_in_an_array_of_texts_keeps_its_place(read):
     assert texts(read('["good", null, "bad"]', "a.json", False)) == ["good", "", "bad"]
 
 
-def test_the_one_column_that_r_writes(read):
-    assert texts(read('"x"\n"1" "good"\n"2" "bad"\n', "a.txt", False, text="x")) == ["good", "bad"]
+def test_the_one_column_that_r_writes(read, caplog):
+    content = '"x"\n"1" "good"\n"2" "bad"\n'
+    assert texts(read(content, "a.txt", False, text="x")) == ["good", "bad"]
+    read(content, "a.txt", False)
+    assert "this looks like part of a table" in caplog.text and "--text-column" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])
