@@ -124,7 +124,7 @@ def _source(
     else:
         encoding = options.pop("encoding", None)
         if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict")
+            sys.stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict", newline=None)
         lines = (line.rstrip("\r\n") if keeps_spaces else line.strip() for line in _input_lines())
         yield Lines(lines, _has_input)
 
@@ -139,12 +139,14 @@ def _has_input() -> bool:
 
 def _input_lines() -> Iterator[str]:
     origin = Origin("standard input")
-    lines = bounded_lines(sys.stdin, origin)
+    lines = (line.removeprefix("\ufeff") for line in bounded_lines(sys.stdin, origin))  # of joined files
     try:
         first = []
         for line in itertools.islice(lines, 5):  # each goes on at once, since its writer may be waiting
             first.append(line)
             yield line
+        if first and "\0" in first[0]:
+            origin.warn(1, "this holds NUL characters; if it is UTF-16, pass --encoding")
         doubt_lines(origin, first, Reading())
         yield from lines
     except UnicodeError as error:

@@ -57,7 +57,8 @@ def test_lines_on_standard_input(classifier, monkeypatch, capsys):
 
 def test_standard_input_is_decoded_like_a_file(classifier, monkeypatch, capsys):
     def run(data, *flags):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "ascii", "surrogateescape"))
+        stdin = io.TextIOWrapper(io.BytesIO(data), "ascii", "surrogateescape", newline="\n")  # as on Linux
+        monkeypatch.setattr("sys.stdin", stdin)
         status = main(["predict", classifier, "-", "--backend", "numpy", *flags])
         return capsys.readouterr()[status]
 
@@ -65,6 +66,14 @@ def test_standard_input_is_decoded_like_a_file(classifier, monkeypatch, capsys):
     assert '\n"café",' in run("café\n".encode("cp1252"), "--encoding", "cp1252")
     assert run(b"") == run(b"a\n").splitlines(keepends=True)[0]
     assert "see --encoding" in run("café\n".encode("cp1252"))
+    clean = run(b"salt metal\napple\n")
+    for data in "salt metal\r\napple\r\n", "salt metal\rapple\r", "\ufeffsalt metal\n\ufeffapple\n":
+        assert run(data.encode()) == clean
+    wide = "salt metal\r\napple\r\n".encode("utf-16-le")
+    assert run(wide, "--encoding", "utf-16-le") == clean
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(wide)))
+    main(["predict", classifier, "-", "--backend", "numpy"])
+    assert "line 1: this holds NUL characters; if it is UTF-16, pass --encoding" in capsys.readouterr().err
 
 
 def test_a_table_on_standard_input(classifier, monkeypatch, capsys):
