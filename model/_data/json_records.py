@@ -9,7 +9,7 @@ from typing import Any
 
 from .cells import JSON, is_nested
 from .columns import ColumnError, Record, Wanted, listed
-from .files import TextFile
+from .files import MAX_CHARACTERS, TextFile
 
 MAX_DOCUMENT = 2**29  # characters of JSON that is not one record to a line, and so is read whole
 # What stands between values. Brackets do too where objects follow, so that each of those has its own line.
@@ -97,16 +97,22 @@ def _text_column(record: dict[str, Any], wanted: Wanted) -> tuple[str, str] | No
 
 def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each value with its line. JSONL streams; from the first line that is no object, all is read at once."""
-    for number, line in enumerate(file.lines() if file.start().lstrip()[:1] == "{" else ["["], 1):
-        try:
-            value = JSON.decode(line.strip(",\n\ufeff\x1a"))
-        except (ValueError, RecursionError):
-            value = None
-        if isinstance(value, dict):
-            yield number, value
-        elif not line.isspace():
-            yield from _values_from(file, number)
-            return
+    with file.open() as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS), ""), 1):
+            is_whole = len(line) < MAX_CHARACTERS  # programs write a whole table on one line
+            if is_whole and (record := _object_in(line)) is not None:
+                yield number, record
+            elif not (is_whole and line.isspace()):
+                yield from _values_from(file, number)
+                return
+
+
+def _object_in(line: str) -> Any:
+    line = line.strip(" \t,\n\ufeff\x1a")
+    try:
+        return JSON.decode(line) if line.startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
 
 
 def _values_from(file: TextFile, line: int) -> Iterator[tuple[int, Any]]:

@@ -287,6 +287,13 @@ def test_json_tables_of_every_shape(read, shape, indent):
     assert rows(read(json.dumps(SHAPES[shape], indent=indent), "a.json")) == TWO
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_json_table_on_one_line_may_be_longer_than_a_line(read, shape, monkeypatch):
+    for module in files, json_records:
+        monkeypatch.setattr(module, "MAX_CHARACTERS", 20)
+    assert rows(read(json.dumps(SHAPES[shape]), "a.json")) == TWO
+
+
 def test_other_json(read):
     for content in (
         '["good", "bad"]',
