@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .folder import (
+    ADAPTER,
     CONFIG,
     SENTENCE_FILES,
     TOKENIZER_FILES,
@@ -25,7 +26,7 @@ _WEIGHT_FILES = (
     *("tf_model.h5", "flax_model.msgpack", "rust_model.ot"),
     *("adapter_model.safetensors", "adapter_model.bin"),
 )
-_SETTINGS_FILES = CONFIG, "adapter_config.json", *TOKENIZER_FILES, *SENTENCE_FILES
+_SETTINGS_FILES = CONFIG, ADAPTER, *TOKENIZER_FILES, *SENTENCE_FILES
 _SENTENCEPIECE = "sentencepiece.bpe.model", "spm.model"
 _UNREADABLE = OSError, ValueError, LookupError, TypeError
 

@@ -22,6 +22,7 @@ from .pickled import PickledWeights
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLED = "pytorch_model.bin"  # read only where there are no safetensors
+ADAPTER = "adapter_config.json"  # PEFT's
 
 #: Nothing reads these where there is a tokenizer.json.
 VOCABULARY_FILES = "vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model", "spm.model"
@@ -65,7 +66,12 @@ def model_folder(name_or_folder: str | os.PathLike[str], weights: bool = True, *
     if not (isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(name)):
         raise FileNotFoundError(f"model: got {name!r}, which is neither a folder nor a name on the Hub")
 
-    patterns = [CONFIG, *TOKENIZER_FILES, *SENTENCE_FILES, *([WEIGHTS, WEIGHTS_INDEX] if weights else [])]
+    patterns = [
+        CONFIG,
+        *TOKENIZER_FILES,
+        *SENTENCE_FILES,
+        *([WEIGHTS, WEIGHTS_INDEX, ADAPTER] if weights else []),
+    ]
     folder = download(name, patterns, **options)
     if weights and (others := _other_weights(folder)):
         download(name, list(map(glob.escape, others)), **options | {"revision": folder.name})
@@ -132,6 +138,11 @@ def _shard_names(folder: Path) -> list[str]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    if (folder / ADAPTER).is_file():  # Transformers would apply it
+        raise ValueError(
+            f"{folder / ADAPTER}: got a PEFT adapter, expected whole weights; "
+            "save the result of PEFT's merge_and_unload() in another folder"
+        )
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if (folder / WEIGHTS_INDEX).is_file():

@@ -68,6 +68,7 @@ def change(path, content):
 
 NO_UNKNOWN = {"type": "WordLevel", "vocab": {"a": 5}, "unk_token": "?"}
 MODEL_FAULTS = [
+    ("adapter_config.json", {"peft_type": "LORA"}, "adapter_config.json: got a PEFT adapter"),
     ("tokenizer.json", "{", "cannot load the tokenizer"),
     (
         "tokenizer.json",
