@@ -5,21 +5,23 @@ import itertools
 import multiprocessing
 import os
 import re
+import struct
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from cubin import parameter_sizes
 from every_kernel import launch_pooling_and_losses
 from newer_layers import NewerLayers
 from support.dry_device import DryBackend
 
 from rawkernels._dtypes import FLOAT16, FLOAT32
-from rawkernels.cuda import compiler
+from rawkernels.cuda import compiler, signature
 from rawkernels.cuda.attention import attention
 from rawkernels.cuda.attention.attention_tile import JOINT_HEAD, NO_MASK, Features, choose
 from rawkernels.cuda.block import Block
 from rawkernels.cuda.device import Properties
-from rawkernels.cuda.kernel import Entry
+from rawkernels.cuda.kernel import Entry, source_text
 from rawkernels.cuda.linear import linear_hopper, linear_mma
 from rawkernels.cuda.products import Product
 from rawkernels.cuda.profile import _DELAY
@@ -71,13 +73,13 @@ def teardown_module():
 
 
 @functools.cache
-def compiler_log(variant, target, optimized):
+def compiled(variant, target, optimized):
     texts = compiler.read_sources(variant.source)
     options = [*compiler.options_for(variant, target), "--ptxas-options=-v"]
     if optimized or compiler.nvrtc_major() < 13:
-        return compiler.compile_sources(texts, options)[1]
+        return compiler.compile_sources(texts, options)
     # This takes a third of the time, but NVRTC keeps some of it for all that the process compiles later.
-    return other_process().submit(compiler.compile_sources, texts, [*options, "-Ofc=max"]).result()[1]
+    return other_process().submit(compiler.compile_sources, texts, [*options, "-Ofc=max"]).result()
 
 
 def counts_spills(entry, capability):
@@ -86,9 +88,18 @@ def counts_spills(entry, capability):
     return capability != 89 and (tiled or capability not in (86, 120))
 
 
+def packed_sizes(variant):
+    """By kernel, the bytes that `Signature` packs for each parameter."""
+    text = signature._COMMENT.sub("", source_text(variant))
+    return {
+        name: [struct.calcsize("".join(signature._fields(one, text)[0])) for one in parameters.split(",")]
+        for name, parameters in signature._KERNEL.findall(text)
+    }
+
+
 def faults(entry, properties, usual=True):
     variant, usual = entry.variant, usual and counts_spills(entry, properties.capability)
-    log = compiler_log(variant, properties.target, usual)
+    cubin, log = compiled(variant, properties.target, usual)
     assert "bytes spill stores" in log
     if "_hopper" in variant.source:  # roles that ask for more registers than the launch has would hang
         four_warpgroups = "joint" in variant.source or dict(variant.constants).get("ROWS") == 192
@@ -99,6 +110,8 @@ def faults(entry, properties, usual=True):
     shared = entry.shared + max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
     if shared > 1024 * CARDS[properties.capability]:
         found.append(f"{shared} bytes of shared memory")
+    if (packed := packed_sizes(variant)) != (read := parameter_sizes(cubin)):
+        found.append(f"arguments of {packed} bytes for parameters of {read}")
     return [f"{variant}: {fault}" for fault in found]
 
 
@@ -233,11 +246,18 @@ def test_too_much_shared_memory_is_noticed(monkeypatch):
     assert "bytes of shared memory" in fault
 
 
+def test_an_argument_of_another_size_is_noticed(monkeypatch):
+    monkeypatch.setitem(signature._CODES, "int", "q")
+    entry = Entry(compiler.variant("take_rows", WORD="u32"), 128)
+    (fault,) = faults(entry, DryBackend(80, monkeypatch)._gpu.properties)
+    assert "[8, 8, 8, 8, 8]" in fault and "[8, 8, 8, 4, 4]" in fault
+
+
 def test_a_spill_is_noticed(monkeypatch):
     texts = compiler.read_sources("embed_grad_tables")
     path = "rows/embed_grad_tables.cu"
     texts[path] = texts[path].replace("bounds__(64, LEAST_BLOCKS)", "bounds__(1024, 2)")
     monkeypatch.setattr(compiler, "read_sources", lambda source: texts)
-    monkeypatch.setitem(globals(), "compiler_log", compiler_log.__wrapped__)  # not for the other tests
+    monkeypatch.setitem(globals(), "compiled", compiled.__wrapped__)  # not for the other tests
     entry = Entry(compiler.variant("embed_grad_tables", ELEMENT="f32", TABLES=1, VECTOR=4), 64)
     assert faults(entry, DryBackend(80, monkeypatch)._gpu.properties)
