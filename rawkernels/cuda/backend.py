@@ -150,7 +150,7 @@ class CudaBackend:
 
     def download(self, array: Array) -> Callable[[], NDArray[Any]]:
         with self._gpu:
-            return Download(array)
+            return Download(array, self._index)
 
     def tensor_table(self, rows: NDArray[Any]) -> TensorTable:
         return TensorTable(self, rows)

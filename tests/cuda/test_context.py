@@ -42,6 +42,7 @@ def test_a_thread_with_no_context_is_left_with_none(cuda, monkeypatch):
 
     def work():
         values = cuda.to_numpy(cuda.asarray([1.0, 2.0], "float32")).tolist()
+        assert cuda.download(cuda.asarray(values, "float32"))().tolist() == values
         cuda.synchronize()
         return values, int(driver.cuCtxGetCurrent()[1])
 
