@@ -16,7 +16,7 @@ from .._network.passes import Pass
 
 _MOST_RECORDED_TOKENS = 8192  # in larger batches launches cost little, and a shape seldom comes again
 #: Hidden values in a batch: enough to fill a GPU, and on a CPU few enough to stay near its caches.
-_GPU_BATCH, _CPU_BATCH = 1 << 24, 1 << 20
+_GPU_BATCH, _CPU_BATCH = 1 << 24, 1 << 21
 _MOST_TOKENS = 1 << 15
 
 

@@ -41,6 +41,7 @@ from . import (
     prepare_mask,
 )
 from .block import Block
+from .pages import ask_for_huge_pages
 from .shapes import cpu_shapes, gpu_shapes
 from .stream import Stream
 from .table import Table, make_table
@@ -109,7 +110,10 @@ class SyclBackend:
                 f"Could not allocate {size:,} bytes on {self.spec}, which has {device.global_mem_size:,}"
                 f" and allows {device.max_mem_alloc_size:,} in one array"
             ) from None
-        return arrays.in_memory(memory, 0, sizes, kind)
+        array = arrays.in_memory(memory, 0, sizes, kind)
+        if self.stream.on_host:
+            ask_for_huge_pages(arrays.address(array), size)
+        return array
 
     def _allocate(self, size: int) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""The products of a gated feed-forward: oneMKL in float32, and then one pass."""
+"""The products of a gated feed-forward: each in float32, and then one pass."""
 
 from .._dtypes import FLOAT32
 from .._records import Activation, Array, Dropout, Extent

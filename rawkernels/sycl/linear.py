@@ -1,16 +1,18 @@
-"""Matrix products: oneMKL in float32, and then one pass for the bias, activation and rounding.
+"""Matrix products in float32: our own kernel, or oneMKL and then a pass for bias, activation and rounding.
 
 dpnp has no product for bfloat16, so 16-bit operands are first widened into scratch, which is exact.
 """
 
 from .._dtypes import FLOAT32
 from .._records import Activation, Array, Dropout, Extent, Norm
-from .activation_backward import ACTIVATIONS, activation_backward
+from .activation_backward import activation_backward
 from .add_norm import add_norm
 from .block import Block, Scratch, scratch_bytes
 from .column_sum import sums_size
 from .copy import copy
+from .finish import Finish, finish_product
 from .onemkl import multiply
+from .product import own_product
 from .shapes import Shapes
 
 
@@ -31,9 +33,12 @@ def wide_product(
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    keep_out: bool = False,
+    finish: Finish | None = None,
 ) -> Array:
-    """The float32 product: in `out` if that has the type and may be overwritten, or else in scratch."""
+    """The float32 product, in `out` if that has the type and is no addend, or else in scratch.
+
+    With `finish`, only what that stores is of use.
+    """
 
     def widened(matrix: Array) -> Array:
         if matrix.dtype == FLOAT32:
@@ -42,31 +47,19 @@ def wide_product(
         copy(block, matrix, wide)
         return wide
 
-    product = out if out.dtype == FLOAT32 and not keep_out else scratch.take(*out.shape)
-    multiply(block.stream, widened(a), widened(b), product, transpose_a, transpose_b)
+    is_free = out.dtype == FLOAT32 and not (finish and finish.add is out)
+    product = out if is_free else scratch.take(*out.shape)
+    finish = finish or Finish(product)
+    if block.shapes.own_products and transpose_b:  # backward's products are as fast in oneMKL
+        own_product(block, widened(a), b, product, finish)
+    else:
+        multiply(block.stream, widened(a), widened(b), product, transpose_a, transpose_b)
+        finish_product(block, product, finish)
     return product
 
 
-def _finish(
-    block: Block,
-    product: Array,
-    out: Array,
-    *,
-    bias: Array | None = None,
-    add: Array | None = None,
-    activation: Activation | None = None,
-    preactivation: Array | None = None,
-) -> None:
-    if product is out and bias is None and add is None and activation is None:
-        return
-    rows, code = block.rows(*out.shape), ACTIVATIONS.index(activation)
-    block.launch(
-        "linear.finish_linear", rows.teams, rows.packed, product, bias, add, code, preactivation, out
-    )
-
-
 def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-    _finish(block, wide_product(block, block.scratch(), x, weight, out, transpose_b=True), out, bias=bias)
+    wide_product(block, block.scratch(), x, weight, out, transpose_b=True, finish=Finish(out, bias))
 
 
 def linear_activation(
@@ -78,10 +71,9 @@ def linear_activation(
     preactivation: Array | None,
     out: Array,
 ) -> None:
-    product = wide_product(
-        block, block.scratch(), x, weight, out if preactivation is None else preactivation, transpose_b=True
-    )
-    _finish(block, product, out, bias=bias, activation=activation, preactivation=preactivation)
+    finish = Finish(out, bias, activation=activation, preactivation=preactivation)
+    place = out if preactivation is None else preactivation
+    wide_product(block, block.scratch(), x, weight, place, transpose_b=True, finish=finish)
 
 
 def linear_add_norm(
@@ -111,12 +103,12 @@ def linear_add_norm(
 
 
 def linear_grad_input(block: Block, dy: Array, weight: Array, out: Array, add: Array | None = None) -> None:
-    _finish(block, wide_product(block, block.scratch(), dy, weight, out), out, add=add)
+    wide_product(block, block.scratch(), dy, weight, out, finish=Finish(out, add=add))
 
 
 def linear_grad_weight(block: Block, dy: Array, x: Array, dweight: Array, accumulate: bool) -> None:
-    product = wide_product(block, block.scratch(), dy, x, dweight, transpose_a=True, keep_out=accumulate)
-    _finish(block, product, dweight, add=dweight if accumulate else None)
+    finish = Finish(dweight, add=dweight if accumulate else None)
+    wide_product(block, block.scratch(), dy, x, dweight, transpose_a=True, finish=finish)
 
 
 def linear_grad_activation(

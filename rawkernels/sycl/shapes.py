@@ -15,6 +15,7 @@ class Shapes(NamedTuple):
     most_teams: int  # and more where there would be more teams than this
     tiles: tuple[int, ...]  # attention's tile sizes, best first
     resident_teams: int  # teams that keep the device busy, where each needs scratch of its own
+    own_products: bool  # product.cpp takes the place of oneMKL in forward
 
     def run(self, rows: int) -> int:
         return max(self.least_run, ceil_div(rows, self.most_teams))
@@ -32,6 +33,7 @@ def cpu_shapes(device: Any) -> Shapes:
         most_teams=256,
         tiles=(64, 32, 16),
         resident_teams=2 * device.max_compute_units,
+        own_products="AMD" in device.name,  # the vendor that a device names is its driver's
     )
 
 
@@ -48,4 +50,5 @@ def gpu_shapes(device: Any) -> Shapes:
         most_teams=1024,
         tiles=(32, 16),
         resident_teams=min(device.max_compute_units, 128),
+        own_products=False,
     )

@@ -75,6 +75,9 @@ KERNEL attention(Attention spec, Dropout dropout, Tensor out, Tensor qkv, Tensor
         Head head(spec, task / tiles);
         Span queries = head.span(task % tiles * tile);
         if (queries.count <= 0) continue;
+        for (Part part : {QUERY, KEY, VALUE})
+            head.rows(qkv, part, queries).prefetch(size);  // the next head's
+        head.rows(out, queries).prefetch();
         load_tile(rows, head.rows(qkv, QUERY, queries), spec.scale());
         softmax.start(queries);
         team_barrier();

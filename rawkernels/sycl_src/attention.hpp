@@ -7,8 +7,6 @@
 #include "dropout.hpp"
 #include "tiles.hpp"
 
-using LocalMemory = oneapi::experimental::work_group_memory<float[]>;
-
 struct Attention {
     Index tokens, sequences, max_length, heads, head_size, causal;
     Index window;  // `max_length` for none

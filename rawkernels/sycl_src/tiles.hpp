@@ -18,6 +18,8 @@ struct Tile {
     INLINE float* at(int row, int column) const { return values + Index(row) * pitch + column; }
 };
 
+using LocalMemory = oneapi::experimental::work_group_memory<float[]>;
+
 #ifndef TILES_IN_SCRATCH
 #define TILES_IN_SCRATCH 0
 #endif
@@ -59,6 +61,18 @@ struct HeadRows {
     INLINE void store(int row, int column, Floats x) const {
         tensor.store(start + row * pitch + column, columns - column, x);
     }
+
+    // Asks for the same rows, `ahead` columns on. A CPU does not foresee a walk with so long a pitch.
+    INLINE void prefetch(Index ahead = 0) const {
+        if (FOR_GPU) return;
+        int size = tensor.type == FLOAT32 ? 4 : 2;
+        for (int row = 0; row < rows; ++row)
+            for (int byte = 0; byte < columns * size; byte += 64)
+                sycl::address_space_cast<sycl::access::address_space::global_space,
+                                         sycl::access::decorated::yes>(
+                    tensor.as<char>() + (start + row * pitch + ahead) * size + byte)
+                    .prefetch(1);
+    }
 };
 
 // The tile's padding columns become zeros.
@@ -86,15 +100,15 @@ enum Left { PLAIN, TRANSPOSED };
 
 // out = a b, or out += a b, where `out` is rows × columns and `a` is stored as LEFT says.
 // `columns` is a multiple of BLOCK_COLUMNS.
-template <Left LEFT>
+template <Left LEFT, int ROWS = BLOCK_ROWS>
 SHARED void multiply(Tile out, Tile a, Tile b, int rows, int columns, int depth, bool add) {
-    int down = divide_up(rows, BLOCK_ROWS), across = columns / BLOCK_COLUMNS;
+    int down = divide_up(rows, ROWS), across = columns / BLOCK_COLUMNS;
     for (int block : my_items(down * across)) {
-        int row = block / across * BLOCK_ROWS, column = block % across * BLOCK_COLUMNS;
-        const float *left[BLOCK_ROWS], *right = b.at(0, column);
-        Floats sums[BLOCK_ROWS][BLOCK_VECTORS];
+        int row = block / across * ROWS, column = block % across * BLOCK_COLUMNS;
+        const float *left[ROWS], *right = b.at(0, column);
+        Floats sums[ROWS][BLOCK_VECTORS];
 #pragma unroll
-        for (int i = 0; i < BLOCK_ROWS; ++i) {
+        for (int i = 0; i < ROWS; ++i) {
             int r = least(row + i, rows - 1);  // rows past the end repeat the last, and are not stored
             left[i] = LEFT == PLAIN ? a.at(r, 0) : a.at(0, r);
 #pragma unroll
@@ -103,18 +117,19 @@ SHARED void multiply(Tile out, Tile a, Tile b, int rows, int columns, int depth,
         }
 #pragma unroll 4
         for (Index k = 0; k < depth; ++k) {
+            Floats y[BLOCK_VECTORS];
 #pragma unroll
-            for (int j = 0; j < BLOCK_VECTORS; ++j) {
-                Floats y = read(right + k * b.pitch + j * WIDTH);
+            for (int j = 0; j < BLOCK_VECTORS; ++j) y[j] = read(right + k * b.pitch + j * WIDTH);
 #pragma unroll
-                for (int i = 0; i < BLOCK_ROWS; ++i) {
-                    Floats x = left[i][LEFT == PLAIN ? k : k * a.pitch];
-                    sums[i][j] = __builtin_elementwise_fma(x, y, sums[i][j]);
-                }
+            for (int i = 0; i < ROWS; ++i) {  // in this order only one value of `a` is held at a time
+                Floats x = left[i][LEFT == PLAIN ? k : k * a.pitch];
+#pragma unroll
+                for (int j = 0; j < BLOCK_VECTORS; ++j)
+                    sums[i][j] = __builtin_elementwise_fma(x, y[j], sums[i][j]);
             }
         }
 #pragma unroll
-        for (int i = 0; i < BLOCK_ROWS; ++i)
+        for (int i = 0; i < ROWS; ++i)
 #pragma unroll
             for (int j = 0; j < BLOCK_VECTORS; ++j)
                 if (row + i < rows) write(out.at(row + i, column + j * WIDTH), sums[i][j]);
