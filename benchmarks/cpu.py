@@ -1,4 +1,4 @@
-"""Time the SYCL back end's CPU device against PyTorch on the same cores, in fp32."""
+"""Time the SYCL back end's CPU device against its peers on the same cores, in fp32."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from . import harness, results
 from .__main__ import print_case, print_table
 from .inputs import Shape
-from .plan import Case, Row, Settings, Side
+from .plan import Case, Row, Settings, Side, faster, ours, peer
 
 ADAM_VALUES = 50_000_000
 
@@ -27,6 +27,18 @@ def _speed_up(work: str, peer: str, target: float | None, fact: str = "ms") -> R
     return Row(work, fact, "ours", ("pytorch",), peer, "speed-up", at_least=target)
 
 
+def _embed(texts: str, work: str, target: float, *sizes: int) -> Case:
+    """The peer's batch `sizes` divide the runs of the sample."""
+    peers = {
+        f"batch {size}": peer("onnx_runtime:embed", texts=texts, size=size, is_reference=size == sizes[0])
+        for size in sizes
+    }
+    sides = {"ours": ours("pipeline:embed_sample", texts=texts), **peers}
+    return Case(
+        f"embed-{texts}", "cpu", sides, (faster(work, target, *peers, name="ONNX Runtime"),), gigabytes=1
+    )
+
+
 CASES = (
     _case("layer-short", {"shape": Shape(8, 128)}, _speed_up("Layer, 8 × 128", "PyTorch", 1.0)),
     _case("layer-long", {"shape": Shape(2, 512)}, _speed_up("Layer, 2 × 512", "PyTorch", 1.2)),
@@ -38,6 +50,8 @@ CASES = (
         (Row("Workspace, sequence 4096", "kept_mb", "4096", ("512",), "sequence 512", "ratio", at_most=8.5),),
         gigabytes=1,
     ),
+    _embed("short", "Embedding short texts", 1.1, 16, 32, 64),
+    _embed("paragraphs", "Embedding paragraphs", 1.3, 1, 2, 4),
     Case(
         "banking77",
         "cpu",
@@ -59,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     known = [case.name for case in CASES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"cases (default: all): {' '.join(known)}")
-    parser.add_argument("--data", type=Path, help="folder with banking77/{train,test}.csv")
+    parser.add_argument("--data", type=Path, help="folder with banking77/ and wikitext2/")
     parser.add_argument("--models", type=Path, help="folder with all-MiniLM-L6-v2/")
     parser.add_argument("--smoke", action="store_true", help="toy sizes, to try the benchmarks themselves")
     options = parser.parse_args(arguments)

@@ -5,6 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
 
 from rawkernels.model import Bert
 
@@ -12,6 +15,17 @@ from . import recipes, task_recipes
 from .worker import Bench
 
 WARM_UP_QUERIES = 50
+_MAX_LENGTH = 256  # all-MiniLM-L6-v2's
+
+
+class Sample(NamedTuple):
+    """Of the texts in order of length, one run of neighbours in every few."""
+
+    run: int
+    every: int
+
+
+SAMPLES = {"short": Sample(64, 8), "paragraphs": Sample(4, 36)}
 
 
 def model(bench: Bench) -> Path:
@@ -30,6 +44,22 @@ def texts(bench: Bench, kind: str) -> list[str]:
         return [row["text"] for row in task_recipes.read_rows(recipes.banking77(bench)["eval"])]
     lines = recipes.wikitext2(bench)["data"].read_text("utf-8").splitlines()
     return [line.strip() for line in lines if len(line) > 200 or bench.smoke]
+
+
+def tokenizer(bench: Bench) -> Tokenizer:
+    found = Tokenizer.from_file(str(model(bench) / "tokenizer.json"))
+    found.no_padding()
+    found.enable_truncation(_MAX_LENGTH)
+    return found
+
+
+def sample(bench: Bench, kind: str) -> list[str]:
+    """Few enough for a CPU. A peer that sorts them by length pads no more than it would on all the texts."""
+    strings, (run, every) = texts(bench, kind), SAMPLES[kind]
+    lengths = [len(each.ids) for each in tokenizer(bench).encode_batch_fast(strings)]
+    order = sorted(range(len(strings)), key=lengths.__getitem__)
+    chosen = sorted(i for rank, i in enumerate(order) if rank // run % every == every // 2)
+    return [strings[i] for i in chosen]
 
 
 def queries(bench: Bench) -> Iterator[str]:

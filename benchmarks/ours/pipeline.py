@@ -53,6 +53,15 @@ def embed(bench: Bench, texts: str, dtype: str) -> Job:
     return Job(finish)
 
 
+def embed_sample(bench: Bench, texts: str) -> Loop:
+    pipeline, strings = _embedder(bench, "float32"), given.sample(bench, texts)
+
+    def step() -> NDArray[Any]:
+        return _afresh(pipeline).embed(strings, progress=False)
+
+    return Loop(step, wait=lambda: None, finish=lambda: _check_vectors(bench, step(), "float32"))
+
+
 def query(bench: Bench) -> Loop:
     pipeline, queries = _embedder(bench, "float16"), given.queries(bench)
     first = list(itertools.islice(queries, given.WARM_UP_QUERIES))
