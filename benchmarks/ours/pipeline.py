@@ -57,7 +57,7 @@ def embed_sample(bench: Bench, texts: str) -> Loop:
     pipeline, strings = _embedder(bench, "float32"), given.sample(bench, texts)
 
     def step() -> NDArray[Any]:
-        return _afresh(pipeline).embed(strings, progress=False)
+        return np.asarray(_afresh(pipeline).embed(strings, progress=False))
 
     return Loop(step, wait=lambda: None, finish=lambda: _check_vectors(bench, step(), "float32"))
 
