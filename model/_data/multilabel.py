@@ -15,9 +15,8 @@ _LABELS = LABEL._replace(best=("label", "labels", "tags"))
 _SEPARATORS = ",;|"
 _MARKS = dict.fromkeys(("1", "1.", "1.0", "true", "yes"), True)
 _MARKS |= dict.fromkeys(("0", "0.", "0.0", "false", "no"), False)
-_TUPLE_OR_SET = re.compile(
-    r"""\((['"].*['"],?)?\)|\{([^{}:]*|['"].*['"])}|set\(\)"""
-)  # as Python writes them
+# As Python writes them.
+_TUPLE_OR_SET = re.compile(r"""\((['"].*['"],?)?\)|\{([^{}:]*|['"].*['"])}|set\(\)""")
 _MARKED = "label "  # starts the role of a column of 0 and 1, before its label
 
 

@@ -99,7 +99,7 @@ def by_query(examples: Sequence[Example]) -> list[list[int]]:
 
 def check_relevant(origin: Origin, examples: Sequence[Example]) -> None:
     """A ranking cannot be judged for a query whose labels are all 0, and cannot fail if none is."""
-    queries = [[examples[row] for row in rows] for rows in by_query(examples)]
+    queries = _queries(examples)
     for rows in queries:
         if not _has_relevant(rows):
             cause = f"the query {rows[0].text!r:.80} has no relevant passage to evaluate on"
@@ -112,13 +112,17 @@ def check_searchable(origin: Origin, examples: Sequence[Example]) -> None:
     if not examples or examples[0].score is not None:
         return
     passages = {folded(text or "") for each in examples for text in (each.pair, *each.negatives)}
-    queries = [[examples[row] for row in rows] for rows in by_query(examples)]
+    queries = _queries(examples)
     certain = [
         rows[0]
         for rows in queries
         if passages <= {_query(rows[0]), *(folded(row.pair or "") for row in rows)}
     ]
     _doubt_mrr(origin, certain, len(queries))
+
+
+def _queries(examples: Sequence[Example]) -> list[list[Example]]:
+    return [[examples[row] for row in rows] for rows in by_query(examples)]
 
 
 def _doubt_mrr(origin: Origin, certain: Sequence[Example], queries: int) -> None:

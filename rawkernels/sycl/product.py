@@ -43,8 +43,6 @@ def own_product(block: Block, a: Array, b: Array, partial: Array, finish: Finish
     (rows, columns), depth = partial.shape, a.shape[1]
     run, band, slab = pieces(block.shapes, rows, columns, depth)
     shape = struct.pack("6q", rows, columns, depth, run, band, slab)
-    teams, local = (
-        ceil_div(rows, run) * ceil_div(columns, band),
-        LocalMemory(4 * (_STRIP * _PANEL + slab * band)),
-    )
+    teams = ceil_div(rows, run) * ceil_div(columns, band)
+    local = LocalMemory(4 * (_STRIP * _PANEL + slab * band))
     block.launch("product.product", teams, shape, a, b, partial, finish.packed(), local, keep=finish)

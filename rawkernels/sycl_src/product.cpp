@@ -32,28 +32,22 @@ SHARED void pack(Tile panel, Tensor b, const Product& shape, Index column, Index
         }
 }
 
-// Where a block of sums lies in the product.
-struct Place {
-    Index start, pitch, column;
-    int rows, columns;
-};
-
 // Finishes sums + before. Summing each slab by itself keeps the rounding error of a deep product small.
-INLINE void store_any(Tile sums, Tensor before, const Finish& finish, Place place) {
+INLINE void store_any(Tile sums, Tensor before, const Finish& finish, HeadRows place, Index column) {
     for_vectors(place.rows, place.columns, [&](int row, int c) {
         Index at = place.start + row * place.pitch + c, n = place.columns - c;
         Floats value = read(sums.at(row, c));
         if (before) value += Tensor{before.address, FLOAT32}.load(at, n);
-        finish.store(at, place.column + c, n, value);
+        finish.store(at, column + c, n, value);
     });
 }
 
 // The branches look alike, but the compiler frees the first of the tests of types and of the row's end.
-SHARED void store(Tile sums, Tensor before, Finish finish, Place place) {
+SHARED void store(Tile sums, Tensor before, Finish finish, HeadRows place, Index column) {
     if (place.columns == BLOCK_COLUMNS && finish.is_float32())
-        store_any(sums, before, finish, place);
+        store_any(sums, before, finish, place, column);
     else
-        store_any(sums, before, finish, place);
+        store_any(sums, before, finish, place, column);
 }
 
 // `partial` holds the float32 sums between slabs, and may be an output.
@@ -76,12 +70,12 @@ KERNEL product(Product shape, Tensor a, Tensor b, Tensor partial, Finish finish,
             Tile strip{a.as<float>() + row * shape.depth + first, int(shape.depth)};
             // Each block is stored at once, so that its stores drain while the next one is computed.
             for (Index column : panels) {
-                Place place{row * shape.columns + column, shape.columns, column,
-                            least<int>(STRIP, bottom - row), least<int>(BLOCK_COLUMNS, right - column)};
-                HeadRows{next.out, place.start, place.pitch, place.rows, place.columns}.prefetch();
+                HeadRows place{next.out, row * shape.columns + column, shape.columns,
+                               least<int>(STRIP, bottom - row), least<int>(BLOCK_COLUMNS, right - column)};
+                place.prefetch();
                 multiply<PLAIN, STRIP>(sums, strip, panel(column), place.rows, BLOCK_COLUMNS, depth, false);
                 team_barrier();
-                store(sums, first ? partial : Tensor{}, next, place);
+                store(sums, first ? partial : Tensor{}, next, place, column);
                 team_barrier();
             }
         }

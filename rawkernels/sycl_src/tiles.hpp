@@ -65,7 +65,7 @@ struct HeadRows {
     // Asks for the same rows, `ahead` columns on. A CPU does not foresee a walk with so long a pitch.
     INLINE void prefetch(Index ahead = 0) const {
         if (FOR_GPU) return;
-        int size = tensor.type == FLOAT32 ? 4 : 2;
+        int size = item_size(tensor.type);
         for (int row = 0; row < rows; ++row)
             for (int byte = 0; byte < columns * size; byte += 64)
                 sycl::address_space_cast<sycl::access::address_space::global_space,

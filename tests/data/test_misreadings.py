@@ -50,10 +50,8 @@ def test_a_label_is_not_taken_for_the_name_of_the_texts(read, separator, caplog)
     ],
 )
 def test_nor_is_one_that_does_not_recur(read, content, caplog):
-    (
-        read("id,text\n1,yes\n2,yes", labelled=False),
-        read("Created at,text\n1 May,yes\n2 May,no", labelled=False),
-    )
+    read("id,text\n1,yes\n2,yes", labelled=False)
+    read("Created at,text\n1 May,yes\n2 May,no", labelled=False)
     assert not caplog.text
     read(content, labelled=False)
     assert "line 1: took this for the header" in caplog.text and "--header" in caplog.text
