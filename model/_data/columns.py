@@ -65,6 +65,8 @@ class Reading:
     #: The columns of the text and of any pair that were named for training, with "" for one that was not.
     trained: tuple[str, ...] = ()
     kept_labels: tuple[str, ...] = ()  # which the new model has, whether the data does or not
+    #: The places in the training data's cells such as [0, 1, 1], or 0 if those listed names.
+    label_places: int | None = None
     #: Read and split as the first release did, so that a run which it stopped resumes on the same rows.
     first_rules: bool = False
 

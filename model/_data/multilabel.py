@@ -1,7 +1,7 @@
 """Examples with any number of labels: listed in one cell, or marked in a column for each."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from .._core.messages import InputError
@@ -11,6 +11,7 @@ from .labelled import check_known, label_names
 from .split import HeldOut, Split, read_split
 from .tables import Row, Source, Table, all_rows
 
+PLACES = "label_places"  # in metrics.json
 _LABELS = LABEL._replace(best=("label", "labels", "tags"))
 _SEPARATORS = ",;|"
 _MARKS = dict.fromkeys(("1", "1.", "1.0", "true", "yes"), True)
@@ -21,12 +22,20 @@ _MARKED = "label "  # starts the role of a column of 0 and 1, before its label
 
 
 def read_multilabel(source: Source, reading: Reading, held_out: HeldOut) -> Split[Example]:
-    split = read_split(multilabel_examples, source, reading, held_out)
+    forms: list[int] = []
+
+    def read(table: Table) -> list[Example]:
+        examples, places = _read(table, forms[0] if forms else None)
+        forms.append(places)
+        return examples
+
+    split = read_split(read, source, reading, held_out)
     uses = [(example.line, name) for example in split.own for name in example.labels]
     if not uses:
         raise InputError(f"{split.origins[0].name}: no row has a label")
     marked = [role.removeprefix(_MARKED) for role in split.columns if role.startswith(_MARKED)]
-    split.names = marked or label_names(split.origins[0], uses)
+    split.names = marked or list(map(str, range(forms[0]))) or label_names(split.origins[0], uses)
+    split.facts[PLACES] = forms[0]
     judged = ((example.line, name) for example in split.held_out for name in example.labels)
     check_known(split, reading, judged)
     return split
@@ -34,13 +43,33 @@ def read_multilabel(source: Source, reading: Reading, held_out: HeldOut) -> Spli
 
 def multilabel_examples(table: Table) -> list[Example]:
     """Each example's `labels` are distinct."""
+    return _read(table, table.reading.label_places)[0]
+
+
+def _read(table: Table, trained: int | None) -> tuple[list[Example], int]:
+    """With the places in a cell such as [0, 1, 1], or 0 for names. `trained` is that of the training data."""
     examples = all_rows(table, Schema(_columns, _LABELS.best), _example)
-    if "label" in table.columns and (vectors := _as_vectors(examples)):
+    rows = list(map(_vector, examples)) if "label" in table.columns else []
+    if not (places := _places(rows, trained)):
+        return _named(table, examples), 0
+    for example, row in zip(examples, rows, strict=True):
+        if len(row) != places:
+            like = "the training data" if trained else "the other rows"
+            raise table.origin.error(
+                example.line, f"expected a 0 or 1 for each of {places} labels, as in {like}"
+            )
+    if not trained:
         advice = "to name them, give each a column and list those in --label-column"
         table.origin.warn(
             examples[0].line, f"each cell has a 0 or 1 for every label, so they are numbered from 0; {advice}"
         )
-        return vectors
+    numbered = (tuple(str(place) for place, mark in enumerate(row) if mark) for row in rows)
+    return [
+        e._replace(label=None, labels=labels) for e, labels in zip(examples, numbered, strict=True)
+    ], places
+
+
+def _named(table: Table, examples: Sequence[Example]) -> list[Example]:
     if not (separator := table.reading.label_separator):
         _check_separators(table, examples)
     pattern = re.escape(separator) if separator else f"[{_SEPARATORS}]"
@@ -79,20 +108,25 @@ def _example(row: Row) -> Example:
     return row.example(label=joined[1:-1] if re.fullmatch(r"\[[^][]*]", joined) else joined)
 
 
-def _as_vectors(examples: Sequence[Example]) -> list[Example] | None:
-    """With the places of the ones as labels, if all cells are like [0, 1, 1]."""
-    rows = []
-    for example in examples:
-        cells = example.labels if example.label is None else re.split(rf"[\s{_SEPARATORS}]+", example.label)
-        rows.append(tuple(_MARKS.get(cell.lower()) for cell in cells))
-        if None in rows[-1] or len(cells) < 2 or len(cells) != len(rows[0]):
-            return None
-    if set(rows) == {(False, True)}:  # or the labels 0 and 1
-        return None
-    return [
-        example._replace(label=None, labels=tuple(str(place) for place, mark in enumerate(row) if mark))
-        for example, row in zip(examples, rows, strict=True)
-    ]
+def _vector(example: Example) -> tuple[bool, ...]:
+    """The marks of a cell such as [0, 1, 1], and none for any other."""
+    cells = example.labels if example.label is None else re.split(rf"[\s{_SEPARATORS}]+", example.label)
+    is_vector = len(cells) > 1 and all(cell.lower() in _MARKS for cell in cells)
+    return tuple(_MARKS[cell.lower()] for cell in cells) if is_vector else ()
+
+
+def _places(rows: Sequence[tuple[bool, ...]], trained: int | None) -> int:
+    """How many each cell must have, or 0 if the cells list names."""
+    if not any(rows):
+        return 0
+    if trained:
+        return trained
+    widths = Counter(map(len, rows))
+    repeats = sum(len(set(row)) < len(row) for row in rows)  # which a list of names would not have
+    # [0, 1] and [1, 0] may also list the labels 0 and 1, but hardly in both orders and on every row.
+    is_even = len(widths) == 1 and (repeats or (trained is None and set(rows) != {(False, True)}))
+    is_mostly = repeats and 2 * widths[0] <= len(rows)
+    return max(widths.keys() - {0}, key=widths.__getitem__) if is_even or is_mostly else 0
 
 
 def _check_separators(table: Table, examples: Sequence[Example]) -> None:

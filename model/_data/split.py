@@ -47,6 +47,7 @@ class Split(Generic[E]):
     columns: Mapping[str, str]  # the name of each role's column in the data
     own: list[E]  # the data's examples in their order, whether held out or not
     names: list[str] = field(default_factory=list)  # of the labels or tags
+    facts: dict[str, int] = field(default_factory=dict)  # about the data's form, for metrics.json
 
 
 def folded(text: str) -> str:

@@ -46,7 +46,7 @@ class TableTask(Task):
 
     def facts(self, split: Split[Any]) -> dict[str, Any]:
         """For metrics.json. It is asked before any `dataset`, so it may also note what those need."""
-        return {}
+        return split.facts
 
     @classmethod
     def prepare(cls, request: Request) -> tuple[Self, Data]:

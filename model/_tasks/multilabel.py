@@ -1,5 +1,6 @@
 """Any number of labels for each text or pair."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ from numpy.typing import NDArray
 
 from .._api.bert import Bert
 from .._data.batches import LabelledTexts
-from .._data.columns import Example
-from .._data.multilabel import multilabel_examples, read_multilabel
+from .._data.columns import Example, Reading
+from .._data.multilabel import PLACES, multilabel_examples, read_multilabel
+from .._data.tables import Source
+from .._hub.options import Options
+from .._hub.run_record import METRICS
 from .._hub.tokenizer import Encoded
 from .._network.losses import Cells
 from . import _metrics as metrics
@@ -46,6 +50,10 @@ class Multilabel(TableTask):
             balanced = np.maximum(len(data.train) - positives, 1) / np.maximum(positives, 1)
             weights = class_weights(settings.class_weights, self.labels, balanced)
             bert._use_loss(Cells("binary_cross_entropy", len(self.labels), weights))
+
+    def evaluation(self, source: Source, reading: Reading) -> Evaluation:
+        places = Options.read(self.folder / METRICS).get(PLACES, int) if self.folder else None
+        return super().evaluation(source, dataclasses.replace(reading, label_places=places))
 
     def judge(self, evaluator: Evaluator, evaluation: Evaluation) -> Report:
         logits, due, labels = evaluator.outputs(evaluation.data), evaluation.data.labels, self.labels

@@ -65,6 +65,29 @@ def test_labels_that_are_called_0_and_1(table):
         assert [",".join(each.labels) for each in found] == cells
 
 
+@pytest.mark.parametrize(
+    ("trained", "judged", "names", "labels"),
+    [
+        (["[1, 1]", "[0, 1]"], ["[0, 1]", "[0, 1]"], "01", [("1",), ("1",)]),
+        (["[0, 1]", "[1]"], ["[0, 1]", "[1, 0]"], "01", [("0", "1"), ("1", "0")]),
+        (["[1, 0, 0]", "[0, 0, 1]"], ["[0, 1, 0]"], "012", [("1",)]),
+        (["[1, 0, 0]", "[0, 1, 1]"], ["0;2", "1"], "012", [("0", "2"), ("1",)]),
+    ],
+)
+def test_the_training_data_says_whether_0_and_1_are_marks_or_labels(saved, trained, judged, names, labels):
+    held_out = HeldOut(saved(column("labels", judged), "b.csv"))
+    split = read_multilabel(saved(column("labels", trained)), Reading(), held_out)
+    assert (split.names, [each.labels for each in split.held_out]) == (list(names), labels)
+
+
+@pytest.mark.parametrize("slip", ["", "[0, 1]", "[0, 1, 1, 0]", "[0, 2, 1]", "[0, 0.5, 1]"])
+def test_one_slip_does_not_turn_marks_into_labels(table, slip):
+    with pytest.raises(InputError, match="line 3: expected a 0 or 1 for each of 3 labels, as in the other"):
+        multilabel_examples(table(column("labels", ["[0, 1, 1]", slip, "[1, 0, 0]"])))
+    with pytest.raises(InputError, match=r"line 2: .* each of 3 labels, as in the training data"):
+        multilabel_examples(table(column("labels", [slip, "[1, 0]"]), label_places=3))
+
+
 def test_a_separator_that_may_be_part_of_a_name_is_settled_by_its_flag(table):
     for cells in ["a", "Food, drink;a"], ["a", "Food, drink", "a;b"]:
         with pytest.raises(InputError, match=r"line 3: .*',' or ';'.*--label-separator"):

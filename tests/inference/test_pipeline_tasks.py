@@ -88,6 +88,13 @@ def test_a_task_that_shares_a_head_gives_its_own_answers(trained, tmp_path, monk
     assert recorded_as("tag").task == recorded_as("unknown").task == "regress"  # records of other models
 
 
+def test_evaluate_reads_marks_as_the_training_data_had_them(tmp_path):
+    rows = [{"text": text, "labels": marks} for text, marks in (("a", [1, 1]), ("b", [0, 1]))]
+    out = train(**task_run(tmp_path, "multilabel", data=rows, held_out=0, max_steps=1))["out"]
+    report = evaluate(out, rows[1:], backend="numpy")
+    assert {name: row["count"] for name, row in report["labels"].items()} == {"0": 0, "1": 1}
+
+
 def test_evaluate_reads_the_labels_that_were_trained_on(tmp_path):
     rows = [{"text": text, "y": y, "label": "other"} for text, y in [("a", "p/q"), ("b", "q")] * 3]
     given = {"data": rows, "eval": rows, "label_column": "y", "label_separator": "/", "max_steps": 1}
