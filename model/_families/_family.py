@@ -30,6 +30,14 @@ CLASS_SUFFIXES: dict[HeadKind, str] = {
     "masked_lm": "ForMaskedLM",
 }
 
+#: `Family.supported` for keys that Transformers reads whatever the model.
+SUPPORTED_BY_ALL: Mapping[str, Any] = {
+    "quantization_config": None,
+    "per_layer_config": {},
+    "configuration_files": None,  # it would read one of those in place of config.json
+    "transformers_weights": "model.safetensors",
+}
+
 
 class Family(ABC):
     # Its config.json
@@ -42,7 +50,7 @@ class Family(ABC):
     optional: ClassVar[Mapping[str, Any]] = {}  # those of `OPTIONAL` that it has, and what None becomes
     poolings: ClassVar[tuple[str, ...]] = ()  # the choices of `classifier_pooling`
     #: Keys that would change the result, and what we compute.
-    supported: ClassVar[Mapping[str, Any]] = {"is_causal": False, "quantization_config": None}
+    supported: ClassVar[Mapping[str, Any]] = {**SUPPORTED_BY_ALL, "is_causal": False}
     supported_by_head: ClassVar[Mapping[HeadKind, Mapping[str, Any]]] = {
         "masked_lm": {"tie_word_embeddings": True}
     }

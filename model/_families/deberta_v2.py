@@ -8,6 +8,7 @@ from .._network.embeddings import Embeddings
 from .._network.positions import NormedTable, Positions
 from .._network.steps import Dense, Drop, Scores, Step
 from ._config import ACTIVATIONS, Config, classifier_dropout, refusal
+from ._family import SUPPORTED_BY_ALL
 from .bert import Bert
 
 #: What makes a model v3, and what Transformers assumes where a file is silent.
@@ -49,7 +50,7 @@ class Deberta(Bert):
         "pooler_dropout": 0.0,
         "classifier_activation": "gelu",
     }
-    supported = {"type_vocab_size": 0, "conv_kernel_size": 0, "quantization_config": None}
+    supported = {**SUPPORTED_BY_ALL, "type_vocab_size": 0, "conv_kernel_size": 0}
     supported_by_head = {"masked_lm": {"tie_word_embeddings": True, "legacy": True}}
     tokenizer_class = "DebertaV2Tokenizer"
     rate = 2e-5

@@ -3,6 +3,7 @@
 from .._layers.block import Block
 from .._network.positions import BucketBias, Positions
 from ._config import Config
+from ._family import SUPPORTED_BY_ALL
 from .roberta import Roberta
 
 _BUCKETS = 32
@@ -13,7 +14,7 @@ class MPNet(Roberta):
     defaults = {"vocab_size": 30527}
     # Transformers' code has these numbers in it, whatever a file says.
     constants = {"type_vocab_size": 0, "classifier_dropout": None, "pad_token_id": 1}
-    supported = {"relative_attention_num_buckets": _BUCKETS, "pad_token_id": 1, "quantization_config": None}
+    supported = {**SUPPORTED_BY_ALL, "relative_attention_num_buckets": _BUCKETS, "pad_token_id": 1}
     tokenizer_class = "MPNetTokenizer"
 
     body = "mpnet."

@@ -38,6 +38,8 @@ class Qwen3(LikeLlama):
     head_modules = {"sequence": {"out_": "score"}, "tokens": {"out_": "score"}}
 
     def respell(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        if stored.get("is_causal", True) is None:  # which Transformers takes for false
+            raise refusal("is_causal", None, "True")
         types = stored.get("layer_types") or []
         if not (isinstance(types, list) and all(kind == "full_attention" for kind in types)):
             raise refusal("layer_types", types, "full_attention in every layer")

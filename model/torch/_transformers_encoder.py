@@ -44,7 +44,9 @@ def _read_layers(encoder: Any, arguments: Arguments) -> list[LayerReading]:
     for name in ("is_decoder", "add_cross_attention", "output_attentions"):
         if _option(encoder, arguments, name):
             refuse(name, "True", "False")
-    if (causal := _option(encoder, arguments, "is_causal")) not in (None, family.causal):
+    if (causal := arguments.get("is_causal")) is None:
+        causal = getattr(encoder.config, "is_causal", family.causal)  # None there counts as false
+    if bool(causal) != family.causal:
         refuse("is_causal", str(causal), str(family.causal))
     if family.causal and arguments.get("use_cache"):
         refuse("use_cache", "True", "False")

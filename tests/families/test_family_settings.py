@@ -11,7 +11,7 @@ from support.tiny_bert import random_batch, tiny_bert, tiny_config
 
 from rawkernels.model import Bert, BertConfig
 from rawkernels.model._api.config import config_from_json
-from rawkernels.model._families import family_of
+from rawkernels.model._families import MODEL_TYPES, family_of
 
 V3 = family_of("deberta-v2").to_json(tiny_config("deberta-v2"))
 MODERN, EURO, QWEN = ({"model_type": name} for name in ("modernbert", "eurobert", "qwen3"))
@@ -48,7 +48,7 @@ def test_settings_that_a_family_lacks_are_refused(settings, message):
         (QWEN, {"use_sliding_window": True}),
         (QWEN, {"layer_types": ["sliding_attention"] * 32}),
         (QWEN, {"is_causal": False}),
-        (QWEN, {"quantization_config": {"bits": 4}}),
+        (QWEN, {"is_causal": None}),
         ({"model_type": "mpnet"}, {"relative_attention_num_buckets": 64}),
         ({"model_type": "mpnet"}, {"pad_token_id": 0}),
         *((V3, {key: 3}) for key in ("conv_kernel_size", "type_vocab_size", "embedding_size")),
@@ -66,6 +66,20 @@ def test_what_we_do_not_compute_is_refused_by_name(stored, changes):
     assert config_from_json(stored, {})
     with pytest.raises(ValueError, match=rf"{next(iter(changes))}[\w.]*: got"):
         config_from_json(stored | changes, {})
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_every_family_refuses_what_transformers_reads_for_any_model(model_type):
+    stored = family_of(model_type).to_json(tiny_config(model_type))
+    assert config_from_json(stored | {"transformers_weights": "model.safetensors"}, {})
+    for key, value in {
+        "quantization_config": {"bits": 4},
+        "per_layer_config": {"1": {"skip": ["mlp"]}},
+        "configuration_files": ["config.4.0.0.json"],
+        "transformers_weights": "other.safetensors",
+    }.items():
+        with pytest.raises(ValueError, match=f"{key}: got"):
+            config_from_json(stored | {key: value}, {})
 
 
 @pytest.mark.parametrize(

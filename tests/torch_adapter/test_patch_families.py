@@ -192,6 +192,7 @@ def test_lora(make, family):
         ("EuroBert", "Model", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope_type"),
         ("Qwen3", "Model", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ("Qwen3", "Model", {"is_causal": False}, "is_causal"),
+        ("Qwen3", "Model", {"is_causal": None}, "is_causal"),
         ("Qwen3", "ForCausalLM", {"use_cache": True}, "use_cache"),
     ],
     ids=str,
