@@ -12,6 +12,8 @@ from .._families import family_of
 from .._families._config import Config, key_value_heads
 from .._families._family import Family, HeadKind
 from .._hub.folder import CONFIG, open_weights, read_tensor
+from .._network.embeddings import WORDS
+from .._network.steps import Scores
 
 
 def _rows_of_parts(rows: int, parts: int, config: Config) -> list[int]:
@@ -35,7 +37,7 @@ def _plain(name: str, family: Family) -> str:
     """A tensor's name without what differs between checkpoints of one architecture."""
     for prefix in family.body, "bert.", "roberta.":  # some checkpoints have a relative's
         name = name.removeprefix(prefix)
-    return name.replace(".gamma", ".weight").replace(".beta", ".bias").replace(".decoder.bias", ".bias")
+    return name.replace(".gamma", ".weight").replace(".beta", ".bias").replace(".decoder.", ".")
 
 
 def _check_tensor(folder: Path, files: Mapping[str, Any], key: str, expected: list[int]) -> None:
@@ -47,6 +49,14 @@ def _check_tensor(folder: Path, files: Mapping[str, Any], key: str, expected: li
         raise ValueError(f"{folder}: {key} has shape {shape}, expected {expected} from {CONFIG}")
     if dtype not in ("F32", "F16", "BF16", "F64"):
         raise ValueError(f"{folder}: {key} has type {dtype}, expected 16, 32 or 64-bit floats")
+
+
+def _check_tied(folder: Path, files: Mapping[str, Any], decoder: str, words: str) -> None:
+    """Transformers unties a decoder that is stored with other values, whatever config.json says."""
+    if not np.array_equal(
+        *(read_tensor(folder, files[key], key) for key in (decoder, words)), equal_nan=True
+    ):
+        raise ValueError(f"{folder}: {decoder} differs from {words}, expected a decoder that is tied to it")
 
 
 def has_head(folder: Path, family: Family, kind: HeadKind) -> bool:
@@ -64,6 +74,11 @@ def stored_weights(
     """
     files, family = open_weights(folder), family_of(config.model_type)
     stored, found = {_plain(name, family): name for name in files}, {}
+    decoder = None
+    if kind == "masked_lm" and Scores.WEIGHT not in shapes:  # tied, so either name or both may be stored
+        head, words = (_plain(family.tensor_names(name, kind)[0], family) for name in (Scores.WEIGHT, WORDS))
+        if decoder := stored.get(head):
+            stored.setdefault(words, decoder)
     for ours, shape in shapes.items():
         if ours in skipped:
             continue
@@ -73,6 +88,9 @@ def stored_weights(
         for key, rows in zip(keys, _rows_of_parts(shape[0], len(keys), config), strict=True):
             _check_tensor(folder, files, key, [rows, *shape[1:]])
         found[ours] = keys
+    if decoder and WORDS in found:
+        _check_tensor(folder, files, decoder, list(shapes[WORDS]))
+        _check_tied(folder, files, decoder, found[WORDS][0])
 
     def read(keys: list[str]) -> NDArray[Any]:
         parts = [read_tensor(folder, files[key], key) for key in keys]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import save_file
 from support.closeness import assert_close
 from support.conformance import needs_features
 from support.peers import in_transformers, peer_class, peer_gradients
@@ -224,6 +225,21 @@ def test_a_folder_without_a_prefix_takes_a_head_and_one_with_a_head_loses_it(tmp
         bert = Bert.from_pretrained(tmp_path / str(stored), wanted, backend="numpy")
         assert all(name.startswith("head.") for name in bert.initialized)
         assert_close("hidden", bert.encode(ids), peer.base_model(torch.tensor(ids))[0].detach(), 1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "mpnet", "distilbert", "electra", "modernbert", "eurobert"])
+def test_a_tied_decoder_may_be_stored_under_either_name_but_not_with_other_values(tmp_path, model_type):
+    peer, ids = published(tmp_path, model_type, "mlm", tie_word_embeddings=True), random_batch(None)[0]
+    expected, weight = peer(torch.tensor(ids))[0].detach(), peer.get_input_embeddings().weight
+    words, decoder = (name for name, each in peer.named_parameters(remove_duplicate=False) if each is weight)
+    both = {name: tensor.numpy().astype(np.float32) for name, tensor in peer.state_dict().items()}
+    for tensors in both, {name: array for name, array in both.items() if name != words}:
+        save_file(tensors, tmp_path / "model.safetensors")
+        assert_close("logits", Bert.from_pretrained(tmp_path, backend="numpy")(ids), expected, 1e-4)
+    save_file(both | {decoder: 2 * both[decoder]}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"{decoder} differs from {words}"):
+        Bert.from_pretrained(tmp_path, backend="numpy")
+    assert Bert.from_pretrained(tmp_path, "classify", backend="numpy")
 
 
 @each_family
