@@ -147,6 +147,12 @@ class Family(ABC):
             self.embeddings(config), blocks, head, config.initializer_range, self.positions(config)
         )
 
+    def lengthened(self, config: Config, length: int | None) -> dict[str, Any]:
+        """The changes with which `config` takes `length` tokens, as Transformers' model does without any."""
+        if (length or 0) <= config.max_position_embeddings or self.embeddings(config).learns_positions:
+            return {}
+        return {"max_position_embeddings": length}
+
     def fine_tuning_rate(self, config: Config) -> float:
         """Adam's. Narrow models take larger steps."""
         return min(self.rate * (768 / config.hidden_size) ** 2, 10 * self.rate)

@@ -21,11 +21,14 @@ _V3 = {
 }
 
 
+def _reach(config: Config) -> int:
+    given = config.max_relative_positions or 0
+    return given if given > 0 else config.max_position_embeddings
+
+
 def _table(config: Config) -> NormedTable:
-    assert config.max_relative_positions is not None and config.position_buckets is not None
-    reach = (
-        config.max_relative_positions if config.max_relative_positions > 0 else config.max_position_embeddings
-    )
+    assert config.position_buckets is not None
+    reach = _reach(config)
     if config.position_buckets > 0:
         return NormedTable(2 * config.position_buckets, config.hidden_size, config.layer_norm_eps, reach)
     return NormedTable(2 * reach, config.hidden_size, config.layer_norm_eps, None)
@@ -98,6 +101,10 @@ class Deberta(Bert):
     def to_json(self, config: Config) -> dict[str, Any]:
         v3 = {key: needed for key, (needed, _) in _V3.items()}
         return super().to_json(config) | v3 | {"type_vocab_size": 0, "pooler_hidden_size": config.hidden_size}
+
+    def lengthened(self, config: Config, length: int | None) -> dict[str, Any]:
+        changes = super().lengthened(config, length)
+        return changes and changes | {"max_relative_positions": _reach(config)}  # or the buckets would move
 
     def embeddings(self, config: Config) -> Embeddings:
         return super().embeddings(config)._replace(learns_positions=False, ignores_types=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rawkernels._backend import Backend
 from rawkernels._checks import as_integer
 
-from .._api.config import config_from_json
+from .._api.config import BertConfig, config_from_json
 from .._api.heads import stored_head
 from .._api.stored_weights import has_head
 from .._core.messages import explaining_memory
@@ -57,11 +57,12 @@ def _head_of(name_or_folder: PathLike) -> str:
 
 def load(name_or_folder: PathLike, task_name: str, backend: str | Backend | None, dtype: object) -> Loaded:
     kind = task_named(task_name)
+    folder = model_folder(name_or_folder, weights=False)
+    config, text = BertConfig.from_pretrained(folder), kind.text_settings(folder)
+    longer = family_of(config.model_type).lengthened(config, text.max_length)
     with explaining_memory("the model", "choose a smaller model or another --backend"):
-        bert = ServedBert.from_pretrained(name_or_folder, kind.head, backend=backend, dtype=dtype)
-    folder, config = bert.source, bert.config
-    assert folder
-    sentence, text = bert._sentence or SentenceModel(), kind.text_settings(folder)
+        bert = ServedBert.from_pretrained(name_or_folder, kind.head, backend=backend, dtype=dtype, **longer)
+    config, sentence = bert.config, bert._sentence or SentenceModel()
     tokenizer = Tokenizer.load(folder, text.tokenizer_settings)
     if text.lower_case:
         tokenizer.lower_case()

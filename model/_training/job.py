@@ -110,6 +110,8 @@ def _prepare(settings: Settings, backend: Backend, beside: Executor) -> Job:
         tokenizer.name_class(with_types=config.type_vocab_size > 1)
     if not settings.model:
         config = _with_padding(config, tokenizer)
+    longer = family_of(config.model_type).lengthened(config, settings.max_length or text.max_length)
+    config = dataclasses.replace(config, **longer)
     if settings.max_length and settings.max_length > config.max_length:
         raise InputError(
             f"--max-length: got {settings.max_length}, but the model's limit is {config.max_length}"
@@ -227,6 +229,8 @@ def _model(settings: Settings, config: BertConfig, task: Task, backend: Backend,
     elif tokens > config.vocab_size:
         raise InputError(f"the tokenizer has {tokens} tokens, but the model only {config.vocab_size}")
     else:
+        stored = BertConfig.from_pretrained(settings.model)
+        changes |= family_of(config.model_type).lengthened(stored, config.max_position_embeddings)
         if _needs_padding_id(Path(settings.model), config, task):
             changes["pad_token_id"] = task.tokens.tokenizer.special_id("pad")
         bert = Bert.from_pretrained(settings.model, backend=backend, dtype=dtype, **common, **changes)

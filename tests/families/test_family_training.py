@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from support.closeness import assert_all_same_bits, assert_close
 from support.conformance import needs_features
 from support.hardships import guarded, poisoned
 from support.layer_reference import MEMORY_FLAGS
+from support.packages import needs
 from support.peers import peer_class
 from support.task_runs import crash_after, task_file, task_run
 from support.tiny_bert import NEWER_TYPES, features_of, gradients, random_batch, tiny_bert
@@ -99,6 +102,27 @@ def test_each_task_trains_saves_and_answers_as_transformers_does(backend, run_of
             expected = 1 / (1 + np.exp(-expected))
         actual = [[answer.score] if task in ("regress", "rerank") else answer.logits for answer in answers]
         assert_close("answers", np.array(actual), expected, 1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["deberta-v2", "qwen3"])
+def test_a_model_with_no_table_of_positions_takes_texts_past_its_limit(run_of, tmp_path, model_type):
+    def assert_as_in_sentence_transformers(folder):
+        expected = needs("sentence_transformers").SentenceTransformer(str(folder), device="cpu").encode(texts)
+        assert_close("vectors", Pipeline(folder, backend=settings["backend"]).embed(texts), expected, 1e-4)
+
+    settings, texts = run_of(model_type, "embed", max_steps=1, lr=1e-9, held_out=0), [" ".join(TEXTS * 9)]
+    short = settings["model"] = shutil.copytree(settings["model"], tmp_path / "short")
+    limits = {"max_position_embeddings": 12, "max_relative_positions": -1}
+    (short / "config.json").write_text(json.dumps(json.loads((short / "config.json").read_text()) | limits))
+    train(**settings)
+    ids = random_batch(None, [40])[0]
+    expected = peer_class(None).from_pretrained(short)(torch.tensor(ids))[0].detach()
+    assert_close("hidden", Bert.from_pretrained(settings["out"], None, backend="numpy")(ids), expected, 1e-4)
+    assert_as_in_sentence_transformers(settings["out"])
+
+    shutil.copy(short / "config.json", settings["out"])
+    (settings["out"] / "sentence_bert_config.json").write_text('{"max_seq_length": 30}')
+    assert_as_in_sentence_transformers(settings["out"])
 
 
 def test_a_head_without_a_bias_is_saved_in_the_users_units(backend, run_of, tmp_path):
