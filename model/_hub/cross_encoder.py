@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._core.messages import InputError
 from .folder import CONFIG
 from .options import Options
-from .sentence import GENERAL, MODULES, TextSettings, read_modules, read_prompts
+from .sentence import GENERAL, MODULES, TextSettings, read_modules, read_prompts, refuse_chat_template
 
 _ACTIVATIONS = "Sigmoid", "Identity", "Tanh"  # of torch.nn
 
@@ -31,6 +31,8 @@ class CrossEncoderModel(NamedTuple):
             places.insert(0, (general, "activation_fn"))
             _, prompt = read_prompts(general)
             text = TextSettings.load(folder, "sequence-classification")
+        elif "ForSequenceClassification" in str(config.get("architectures", list)):
+            refuse_chat_template(folder)  # any other model gets a new head, which is saved without it
         for options, key in places:
             if path := options.get(key, str):
                 if not path.startswith("torch.nn.") or path.rpartition(".")[2] not in _ACTIVATIONS:

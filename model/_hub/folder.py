@@ -23,6 +23,7 @@ from .pickled import PickledWeights
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PICKLED = "pytorch_model.bin"  # read only where there are no safetensors
 ADAPTER = "adapter_config.json"  # PEFT's
+CHAT_TEMPLATE = "chat_template.jinja"
 
 #: Nothing reads these where there is a tokenizer.json.
 VOCABULARY_FILES = "vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model", "spm.model"
@@ -31,7 +32,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
     *VOCABULARY_FILES,
 )
 #: Sentence Transformers reads the first of these that has any setting.

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from rawkernels._checks import as_choice
 
 from .._core.messages import InputError
-from .folder import CONFIG, TOKENIZER_FILES, TRANSFORMER_FILES, open_weights, read_tensor
+from .folder import CHAT_TEMPLATE, CONFIG, TOKENIZER_FILES, TRANSFORMER_FILES, open_weights, read_tensor
 from .options import Options
-from .tokenizer_files import SHORTEST
+from .tokenizer_files import SETTINGS, SHORTEST
 
 Floats = NDArray[np.float32]
 
@@ -192,11 +192,16 @@ def _module_options(folder: Path, module: Module) -> Options:
     return options
 
 
+def refuse_chat_template(folder: Path) -> None:
+    """In a folder that it did not save, Sentence Transformers puts each text through the template."""
+    Options.read(folder / SETTINGS).require("chat_template")
+    if (folder / CHAT_TEMPLATE).exists():
+        raise InputError(f"{folder / CHAT_TEMPLATE}: a chat_template is not supported")
+
+
 def _plain_modes(folder: Path) -> tuple[str, ...]:
     """What Sentence Transformers does with a folder that it did not save."""
-    Options.read(folder / "tokenizer_config.json").require("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        raise InputError(f"{folder / 'chat_template.jinja'}: a chat_template is not supported")
+    refuse_chat_template(folder)
     config = Options.read(folder / CONFIG)
     architecture = str((config.get("architectures", list) or [""])[0])
     return (

@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from .._core.messages import InputError, log
-from .folder import TOKENIZER_FILES, read_files
+from .folder import CHAT_TEMPLATE, TOKENIZER_FILES, read_files
 from .tokenizer_classes import BERT_TOKENS, PLAIN_CLASSES, ROBERTA_TOKENS
 from .tokenizer_files import (
     ADDED_TOKENS,
@@ -140,6 +140,7 @@ class Tokenizer:
     def save(self, folder: Path, max_length: int) -> None:
         """Write the files, such that whoever loads them, or tokenizer.json alone, gets our tokens."""
         settings = self._settings | {"model_max_length": max_length}
+        settings.pop("chat_template", None)  # which training did not apply, but Sentence Transformers would
         if "max_length" in settings:  # Transformers' copy of tokenizer.json's limit
             settings["max_length"] = max_length
         self._pipeline.enable_truncation(max_length, direction=self._loaded.cut_side)
@@ -150,6 +151,7 @@ class Tokenizer:
             PIPELINE: json.dumps(stored, ensure_ascii=False).encode(),
             SETTINGS: json.dumps(settings, indent=2).encode(),
         }
+        files.pop(CHAT_TEMPLATE, None)
         for name in TOKENIZER_FILES:
             if name in files:
                 (folder / name).write_bytes(files[name])

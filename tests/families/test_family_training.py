@@ -20,7 +20,7 @@ from support.tiny_bert import NEWER_TYPES, features_of, gradients, random_batch,
 from support.tiny_tokenizers import tokenizer_folder
 from support.training_runs import assert_same_run, losses, small_run, weights
 
-from rawkernels.model import Bert, Pipeline, evaluate, train
+from rawkernels.model import Bert, Pipeline, evaluate, predict, train
 from rawkernels.model._tasks import TASK_NAMES
 from rawkernels.model._tasks._settings import Settings
 from rawkernels.model._training.job import prepare
@@ -123,6 +123,21 @@ def test_a_model_with_no_table_of_positions_takes_texts_past_its_limit(run_of, t
     shutil.copy(short / "config.json", settings["out"])
     (settings["out"] / "sentence_bert_config.json").write_text('{"max_seq_length": 30}')
     assert_as_in_sentence_transformers(settings["out"])
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_reranker_is_saved_without_a_chat_template_and_refused_with_one(run_of, tmp_path, file):
+    template, pairs = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}", [tuple(TEXTS)]
+    settings = run_of("qwen3", "rerank", max_steps=1, held_out=0)
+    start = settings["model"] = shutil.copytree(settings["model"], tmp_path / "start")
+    (start / file).write_text(json.dumps(ROLES | {"chat_template": template}) if "json" in file else template)
+    train(**settings)
+    expected = needs("sentence_transformers").CrossEncoder(str(settings["out"]), device="cpu").predict(pairs)
+    (answer,) = predict(settings["out"], pairs, backend=settings["backend"])
+    assert_close("score", [answer.score], expected, 1e-4)
+    shutil.copy(start / file, settings["out"])
+    with pytest.raises(ValueError, match="chat_template"):
+        predict(settings["out"], pairs, backend=settings["backend"])
 
 
 def test_a_head_without_a_bias_is_saved_in_the_users_units(backend, run_of, tmp_path):
