@@ -170,9 +170,11 @@ class Tokenizer:
 
     def add_prefix_space(self) -> None:
         """So that a byte-level tokenizer gives a lone word the tokens that it has in a sentence."""
-        if isinstance(splitter := self._pipeline.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
-            splitter.add_prefix_space = True
-            self._settings["add_prefix_space"] = True
+        kinds, whole = tokenizers.pre_tokenizers, self._pipeline.pre_tokenizer
+        stages: list[Any] = list(whole) if isinstance(whole, kinds.Sequence) else [whole]
+        for stage in stages:
+            if isinstance(stage, kinds.ByteLevel):
+                stage.add_prefix_space = self._settings["add_prefix_space"] = True
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The tokens that it adds before a text, and those after it."""

@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import tokenizers
 from support.packages import needs
@@ -16,6 +17,9 @@ from rawkernels.model._data.columns import Example
 from rawkernels.model._hub.tokenizer import Tokenizer
 
 transformers = needs("transformers")
+needs_version_5 = pytest.mark.skipif(
+    transformers.__version__.startswith("4."), reason="We follow version 5, which differs"
+)
 
 INPUTS = [(text,) for text in AWKWARD] + list(zip(AWKWARD[2:], AWKWARD[:1:-1], strict=True))
 PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -37,6 +41,13 @@ _A, _B, _END = (
 )
 APPENDING = {"type": "TemplateProcessing", "single": [_A, _END], "pair": [_A, _B, _END]}
 APPENDING |= {"special_tokens": {"<pad>": {"id": "<pad>", "ids": [1], "tokens": ["<pad>"]}}}
+SPLIT_FIRST = {
+    "type": "Sequence",
+    "pretokenizers": [
+        {"type": "Split", "pattern": {"Regex": r" ?\S+"}, "behavior": "Isolated", "invert": False},
+        {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False},
+    ],
+}
 
 
 def folder(kind, model_type, settings=None, **more):
@@ -121,6 +132,7 @@ FOLDERS = {
         },
         stored={"post_processor": APPENDING},
     ),
+    "split before the bytes": folder("BPE", "eurobert", stored={"pre_tokenizer": SPLIT_FIRST}),
     "plain Unigram": folder("Unigram", "bert", PLAIN),
 }
 
@@ -149,7 +161,7 @@ def assert_transformers_tokens(path):
     return ours
 
 
-@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="We follow version 5, which differs")
+@needs_version_5
 @pytest.mark.parametrize("name", FOLDERS)
 def test_tokens_are_transformers_before_and_after_saving(tmp_path, name):
     ours = assert_transformers_tokens(tokenizer_folder(tmp_path / "first", **FOLDERS[name]))
@@ -162,6 +174,20 @@ def test_tokens_are_transformers_before_and_after_saving(tmp_path, name):
     if name != "split specials":  # which that file cannot say
         alone = tokenizers.Tokenizer.from_file(str(saved / "tokenizer.json"))
         assert [alone.encode(*texts).ids for texts in INPUTS] == [ids for ids, _ in expected]
+
+
+@needs_version_5
+@pytest.mark.parametrize("name", ["roberta", "modernbert", "qwen3", "split before the bytes"])
+def test_with_a_prefix_space_a_lone_word_has_its_tokens_in_a_sentence(tmp_path, name):
+    words = ["the", "quick", "brown", "fox"]
+    ours = Tokenizer.load(tokenizer_folder(tmp_path, **FOLDERS[name]))
+    (expected,) = ours.plain_ids([" " + " ".join(words)])
+    ours.add_prefix_space()
+    ours.save(tmp_path, 100)
+    assert np.concatenate(ours.plain_ids(words)).tolist() == expected
+    assert np.concatenate(Tokenizer.load(tmp_path).plain_ids(words)).tolist() == expected
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs(" ".join(words), add_special_tokens=False)["input_ids"] == expected
 
 
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"])
