@@ -73,7 +73,7 @@ def run_predict(
 
 
 def run_embed(model: str, texts: str, out: Path, quiet: bool = False, **options: Any) -> None:
-    with _source(texts, options, keeps_spaces=True) as source:
+    with _source(texts, options) as source:
         rows, width = embed(model, source, out=out, progress=not quiet, **options).shape
     log.info(f"Wrote {counted(rows, 'vector')} of {width} values to {out}")
 
@@ -110,9 +110,7 @@ def _output(out: Path | None) -> Iterator[IO[str]]:
 
 
 @contextmanager
-def _source(
-    texts: str, options: dict[str, Any], is_table: bool = False, keeps_spaces: bool = False
-) -> Iterator[Any]:
+def _source(texts: str, options: dict[str, Any], is_table: bool = False) -> Iterator[Any]:
     """The file, or for "-" standard input: its lines as they come, or a table if a flag names a column."""
     if texts != "-":
         yield texts
@@ -125,7 +123,7 @@ def _source(
         encoding = options.pop("encoding", None)
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict", newline=None)
-        lines = (line.rstrip("\r\n") if keeps_spaces else line.strip() for line in _input_lines())
+        lines = (line.rstrip("\r\n") for line in _input_lines())
         yield Lines(lines, _has_input)
 
 

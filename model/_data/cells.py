@@ -1,9 +1,9 @@
 """A cell's value, from any format, as a text or a list."""
 
+import ast
 import datetime
 import json
 import re
-import shlex
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +15,8 @@ from .files import MAX_CHARACTERS, TOO_LONG
 
 # Numbers keep their spelling, so that the labels 1.10 and 1.1 stay apart.
 JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+# One of Python's, and any spaces between it and the next.
+_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)(\s+(?=['"]))?""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -76,12 +78,10 @@ def as_list(value: Any) -> list[Any] | None:
         inner = value[1:-1].strip()
     if re.fullmatch(r"[\d\s]+", inner):
         return list(inner.split())
-    if not inner.startswith(("'", '"')) or len(inner) > 1 << 20:
+    if not inner.startswith(("'", '"', "(", "[", "{")) or len(inner) > 1 << 20:
         return None
-    items = shlex.shlex(inner, posix=True)
-    items.whitespace, items.whitespace_split, items.commenters = ", \n", True, ""
-    items.escapedquotes = "'\""
-    try:
-        return list(items)
-    except ValueError:
+    try:  # NumPy puts no commas between strings, which Python would join
+        items = ast.literal_eval(_STRING.sub(lambda found: found[1] + ("," if found[2] else ""), value))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return None
+    return list(items) if isinstance(items, list) else None

@@ -17,7 +17,7 @@ _SEPARATORS = ",;|"
 _MARKS = dict.fromkeys(("1", "1.", "1.0", "true", "yes"), True)
 _MARKS |= dict.fromkeys(("0", "0.", "0.0", "false", "no"), False)
 # As Python writes them.
-_TUPLE_OR_SET = re.compile(r"""\((['"].*['"],?)?\)|\{([^{}:]*|['"].*['"])}|set\(\)""")
+_TUPLE_OR_SET = re.compile(r"""\((['"].*['"],?|\d+,[\d, ]*)?\)|\{([^{}:]*|['"].*['"])}|set\(\)""")
 _MARKED = "label "  # starts the role of a column of 0 and 1, before its label
 
 
@@ -105,6 +105,8 @@ def _example(row: Row) -> Example:
     if (items := as_list(cell)) is not None:
         return row.example(labels=tuple(as_name(item, column) for item in items))
     joined = as_name(cell, column)
+    if re.match(r"""[\[{]['"]""", str(row.cells["label"]).lstrip()):
+        raise ColumnError(f"{column!r} holds {row.text('label')!r:.80}, expected a list of labels")
     return row.example(label=joined[1:-1] if re.fullmatch(r"\[[^][]*]", joined) else joined)
 
 

@@ -32,7 +32,7 @@ _RELEVANCE = Role("label", LABEL.flag, ("label",), ("score", *_JUDGEMENTS, *SCOR
 # These match a column's plain name.
 _NEGATIVE = re.compile(r"(hard)?(negative.*|negs?\d*)")
 _ABOUT_A_TEXT = re.compile(r"(hard)?neg(ative)?s?\d*(doc|passage)?(id|score)s?\d*")
-_MAY_JUDGE = re.compile("label|score|relev|similar|gold|rating")
+_MAY_JUDGE = re.compile("label|score|relev|similar|gold|rating|selected|correct")
 _USUAL = (*_ANCHOR.best, *_POSITIVE.best, *_POSITIVE.others, "negative", "score", "relevance")
 
 
@@ -184,13 +184,17 @@ def _embedding_example(row: Row) -> Example:
     for role in "text", "pair":
         if not row.text(role):
             raise ColumnError(f"{row.columns[role]!r} is empty; give a text or remove the row")
+        if len(_texts_in(row.cells[role])) > 1:
+            raise ColumnError(f"{row.columns[role]!r} holds a list of texts; give each a row of its own")
     return row.example(negatives=_negatives(row))
 
 
 def _negatives(row: Row) -> tuple[str, ...]:
-    negatives = []
-    for name, cell in row.further.items():
-        is_list = not isinstance(cell, str) or cell.startswith(('["', "['", "[]"))  # "[1]" may be a text
-        items = as_list(cell) if is_list else None
-        negatives += [as_text(item, name) for item in ([cell] if items is None else items)]
+    negatives = (as_text(item, name) for name, cell in row.further.items() for item in _texts_in(cell))
     return tuple(filter(None, negatives))
+
+
+def _texts_in(cell: object) -> list[object]:
+    is_list = not isinstance(cell, str) or cell.startswith(('["', "['", "[]"))  # "[1]" may be a text
+    items = as_list(cell) if is_list else None
+    return [cell] if items is None else items

@@ -179,9 +179,8 @@ class Table:
 def read_texts(table: Table, as_vectors: bool = False, schema: Schema = TEXTS) -> Iterator[Example]:
     """The texts or pairs in order. Only blank rows, titles and repeated headers are passed over."""
     doubtful = as_vectors and not table.reading.pair
-    for example in table.read(
-        schema._replace(spaces=as_vectors), Row.verbatim if as_vectors else Row.example
-    ):
+    spaces = as_vectors or schema.spaces
+    for example in table.read(schema._replace(spaces=spaces), Row.verbatim if spaces else Row.example):
         if doubtful and example.pair is not None:
             both, doubtful = f"{table.columns['text']!r} and {table.columns['pair']!r}", False
             advice = "for the vectors of one column, name it with --text-column"

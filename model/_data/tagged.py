@@ -2,8 +2,7 @@
 
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenizers import Regex, pre_tokenizers
@@ -11,6 +10,7 @@ from tokenizers import Regex, pre_tokenizers
 from .._core.messages import InputError, counted
 from .cells import as_list, as_name, as_text, as_written
 from .columns import LABEL, TEXT, ColumnError, Reading, Role, Schema, Wanted, plain
+from .conll import conll_sentences
 from .delimited import header_in
 from .delimited import split as split_line
 from .files import TextFile
@@ -18,16 +18,14 @@ from .labelled import label_names
 from .lines import DELIMITED_SUFFIXES, is_json
 from .split import HeldOut, Split, read_split
 from .tables import Row, Source, Table
+from .tag_marks import OUTSIDE, tag_parts
 
-OUTSIDE = "O"
 MAX_TAGGED = 2**21  # characters in a raw text, all of whose words are kept
 TOO_LONG = f"a text has more than {MAX_TAGGED:,} characters, the limit for tagging; divide it"
 _WORDS = Role("words", TEXT.flag, ("tokens",), ("words",))
 _TAGS = Role("tags", LABEL.flag, ("tags", "ner_tags"), ("labels", "label", "ner", "entities", "spans"))
 _ENTITIES = Role("entities", LABEL.flag, ("entities",), ("spans", "labels", "label"))
 _USUAL = (*_WORDS.best, *_WORDS.others, *_TAGS.best, *_TAGS.others)
-_CONLL_HEADER = re.compile(r"(word|token)s? .*(tag|label|ner|entity)s?", re.IGNORECASE)
-_MARKS = {"B-": "B", "I-": "I", "E-": "E", "S-": "S", "L-": "E", "U-": "S"}  # the last two are BILOU's
 # Words end at spaces and punctuation, and each Chinese character is one, as in BERT's own tokenizer.
 _SPLITTER = pre_tokenizers.Sequence(
     [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(r"\p{Han}"), "isolated")]
@@ -43,19 +41,8 @@ class Tagged(NamedTuple):
     tags: Sequence[str]  # as they were given, or for entities in BIO
 
     @property
-    def words(self) -> list[str]:
-        return [self.text[start:end] for start, end in self.spans]
-
-    @property
     def pair(self) -> None:
         return None
-
-
-def tag_parts(tag: str) -> tuple[str, str]:
-    """Its mark in BIOES, and its entity's kind. A plain tag is inside an entity of its own name."""
-    if tag[:2] in _MARKS:
-        return _MARKS[tag[:2]], tag[2:]
-    return OUTSIDE if tag == OUTSIDE else "I", tag
 
 
 def word_spans(text: str) -> list[Span]:
@@ -72,10 +59,11 @@ def read_tagged(source: Source, reading: Reading, held_out: HeldOut) -> Split[Ta
     names = label_names(split.origins[0], uses, doubts_marks=False)  # "." is a part of speech
     if len({*names, *reading.kept_labels}) < 2:
         raise InputError(f"{split.origins[0].name}: every tag is {names[0]!r}, expected at least two kinds")
-    kinds = set(map(_kind, (*names, *reading.kept_labels)))
+    parts = tag_parts({*names, *reading.kept_labels, *(tag for each in split.held_out for tag in each.tags)})
+    kinds = {parts[name].kind for name in (*names, *reading.kept_labels)}
     for example in split.held_out:
         for tag in example.tags:
-            if _kind(tag) not in kinds:
+            if parts[tag].kind not in kinds:
                 raise split.origins[1].error(
                     example.line, f"the tag {tag!r:.80} is not in {split.origins[0].name}"
                 )
@@ -93,9 +81,10 @@ def read_tagged(source: Source, reading: Reading, held_out: HeldOut) -> Split[Ta
 def tagged_examples(table: Table) -> list[Tagged]:
     file = table.origin
     if isinstance(file, TextFile) and not is_json(file) and not _has_lists(file, table.reading):
-        examples = list(_conll(file))
+        examples = [_joined(each.line, each.words, each.tags) for each in conll_sentences(file)]
     else:
         examples = list(table.read(_SCHEMA, _example))
+        _refuse_lone_words(table, examples)
     if empty := [example for example in examples if not example.tags]:
         file.warn(empty[0].line, f"passed over the rows that have no word, {len(empty):,} in all")
     if cut := [example for example in examples if _cuts_a_word(example)]:
@@ -106,14 +95,21 @@ def tagged_examples(table: Table) -> list[Tagged]:
     return [example for example in examples if example.tags]
 
 
+def _refuse_lone_words(table: Table, examples: Sequence[Tagged]) -> None:
+    """Some tables have a row for each word, and a column that numbers the sentences."""
+    if len(examples) > 1 and all(len(each.tags) < 2 for each in examples):
+        for each in examples:
+            if each.tags and each.tags[0].startswith("I-"):
+                cause = "each row has one word, and this one goes on with an entity"
+                raise table.origin.error(
+                    each.line, f"{cause}; expected a sentence's words and tags in each row"
+                )
+
+
 def _cuts_a_word(example: Tagged) -> bool:
     """In a script that has spaces between its words, that suggests offsets which are counted otherwise."""
     joints = (end for (_, end), (start, _) in itertools.pairwise(example.spans) if end == start)
     return any(re.fullmatch("[A-Za-zÀ-ɏЀ-ӿ]{2}", example.text[at - 1 : at + 1]) for at in joints)
-
-
-def _kind(tag: str) -> str:
-    return tag_parts(tag)[1]
 
 
 def _joined(line: int, words: Sequence[str], tags: Sequence[str]) -> Tagged:
@@ -136,58 +132,6 @@ def _has_lists(file: TextFile, reading: Reading) -> bool:
     return wanted.recognised(names) > 1 and any(re.search(r"^\[.*]$|\S \S", cell) for cell in cells)
 
 
-def _conll(file: TextFile) -> Iterator[Tagged]:
-    """A word first and its tag last on each line, and a blank line after each sentence."""
-    start = [line for line in file.start().split("\n")[:100] if line.strip()]
-    delimiters = "\t,;" if file.suffix == ".csv" else "\t"
-    separator = next(
-        (s for s in delimiters if 2 * sum(s in line.strip() for line in start) > len(start)), None
-    )
-
-    def cells_of(line: str) -> list[str]:
-        if separator in (",", ";"):
-            cells = split_line(line, separator)
-        else:
-            cells = (
-                line.split("\t")
-                if separator and "\t" in line.strip()
-                else re.split(r"[ \t]+", line.strip(" \t\n"))
-            )
-        cells = [cell.strip(" \n\ufeff\x1a") for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        return cells
-
-    widths = Counter(
-        len(cells) for line in start if not line.startswith("#") and len(cells := cells_of(line)) > 1
-    )
-    width = max(widths, key=widths.__getitem__, default=2)
-    words: list[str] = []
-    tags: list[str] = []
-    first = 0  # the line on which the last sentence began
-    for number, line in enumerate(itertools.chain(file.lines(), [""]), 1):
-        cells = cells_of(line)
-        if not cells or cells[0] == "-DOCSTART-":
-            if words:
-                yield _joined(first, words, tags)
-            words, tags = [], []
-        elif (
-            not words
-            and line.startswith("# ")
-            and (len(cells) != width or " = " in line or separator == "\t")
-        ):
-            continue  # a comment
-        elif not first and _CONLL_HEADER.fullmatch(" ".join(cells)):
-            file.warn(number, "passed over the header")
-        elif len(cells) != width or not cells[0]:
-            expected = f"expected {width} columns, the word first and its tag last"
-            raise file.error(number, f"got {line.strip()!r:.80}, {expected}")
-        else:
-            first = first if words else number
-            words.append(cells[0])
-            tags.append(as_name(cells[-1], "the tag"))
-
-
 def _columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
     text, _ = reading.texts_among(names)
     if not text and _WORDS.is_among(names) and not (TEXT.is_among(names) and _has_only_spans(names)):
@@ -196,7 +140,7 @@ def _columns(names: Sequence[str], reading: Reading) -> dict[str, int]:
     return {"words": TEXT.find(names, text), "tags": tags.find(names, reading.label)}
 
 
-_SCHEMA = Schema(_columns, _USUAL)
+_SCHEMA = Schema(_columns, _USUAL, spaces=True)  # which offsets count
 
 
 def _has_only_spans(names: Sequence[str]) -> bool:

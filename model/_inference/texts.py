@@ -73,7 +73,8 @@ def feed_of(
     """
     reading = reading_of(keywords, (*TEXT_KEYWORDS, "keep") if streams else TEXT_KEYWORDS, trained)
     if isinstance(texts, Lines):
-        return Feed(map(_example, itertools.count(1), texts.texts), None, texts.has_more if streams else None)
+        lines = texts.texts if as_vectors or schema.spaces else map(str.strip, texts.texts)
+        return Feed(map(_example, itertools.count(1), lines), None, texts.has_more if streams else None)
     is_path = isinstance(texts, str | os.PathLike)
     if isinstance(texts, str | os.PathLike) and not os.path.exists(path := os.path.expanduser(texts)):
         raise InputError(f"{path[:200]} does not exist (to give texts in Python, pass a list)")

@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._data.tagged import OUTSIDE, tag_parts
-
-_UNNAMED = "entity"  # the kind, where the tags are only B, I and O
+from .._data.tag_marks import OUTSIDE, tag_parts
 
 
 class Entity(NamedTuple):
@@ -18,8 +16,8 @@ class Scheme:
     """What a model's tags mean. Plain ones have no mark for a beginning, so a run of one is one entity."""
 
     def __init__(self, tags: Sequence[str]) -> None:
-        has_no_kinds = {"B", "I"} <= set(tags) <= set("BIOES")
-        self._parts = [(tag, _UNNAMED) if has_no_kinds and tag != OUTSIDE else tag_parts(tag) for tag in tags]
+        parts = tag_parts(tags)
+        self._parts = [parts[tag] for tag in tags]
         self.kinds = sorted({kind for mark, kind in self._parts if mark != OUTSIDE})
 
     def entities(self, tagged: Iterable[tuple[int, int]]) -> list[Entity]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .._api.bert import Bert
 from .._core.messages import InputError
 from .._data.batches import UNSCORED, LabelledTokens
-from .._data.columns import Example
+from .._data.columns import TEXTS, Example
 from .._data.tagged import MAX_TAGGED, TOO_LONG, Span, Tagged, read_tagged, tagged_examples, word_spans
 from .._hub.tokenizer import Encoded
 from . import _metrics as metrics
@@ -40,6 +40,7 @@ class Tag(TableTask):
     metrics = "entity_f1", "entity_precision", "entity_recall", "accuracy"
     options = "class_weights", "keep_labels"
     fields = ("entities",)
+    asks = TEXTS._replace(spaces=True)  # so that offsets fit the input
     cuts = False
 
     read_split = staticmethod(read_tagged)
@@ -56,7 +57,7 @@ class Tag(TableTask):
         return example.tags
 
     def dataset(self, examples: Sequence[Tagged]) -> _TaggedWindows:
-        encoded, places = self._windows([example.words for example in examples])
+        encoded, places = self._windows([(example.text, example.spans) for example in examples])
         has_token = places != NO_TOKEN
         targets = np.full(len(encoded.ids), UNSCORED, np.int32)
         targets[places[has_token]] = self._tag_numbers(examples)[has_token]
@@ -95,8 +96,7 @@ class Tag(TableTask):
 
     def encode(self, examples: Sequence[Example]) -> Encoded:
         spans = [_words_of(example) for example in examples]
-        words = [[e.text[start:end] for start, end in own] for e, own in zip(examples, spans, strict=True)]
-        cut = self._windows(words)
+        cut = self._windows([(example.text, own) for example, own in zip(examples, spans, strict=True)])
         encoded = _EncodedWords(*cut.encoded)
         encoded.spans, encoded.places = spans, cut.places
         return encoded
@@ -128,8 +128,16 @@ class Tag(TableTask):
             )
         return answers
 
-    def _windows(self, texts: Sequence[Sequence[str]]) -> Windows:
-        return windows(texts, self.tokens.tokenizer, self.tokens.max_length)
+    def _windows(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> Windows:
+        """Where a tokenizer tells a word from one with a space before it, the word keeps its text's."""
+        tokenizer = self.tokens.tokenizer
+        bare, spaced = tokenizer.plain_ids(["a", " a"])
+        lead = "" if bare == spaced else " "
+        words = [
+            [(lead if text[start - 1 : start].isspace() else "") + text[start:end] for start, end in spans]
+            for text, spans in texts
+        ]
+        return windows(words, tokenizer, self.tokens.max_length)
 
     def _tag_numbers(self, examples: Sequence[Tagged]) -> NDArray[np.int32]:
         numbers = {name: number for number, name in enumerate(self.labels)}

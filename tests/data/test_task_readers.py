@@ -3,9 +3,11 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from rawkernels.model._core.messages import InputError
+from rawkernels.model._data.cells import as_list
 from rawkernels.model._data.columns import Reading
 from rawkernels.model._data.multilabel import multilabel_examples, read_multilabel
 from rawkernels.model._data.retrieval import embedding_examples, ranked_examples, read_embedding, read_ranked
@@ -46,8 +48,16 @@ def test_labels_in_one_cell(table, cell):
 
 
 def test_short_tuples_and_sets_are_lists_but_a_name_keeps_its_brackets(table):
-    found = multilabel_examples(table(column("labels", ["('a',)", "()", "set()", "(other)"])))
-    assert [each.labels for each in found] == [("a",), (), (), ("(other)",)]
+    found = multilabel_examples(
+        table(column("labels", ["('a',)", "()", "set()", "(other)", "(2, 5)", "(2,)"]))
+    )
+    assert [each.labels for each in found] == [("a",), (), (), ("(other)",), ("2", "5"), ("2",)]
+
+
+@pytest.mark.parametrize("cell", ["['a', 'b'", "{'a': 1, 'b': 0}", '{"a": true}'])
+def test_what_only_looks_like_a_list_is_not_split_into_labels(table, cell):
+    with pytest.raises(InputError, match=r"line 3: 'labels' holds .*, expected a list"):
+        multilabel_examples(table(column("labels", ["a", cell])))
 
 
 @pytest.mark.parametrize(
@@ -162,6 +172,10 @@ def test_a_row_of_totals_is_no_example(table):
     assert len(scored_examples(table("text,value\na,1\nb,2.5\nc,3.5\n"))) == 3
 
 
+def words(example):
+    return [example.text[start:end] for start, end in example.spans]
+
+
 WORDS, TAGS = [["Ada", "King", "#", '"'], ["in", "Rome"]], [["B-PER", "I-PER", "O", "O"], ["O", "B-LOC"]]
 CONLL = 'Ada\tB-PER\nKing\tI-PER\n#\tO\n"\tO\n\nin\tO\nRome\tB-LOC\n'
 TAGGED = {
@@ -181,6 +195,8 @@ TAGGED = {
         *(str(each).replace('"', '""') for each in (WORDS[0], TAGS[0], WORDS[1], TAGS[1]))
     ),
     "spaces.csv": 'tokens,tags\n"Ada King # """,B-PER I-PER O O\nin Rome,O B-LOC\n',
+    "spans-by-pandas.csv": 'text,entities\n"  Ada King #""","[(2, 10, \'PER\')]"\n'
+    + f'in Rome,"{[{"start": 3, "end": 7, "label": "LOC"}]}"\n',
     "spans.jsonl": json.dumps({"text": 'Ada King #"', "entities": [{"start": 0, "end": 8, "label": "PER"}]})
     + '\n{"text": " in\\nRome", "entities": [[4, 8, "LOC"]]}',
 }
@@ -189,14 +205,42 @@ TAGGED = {
 @pytest.mark.parametrize("name", TAGGED)
 def test_every_form_gives_the_same_words_and_tags(table, name):
     found = tagged_examples(table(TAGGED[name], name))
-    assert ([each.words for each in found], [each.tags for each in found]) == (WORDS, TAGS)
+    assert ([words(each) for each in found], [each.tags for each in found]) == (WORDS, TAGS)
+
+
+@pytest.mark.parametrize("write", [repr, json.dumps, lambda items: str(np.array(items))])
+def test_a_list_in_a_cell_gives_the_items_that_were_written(write):
+    items = ["it's", 'a "b"', "' '", "\u200b", "c\\d", "two\nlines", "é, ]", "a long word " * 9]
+    assert as_list(write(items)) == items
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("# id = 1\n1\tAda\tB-PER\n2\tleft\tO\n", "a.iob2", "line 2: the first column holds numbers"),
+        (
+            "id,words,labels\n" + "1,Ada,B-PER\n2,Rome,B-LOC\n" * 2,
+            "a.csv",
+            "line 1: the first column holds numbers",
+        ),
+        ("B-PER Ada\nO left\n", "a.bio", "line 1: the first column holds tags"),
+        (
+            '{"words": "Ada", "labels": "B-X"}\n{"words": "King", "labels": "I-X"}',
+            "a.jsonl",
+            "line 2: each row has one word",
+        ),
+    ],
+)
+def test_another_layout_of_words_and_tags_is_refused(table, content, name, message):
+    with pytest.raises(InputError, match=message):
+        tagged_examples(table(content, name))
 
 
 def test_spans_count_pythons_characters(table, caplog):
     text = "😀 去東京 Rome's"
     record = {"text": text, "entities": [[3, 5, "LOC"], [6, 10, "LOC"]]}
     (found,) = tagged_examples(table(json.dumps(record), "a.jsonl"))
-    assert found.words == ["😀", "去", "東", "京", "Rome", "'", "s"] and found.spans == word_spans(text)
+    assert words(found) == ["😀", "去", "東", "京", "Rome", "'", "s"] and found.spans == word_spans(text)
     assert found.tags == ["O", "O", "B-LOC", "I-LOC", "B-LOC", "O", "O"] and not caplog.text
     tagged_examples(table('{"text": "in Rome", "entities": [[3, 6, "LOC"]]}', "a.jsonl"))
     assert "line 1: a span starts or ends inside a word" in caplog.text
@@ -251,6 +295,8 @@ def test_rows_to_embed(table):
     assert rows("sentence1;sentence2;score\na;b;3,5\n") == [("a", "b", (), 3.5)]
     with pytest.raises(InputError, match="line 3: 'positive' is empty"):
         rows("anchor,positive\na,b\nc,\n")
+    with pytest.raises(InputError, match="line 2: 'pos' holds a list of texts"):
+        rows("query;pos\na;['b', 'c']\n")
 
 
 @pytest.mark.parametrize(
@@ -258,6 +304,7 @@ def test_rows_to_embed(table):
     [
         ("query,passage,hard_negative,neg_2,negative_id,region\na,b,c,d,7,x", None, ("c", "d"), None, ""),
         ("query,passage,relevant\na,b,0", None, (), 0, ""),
+        ("query,passage,is_selected\na,b,0", None, (), None, "'is_selected' is not read"),
         ("query,passage,gold\na,b,0", None, (), None, "'gold' is not read"),
         ("query,passage,negative,negative_score\na,b,c,0.5", None, ("c",), None, "'negative_score' is not"),
         ("query,passage,negative,label\na,b,c,0", None, ("c",), None, "'label' is not read"),

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import json
 import pickle
 import re
@@ -168,6 +169,15 @@ def test_a_tagger_answers_for_every_word_of_a_long_text(trained, backend):
         assert entities == [
             each | {"probability": pytest.approx(each["probability"], 1e-4)} for each in alone
         ]
+
+
+def test_a_taggers_offsets_count_the_spaces_before_a_text(trained, monkeypatch, capsys):
+    text, pipeline = "  the apple ", Pipeline(trained("tag"), "numpy")
+    (given,), (in_table,) = pipeline.predict([text]), pipeline.predict([{"text": text}])
+    assert given.entities and given == in_table
+    monkeypatch.setattr(sys, "stdin", io.StringIO(text + "\n"))
+    assert run("predict", trained("tag"), "-") == 0
+    assert capsys.readouterr().out.splitlines()[1].startswith(f'"{text}",')
 
 
 def test_kept_columns_stay_text_and_replace_no_field(trained, tmp_path):

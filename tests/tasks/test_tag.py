@@ -74,6 +74,10 @@ def test_scores_are_seqevals_even_for_tags_in_no_valid_order(tmp_path, marks):
     [
         ("PER PER O PER LOC", [("PER", 0, 1), ("PER", 3, 3), ("LOC", 4, 4)]),
         ("B I B O I", [("entity", 0, 1), ("entity", 2, 2), ("entity", 4, 4)]),
+        ("E-MAIL E-MAIL PLAN_B TYPE_I", [("E-MAIL", 0, 1), ("PLAN_B", 2, 2), ("TYPE_I", 3, 3)]),
+        ("B_X I_X B_X", [("X", 0, 1), ("X", 2, 2)]),
+        ("X-B X-I X-B", [("X", 0, 1), ("X", 2, 2)]),
+        ("B-X M-X E-X S-X", [("X", 0, 2), ("X", 3, 3)]),
         ("U-X B-X I-X L-X U-X", [("X", 0, 0), ("X", 1, 3), ("X", 4, 4)]),
     ],
 )
@@ -160,6 +164,15 @@ def test_transformers_opens_the_folder_and_gives_our_loss_and_entities(tmp_path,
         assert ours and [(e["label"], e["start"], e["end"], e["probability"]) for e in ours] == [
             (e["entity_group"], e["start"], e["end"], pytest.approx(e["score"], 1e-4)) for e in theirs
         ]
+
+
+def test_a_tokenizer_that_adds_no_space_gets_the_tokens_of_the_running_text(tmp_path):
+    task = Tag(Tokens(loaded(tmp_path, "BPE"), 64, tiny_config()), ["O", "B-X"])
+    text = "the quick fox, a (lazy) dog"
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert task.encode([Example(1, text)]).ids.tolist() == expected(text)["input_ids"]
+    tagged = _joined(1, text.split(), ["O"] * 6)
+    assert task.dataset([tagged]).ids.tolist() == expected(text)["input_ids"]
 
 
 def test_a_long_text_is_learnt_and_judged_to_its_end(tmp_path):
