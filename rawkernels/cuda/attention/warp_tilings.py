@@ -33,7 +33,7 @@ _TILINGS: dict[tuple[Multiplier, Pass, int], list[WarpTiling]] = {
     ("MMA_K8", "attention", 32): [WarpTiling(128, 64, 2, True, 2), WarpTiling(64, 64, 1, True, 3)],
     ("MMA_K8", "attention", 64): [WarpTiling(128, 32, 2, True, 2), WarpTiling(64, 64, 1, True, 2)],
     ("MMA_K8", "attention_joint", 32): [WarpTiling(128, 64, 1, True), WarpTiling(64, 32, 1, True, 2)],
-    ("MMA_K8", "attention_joint", 64): [WarpTiling(128, 32)],
+    ("MMA_K8", "attention_joint", 64): [WarpTiling(128, 32, 1, True)],
     ("SPLIT_TF32", "attention", 32): [WarpTiling(128, 32, 2, False, 2), WarpTiling(64, 32, 1, False, 3)],
     ("SPLIT_TF32", "attention", 64): [WarpTiling(64, 32, 1, False, 2)],
     ("FMA", "attention", 64): [WarpTiling(128, 32)],

@@ -2,7 +2,7 @@
 // kernels together need seven and two.
 //
 // A block takes a whole head, one tile of keys after another. So it alone adds to that head's dq, in a
-// fixed order and without atomics. A step has two halves, with a barrier after each:
+// fixed order and without atomics. A step has two halves, with a barrier between them:
 //     each warp takes its keys, adds to their dk and dv, and leaves their ds in shared memory
 //     each warp takes a patch of the step's dq, and adds ds k over all the tile's keys
 // Between tiles the sums of dq wait in global memory, and as far as they fit, in L2.
@@ -19,8 +19,17 @@ constexpr bool FETCHES_EARLY = sizeof(T) == 2;
 
 using SharedGradient = SharedMatrix<ROWS, STEP>;
 
+// Once v is in registers, its place takes every other step's ds. A warp can then go on to the next step while
+// others still read this one's, so that its exponentials run beside their products.
+constexpr bool TWO_GRADIENTS = HELD && STEP <= WIDTH;
+
 struct Memory : KeyMemory {
-    SharedGradient ds;
+    SharedGradient gradient;
+
+    DEVICE SharedGradient& ds(int turn) {
+        return TWO_GRADIENTS && turn % 2 ? reinterpret_cast<SharedGradient&>(operands.resident[1]) : gradient;
+    }
+
 #if ASYNC_COPIES
     StepOperand out;
     DEVICE StepOperand& out_staging() { return out; }
@@ -53,36 +62,39 @@ struct Description {
     HeadMatrix out;
     StepOperand& staging;
     OutCopy copy;
-    float lse[OutCopy::PASSES];
+    float lse;  // of the query that this thread writes
 
     DEVICE void start(const Tile& tile, int step) {
         copy.start(staging, out, step * STEP);
-        UNROLL
-        for (int i = 0; i < OutCopy::PASSES; i++) {
-            int query = step * STEP + OutCopy::row(i);
-            lse[i] = query < tile.length ? *tile.lse(query) : INFINITE;
-        }
+        int query = step * STEP + OutCopy::row(own_pass());
+        lse = own_pass() < OutCopy::PASSES && query < tile.length ? *tile.lse(query) : INFINITE;
     }
 
     // Before the step is awaited.
     DEVICE void finish(QueryRecords& records, const Operands<2>& operands, const Tile& tile, int step,
                        const Gradients& g) const {
-        static_assert(STEP >= OutCopy::DOWN);
+        static_assert(STEP >= OutCopy::DOWN && OutCopy::PASSES <= OutCopy::ACROSS);
         await_copies();
+        float delta = 0;
         UNROLL
         for (int i = 0; i < OutCopy::PASSES; i++) {
             float share = add_dot(0, copy.own_piece(staging, i), operands.coming_piece(1, i));
-            float delta = warp_sum<OutCopy::ACROSS>(share) * fast_reciprocal(dropout_scale(tile.a));
-            u32 query = OutCopy::row(i);
-            auto write = [&](Queries* to) {
-                Queries::of(to[query / 16].lse, query % 16) = lse[i];
-                Queries::of(to[query / 16].delta, query % 16) = delta;
-            };
-            if (threadIdx.x % OutCopy::ACROSS) continue;
-            write(records.queries);
-            write(tile.queries(g, step * STEP));
+            float sum = warp_sum<OutCopy::ACROSS>(share);
+            if (i == own_pass()) delta = sum * fast_reciprocal(dropout_scale(tile.a));
         }
+        if (own_pass() >= OutCopy::PASSES) return;
+        u32 query = OutCopy::row(own_pass());
+        auto write = [&](Queries* to) {
+            Queries::of(to[query / 16].lse, query % 16) = lse;
+            Queries::of(to[query / 16].delta, query % 16) = delta;
+        };
+        write(records.queries);
+        write(tile.queries(g, step * STEP));
     }
+
+private:
+    // The threads that copy a row share out its passes, and each writes the query of one.
+    static DEVICE int own_pass() { return threadIdx.x % OutCopy::ACROSS; }
 };
 
 // Asks for a tile's rows, so that their way from memory is over when they are needed.
@@ -202,24 +214,24 @@ KERNEL __launch_bounds__(THREADS, BLOCKS)
                 prefetch_tile(operands.resident[1], tile.first_row() + ROWS);
             }
         };
-        auto share = [&](const Rounded<PART>(&ds)[FRAGMENTS], int first) {
-            UNROLL
-            for (int f = 0; f < FRAGMENTS; f++) ds[f].store(memory.ds, fragment_start(f), first);
-        };
 
         finish_records(0);
         operands.await_tile();
         start_turn(1);
         for (int turn = 0; turn < steps.count; turn++) {
+            auto share = [&](const Rounded<PART>(&ds)[FRAGMENTS], int first) {
+                UNROLL
+                for (int f = 0; f < FRAGMENTS; f++) ds[f].store(memory.ds(turn), fragment_start(f), first);
+            };
             if (FETCHES_EARLY) dq.fetch(tile, steps[turn]);
             if (has_work(tile)) keys.add_step(operands, memory.records[turn % 2], tile, steps[turn], share);
-            clear_absent_keys(memory.ds, tile);
+            clear_absent_keys(memory.ds(turn), tile);
             if (!FETCHES_EARLY) dq.fetch(tile, steps[turn]);
             if (turn + 1 < steps.count) finish_records(turn + 1);
             operands.await_step();
             start_turn(turn + 2);
-            dq.add(memory.ds, memory.operands.resident[0], tile, steps[turn], g);
-            __syncthreads();
+            dq.add(memory.ds(turn), memory.operands.resident[0], tile, steps[turn], g);
+            if (!TWO_GRADIENTS || turn + 1 == steps.count) __syncthreads();
         }
 
         // The next tile loads while this one's results are stored.
