@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import weakref
 from typing import Any
 
@@ -92,9 +91,9 @@ class _Plan:
 
 
 class Cublas:
-    def __init__(self, hopper: bool) -> None:
+    def __init__(self, hopper: bool, allow_tf32: bool) -> None:
         self.version: int = lt.get_version()
-        self.allow_tf32 = os.environ.get("RAWKERNELS_TF32") == "1"
+        self.allow_tf32 = allow_tf32
         try:
             self._handle = lt.create()
         except lt.cuBLASLtError as error:

@@ -41,6 +41,7 @@ class Properties(NamedTuple):
     capability: int  # such as 86
     multiprocessors: int
     architecture: int  # whose kernels it runs: its own, unless RAWKERNELS_CUDA_ARCH names an older one
+    allow_tf32: bool = False  # whether float32 products may round their operands
 
     @property
     def family(self) -> int:
@@ -89,9 +90,10 @@ def open_device(index: int) -> "Device":
     architecture = architecture_for(capability, os.environ.get("RAWKERNELS_CUDA_ARCH", ""))
     if (major := compiler.nvrtc_major()) > (driver := runtime.driverGetVersion() // 1000):
         raise RuntimeError(f"this driver runs CUDA {driver}, and cannot load the kernels of NVRTC {major}")
-    properties = Properties(index, name, capability, found["multiProcessorCount"], architecture)
+    allow_tf32 = os.environ.get("RAWKERNELS_TF32") == "1"
+    properties = Properties(index, name, capability, found["multiProcessorCount"], architecture, allow_tf32)
     with on_device(index):
-        return Device(properties, Cublas(properties.family == HOPPER))
+        return Device(properties, Cublas(properties.family == HOPPER, allow_tf32))
 
 
 def _allows_side_streams(capability: int, cublas_version: int) -> bool:

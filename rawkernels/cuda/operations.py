@@ -59,7 +59,8 @@ class CudaOperations(Block):
 
 def scratch_size(properties: Properties, extent: Extent) -> int:
     layer = attention.scratch_size(properties, extent)
-    layer += (linear_hopper if properties.family == HOPPER else linear_mma).scratch_size(extent)
+    wgmma = properties.family == HOPPER and extent.dtype.itemsize == 2
+    layer += (linear_hopper if wgmma else linear_mma).scratch_size(extent)
     layer += gate.scratch_size(extent) + heads.scratch_size(properties, extent)
     sums = add_norm_backward.scratch_size(properties, extent) + activation.scratch_size(extent)
     if extent.features:  # gates and attention may leave their biases to `column_sum`

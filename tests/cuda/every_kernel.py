@@ -84,18 +84,18 @@ def main():
     train_layer(backend, "float32", LayerConfig(20, 1, 30), (2, 67))
     train_layer(backend, "float32", LayerConfig(128, 2, 8, causal=True), (403,), lengths=[270, 0, 133])
     train_layer(backend, "float32", LayerConfig(72, 1, 8), (1, 70))  # wider than the accumulators
-    hopper = backend._gpu.properties.family == 90
-    for tile in () if hopper else linear_mma.TILES:
-        linear.default_kernel = lambda _, product, tile=tile: (
-            str(tile) if product.activation else "cublaslt:0"
-        )
-        train_layer(backend, "float16", LayerConfig(72, 2, 264), (1, 150))
     train_newer_layers(backend)
+    hopper = backend._gpu.properties.family == 90
+    for tile in linear_mma.TILES:
+        linear.default_kernel = lambda properties, product, tile=tile: (
+            str(tile) if tile in linear_mma.tiles(properties, product) else "cublaslt:0"
+        )
+        train_layer(backend, "float32" if hopper else "float16", LayerConfig(72, 2, 264), (1, 150))
     backend.time_kernels(lambda: None)
 
     launched = {entry.variant.source for entry in backend._gpu._kernels}
     sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
-    sources -= {"linear_mma"} if hopper else {name for name in sources if name.endswith("_hopper")}
+    sources -= {name for name in sources if name.endswith("_hopper") and not hopper}
     assert launched == sources, sources - launched
 
 

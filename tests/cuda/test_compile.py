@@ -134,10 +134,12 @@ def attention_entries(backend, monkeypatch, dtype, head=64, **options):
     return [entry for entry in backend.entries if entry.variant.source.startswith("attention")]
 
 
-def mma_entries(backend):
+def mma_entries(backend, dtype="float16"):
     properties = backend._gpu.properties
-    pairs = itertools.product(map(Product.parse, FUSED_PRODUCTS), linear_mma.tiles(properties))
-    return [linear_mma._entry(properties, *pair) for pair in pairs]
+    products = (Product.parse(name.replace("float16", dtype)) for name in FUSED_PRODUCTS)
+    return [
+        linear_mma._entry(properties, p, tile) for p in products for tile in linear_mma.tiles(properties, p)
+    ]
 
 
 @pytest.mark.parametrize("capability", CARDS)
@@ -226,9 +228,12 @@ def test_hopper_product_tiles(tile, monkeypatch):
     assert_clean(DryBackend(90, monkeypatch), [linear_hopper._entry(Product.parse(n), tile) for n in names])
 
 
-def test_mma_product_tiles(monkeypatch):
-    backend = DryBackend(80, monkeypatch)
-    assert_clean(backend, mma_entries(backend))
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(80, "float16"), (80, "float32"), (90, "float32"), (100, "float32")]
+)
+def test_mma_product_tiles(capability, dtype, monkeypatch):
+    backend = DryBackend(capability, monkeypatch)
+    assert_clean(backend, mma_entries(backend, dtype))
 
 
 @pytest.mark.parametrize(("capability", "dtype", "head"), [(120, "float32", 20), (75, "float16", 150)])

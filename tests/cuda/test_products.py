@@ -12,8 +12,8 @@ from support.dry_device import DryBackend
 
 from rawkernels._records import FEATURES, Attention, Extent, HeadNorm
 from rawkernels.cuda.backend import CudaBackend
-from rawkernels.cuda.device import HOPPER, open_device
-from rawkernels.cuda.linear import linear, linear_hopper, linear_mma, tuner
+from rawkernels.cuda.device import HOPPER, Properties, open_device
+from rawkernels.cuda.linear import linear, linear_hopper, tuner
 from rawkernels.cuda.linear.product_kernels import candidates, default_kernel
 from rawkernels.cuda.products import Choices, Product
 from rawkernels.model import LayerConfig, TransformerLayer
@@ -119,16 +119,21 @@ def test_every_tile(cuda, tile, size, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", linear_mma.TILES, ids=str)
-@pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 2456), (1301, 136, 520)], ids=str)
+@pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 2456), (1301, 136, 520), (130, 4096, 72)], ids=str)
 @pytest.mark.parametrize(
-    ("architecture", "dtype"), [(75, "fp16"), (80, "bf16"), (86, "fp16")], indirect=["dtype"]
+    ("architecture", "dtype", "tile"),
+    [
+        (75, "fp16", WIDE),
+        *((*card, tile) for card in ((80, "bf16"), (86, "fp16")) for tile in (NARROW, WIDE)),
+        (80, "fp32", NARROW),
+    ],
+    indirect=["dtype"],
 )
 def test_every_mma_tile(cuda, architecture, dtype, tile, size, monkeypatch):
     if cuda._gpu.properties.capability < architecture:
         pytest.skip("This GPU is older than those kernels")
     monkeypatch.setenv("RAWKERNELS_CUDA_ARCH", str(architecture))
-    monkeypatch.setattr(linear, "default_kernel", lambda *_: str(tile))
+    monkeypatch.setattr(linear, "default_kernel", lambda *_: tile)
     rows, inner, columns = size
 
     def case(rig):
@@ -154,7 +159,10 @@ def test_every_mma_tile(cuda, architecture, dtype, tile, size, monkeypatch):
         (80, "grad_input 512x3072x768 bfloat16 gelu_erf extra", "cublaslt:0", [NARROW, WIDE]),  # few tiles
         (80, "forward 16384x3072x768 bfloat16 bias gelu_erf extra", "cublaslt:0", [NARROW, WIDE]),
         (75, "grad_input 16384x3072x768 float16 gelu_erf extra", "cublaslt:0", [WIDE]),
-        (80, "grad_input 16384x3072x768 float32 gelu_erf extra", "cublaslt:0", []),
+        (80, "grad_input 16384x3072x768 float32 gelu_erf extra", NARROW, [NARROW]),
+        (90, "forward 16384x3072x768 float32 bias gelu_erf", NARROW, [NARROW]),
+        (86, "grad_input 16384x3072x768 float32 gelu_erf extra", "cublaslt:0", []),  # slow TF32
+        (80, "forward 16384x3072x768 bfloat16 silu gated", "cublaslt:0", []),
         (80, "grad_input 16384x3076x768 float16 gelu_erf extra", "cublaslt:0", []),
         (80, "grad_input 16384x3072x768 float16", "cublaslt:0", []),
     ],
@@ -163,6 +171,11 @@ def test_when_a_product_is_fused_on_mma(capability, name, default, offered, monk
     device, product = DryBackend(capability, monkeypatch)._gpu, Product.parse(name)
     assert default_kernel(device.properties, product) == default
     assert candidates(device, product) == [*offered, "cublaslt:0"]
+
+
+def test_plain_tf32_is_left_to_cublaslt():
+    product = Product.parse("forward 16384x3072x768 float32 bias gelu_erf")
+    assert default_kernel(Properties(0, "", 80, 108, 80, allow_tf32=True), product) == "cublaslt:0"
 
 
 @pytest.fixture(params=linear_hopper.TILES, ids=str)

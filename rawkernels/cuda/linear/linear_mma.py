@@ -3,13 +3,13 @@
 import functools
 from typing import NamedTuple
 
-from ..._dtypes import as_dtype
+from ..._dtypes import FLOAT32, DType, as_dtype
 from ..._records import Extent
 from ..._rounding import ceil_div
 from ..block import Block
-from ..common.multiplier import has_async_copies, matrix_bytes, multiplier_constants
+from ..common.multiplier import has_async_copies, matrix_bytes, multiplier_constants, multiplier_for
 from ..compiler import variant
-from ..device import AMPERE, HOPPER, Properties
+from ..device import AMPERE, HOPPER, TURING, Properties
 from ..kernel import ELEMENTS, Entry
 from ..products import Operands, Product
 from .activation import ACTIVATIONS, bias_partial
@@ -25,19 +25,19 @@ class Tile(NamedTuple):
 
 TILES = Tile(128, 128), Tile(128, 256)
 
-_TILE_K, _WARP_SIDE = 32, 64
+_STEP_BYTES, _WARP_COLUMNS = 64, 64  # the first of each row
 _MOST_STAGES = 5
 
 
-def supports(properties: Properties, product: Product) -> bool:
-    """Without an activation there is nothing to gain over cuBLASLt. Rows must be multiples of 16 bytes."""
-    known = product.activation is not None and not product.gated and product.dtype != "float32"
-    return properties.family != HOPPER and known and product.columns % 8 == product.inner % 8 == 0
-
-
-def tiles(properties: Properties) -> tuple[Tile, ...]:
-    """Turing's copies wait in registers, and the threads of a narrow tile have too few for their share."""
-    return TILES if properties.family == AMPERE else TILES[1:]
+def tiles(properties: Properties, product: Product) -> tuple[Tile, ...]:
+    """Those that can compute it. It must have an activation, and rows that are multiples of 16 bytes."""
+    if product.activation is None or product.gated or product.columns % 8 or product.inner % 8:
+        return ()
+    if product.dtype == "float32":  # cuBLASLt has no split products, but multiply-adds and plain TF32
+        splits = multiplier_for(properties, FLOAT32) == "SPLIT_TF32" and not properties.allow_tf32
+        return TILES[:1] if splits else ()
+    # Turing's copies wait in registers, and the threads of a narrow tile have too few for their share.
+    return {AMPERE: TILES, TURING: TILES[1:], HOPPER: ()}[properties.family]
 
 
 def default_tile(properties: Properties, product: Product) -> Tile | None:
@@ -46,8 +46,14 @@ def default_tile(properties: Properties, product: Product) -> Tile | None:
     The slope's pass moves four arrays, so fusing it pays even against a cuBLASLt that has wgmma.
     """
     tile = TILES[0]
+    pays = product.kind == "grad_input" or product.dtype == "float32"
     fills = _blocks(product, tile) >= 2 * properties.multiprocessors
-    return tile if product.kind == "grad_input" and properties.family == AMPERE and fills else None
+    return tile if pays and fills and tile in tiles(properties, product) else None
+
+
+def _warp_rows(dtype: DType) -> int:
+    """Split operands leave registers for only half the sums."""
+    return 128 // dtype.itemsize
 
 
 def _blocks(product: Product, tile: Tile) -> int:
@@ -55,15 +61,16 @@ def _blocks(product: Product, tile: Tile) -> int:
 
 
 def scratch_size(extent: Extent) -> int:
-    return 4 * max(3 * extent.hidden, extent.inner) * ceil_div(extent.tokens, _WARP_SIDE)
+    return 4 * max(3 * extent.hidden, extent.inner) * ceil_div(extent.tokens, _warp_rows(extent.dtype))
 
 
 @functools.cache
 def _entry(properties: Properties, product: Product, tile: Tile) -> Entry:
     backward, dtype = product.kind == "grad_input", as_dtype(product.dtype)
-    threads = 32 * tile.rows * tile.columns // _WARP_SIDE**2
-    weight = (_TILE_K, tile.columns) if backward else (tile.columns, _TILE_K)
-    stage = matrix_bytes(tile.rows, _TILE_K, dtype) + matrix_bytes(*weight, dtype)
+    threads = 32 * tile.rows * tile.columns // (_warp_rows(dtype) * _WARP_COLUMNS)
+    inner = _STEP_BYTES // dtype.itemsize
+    weight = (inner, tile.columns) if backward else (tile.columns, inner)
+    stage = matrix_bytes(tile.rows, inner, dtype) + matrix_bytes(*weight, dtype)
     blocks = 256 // threads  # each thread needs all the registers that it can have
     fitting = properties.shared_bytes(blocks) // stage if has_async_copies(properties, dtype) else 2
     stages = max(2, min(fitting, _MOST_STAGES))
@@ -75,7 +82,8 @@ def _entry(properties: Properties, product: Product, tile: Tile) -> Entry:
         SECOND_OUTPUT=product.second_output,
         TILE_M=tile.rows,
         TILE_N=tile.columns,
-        TILE_K=_TILE_K,
+        TILE_K=inner,
+        WARP_M=_warp_rows(dtype),
         STAGES=stages,
         BLOCKS=blocks,
         **multiplier_constants(properties, dtype, stages * stage),
@@ -86,7 +94,7 @@ def _entry(properties: Properties, product: Product, tile: Tile) -> Entry:
 def linear_mma(block: Block, product: Product, tile: Tile, x: Operands) -> None:
     partial = None
     if product.kind == "grad_input":
-        rows = ceil_div(product.rows, _WARP_SIDE)
+        rows = ceil_div(product.rows, _warp_rows(x.out.dtype))
         partial = bias_partial(block, rows, product.columns, x.dbias, x.accumulate)
     entry = _entry(block.properties, product._replace(rows=0, columns=0, inner=0), tile)
     blocks = _blocks(product, tile)

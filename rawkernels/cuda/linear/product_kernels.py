@@ -4,7 +4,7 @@ import functools
 
 from ..._records import Array
 from ..block import Block
-from ..device import HOPPER, Device, Properties
+from ..device import Device, Properties
 from ..products import Operands, Product
 from ..rows.add_norm import add_norm
 from ..rows.heads import turn_heads
@@ -27,19 +27,15 @@ def _plain(product: Product) -> Product:
 
 
 def candidates(device: Device, product: Product) -> list[str]:
-    ours = [str(tile) for tile in linear_hopper.tiles(device.properties, product)]
-    if linear_mma.supports(device.properties, product):
-        ours = [str(tile) for tile in linear_mma.tiles(device.properties)]
-    return ours + [f"cublaslt:{i}" for i in range(device.cublas.algorithms(_plain(product)))]
+    ours = *linear_hopper.tiles(device.properties, product), *linear_mma.tiles(device.properties, product)
+    return [*map(str, ours), *(f"cublaslt:{i}" for i in range(device.cublas.algorithms(_plain(product))))]
 
 
 @functools.lru_cache(maxsize=4096)
 def default_kernel(properties: Properties, product: Product) -> str:
     """The fixed rule: it depends on nothing that is measured, so results repeat."""
-    if properties.family == HOPPER:
-        return str(linear_hopper.default_tile(properties, product) or "cublaslt:0")
-    tile = linear_mma.supports(properties, product) and linear_mma.default_tile(properties, product)
-    return str(tile) if tile else "cublaslt:0"
+    tile = linear_hopper.default_tile(properties, product) or linear_mma.default_tile(properties, product)
+    return str(tile or "cublaslt:0")
 
 
 def run(block: Block, product: Product, kernel: str, x: Operands, beside: bool = False) -> None:

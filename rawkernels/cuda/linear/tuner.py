@@ -16,7 +16,7 @@ from ..device import Device
 from ..errors import with_room
 from ..products import Operands, Product
 from ..stream import current_stream
-from . import activation, gate, linear_hopper
+from . import activation, gate, linear_hopper, linear_mma
 from .product_kernels import candidates, default_kernel, run
 
 _ROUNDS, _REPEATS = 5, 4
@@ -115,8 +115,8 @@ def _race(device: Device, product: Product) -> tuple[str, dict[str, float]]:
     extent = Extent(
         product.rows, 1, 1, 1, 1, product.columns, FLOAT32, 0, frozenset(["gated"] if product.gated else [])
     )
-    size = WORKSPACE_SIZE + linear_hopper.scratch_size(extent) + activation.scratch_size(extent) + 1024
-    size += gate.scratch_size(extent)
+    size = WORKSPACE_SIZE + linear_mma.scratch_size(extent) + activation.scratch_size(extent) + 1024
+    size += gate.scratch_size(extent) + linear_hopper.scratch_size(extent)
     queue = functools.partial(_queue, device, cupy.empty(size, np.uint8))
     x = _operands(product, product.dtype, product.out_dtype)
     graphs = {

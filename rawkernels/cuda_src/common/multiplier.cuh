@@ -6,6 +6,7 @@
 //         load(m, row, k)             from a shared matrix that is [row][k]
 //         load_transposed(m, k, row)  from one that is [k][row]
 //         take(words, k)              from a rounded fragment
+//         load_as_fragment(m, row, k) as `load`, but with k in `take`'s order; only on tensor cores
 //     Right                       DEPTH x 16 values
 //         load(m, k, column)              from a shared matrix that is [k][column]
 //         load_transposed(m, column, k)   from one that is [column][k]
@@ -14,7 +15,7 @@
 //
 // A product may take k in any order that both operands share, and a multiplier may have one order for
 // operands that lie along k and another for the rest. So `Left::load` goes with `Right::load_transposed`,
-// and `Right::load` with the other two, unless the multiplier is one for 16 bits.
+// and `Right::load` with the others, unless the multiplier is one for 16 bits.
 //
 // Constants
 //     MULTIPLIER  one of the four below

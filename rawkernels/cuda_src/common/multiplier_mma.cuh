@@ -25,6 +25,10 @@ struct Left {
         return x;
     }
 
+    template <class Matrix> static DEVICE Left load_as_fragment(const Matrix& m, int row, int k) {
+        return load(m, row, k);
+    }
+
     template <class Matrix> static DEVICE Left load_transposed(const Matrix& m, int k, int row) {
         Left x;
         load_matrices_transposed(x.words, across_first(m, k, row));

@@ -16,31 +16,36 @@ DEVICE float exchange(float sum) { return sum; }
 struct Split {
     u32 high[4], low[4];
 
-    Split() = default;
-
     // The tensor cores ignore a register's lowest 13 bits. Rounding the high part leaves the low one no bias.
-    DEVICE Split(float a, float b, float c, float d) {
-        float values[4] = {a, b, c, d};
+    DEVICE Split(const float (&values)[4]) {
         UNROLL
         for (int i = 0; i < 4; i++) {
             high[i] = __float_as_uint(values[i]) + 0x1000 & 0xffffe000;
             low[i] = __float_as_uint(values[i] - __uint_as_float(high[i]));
         }
     }
-
-    // To ldmatrix, a row of four values is one of eight halves.
-    static DEVICE Split load_rows(const float* row) {
-        u32 x[4];
-        load_matrices(x, shared_address(row));
-        return {__uint_as_float(x[0]), __uint_as_float(x[1]), __uint_as_float(x[2]), __uint_as_float(x[3])};
-    }
 };
 
+// To ldmatrix, a row of four values is one of eight halves.
+template <class Operand> DEVICE Operand load_rows(const float* row) {
+    u32 x[4];
+    load_matrices(x, shared_address(row));
+    return {{__uint_as_float(x[0]), __uint_as_float(x[1]), __uint_as_float(x[2]), __uint_as_float(x[3])}};
+}
+
 struct Left {
-    Split parts;
+    float values[4];
 
     template <class Matrix> static DEVICE Left load(const Matrix& m, int row, int k) {
-        return {Split::load_rows(m.at(row, k, lane_id() % 16, lane_id() / 16 * 4))};
+        return load_rows<Left>(m.at(row, k, lane_id() % 16, lane_id() / 16 * 4));
+    }
+
+    template <class Matrix> static DEVICE Left load_as_fragment(const Matrix& m, int row, int k) {
+        auto pair = [&](int half) {
+            return ::load<2>(m.at(row + 8 * half, k, fragment_row(), fragment_column()));
+        };
+        Vector<float, 2> top = pair(0), bottom = pair(1);
+        return {{top[0], bottom[0], top[1], bottom[1]}};
     }
 
     template <class Matrix> static DEVICE Left load_transposed(const Matrix& m, int k, int row) {
@@ -57,7 +62,7 @@ struct Left {
 };
 
 struct Right {
-    Split parts;
+    float values[4];
 
     template <class Matrix> static DEVICE Right load(const Matrix& m, int k, int column) {
         auto at = [&](int odd, int half) {
@@ -67,7 +72,7 @@ struct Right {
     }
 
     template <class Matrix> static DEVICE Right load_transposed(const Matrix& m, int column, int k) {
-        return {Split::load_rows(m.at(column, k, lane_id() / 16 * 8 + lane_id() % 8, (lane_id() & 8) / 2))};
+        return load_rows<Right>(m.at(column, k, lane_id() / 16 * 8 + lane_id() % 8, (lane_id() & 8) / 2));
     }
 };
 
@@ -78,12 +83,13 @@ DEVICE void mma_tf32(float* d, const u32* a, const u32* b) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-DEVICE void multiply(float* sums, const Left& a, const Right& b) {
+DEVICE void multiply(float* sums, const Left& left_operand, const Right& right_operand) {
+    Split a(left_operand.values), b(right_operand.values);  // the compiler shares these between calls
     auto add = [&](const u32* left, const u32* right) {
         mma_tf32(sums, left, right);
         mma_tf32(sums + 4, left, right + 2);
     };
-    add(a.parts.low, b.parts.high);
-    add(a.parts.high, b.parts.low);
-    add(a.parts.high, b.parts.high);
+    add(a.low, b.high);
+    add(a.high, b.low);
+    add(a.high, b.high);
 }

@@ -1,11 +1,11 @@
-// A 16-bit matrix product with the activation in its epilogue, on mma.sync: for all cards but Hopper.
+// A matrix product with the activation in its epilogue, on mma.sync: for all that wgmma does not serve.
 //
 //     forward     preactivation = x weightᵀ + bias;  out = value(preactivation)
 //     BACKWARD    out = (x weight) * slope(preactivation), and its column sums;
 //                 rebuilt = value(preactivation)
 //
-// Each warp takes 64 x 64 of a block's tile. Its results pass through shared memory, so that the epilogue
-// reads and writes whole lines.
+// Each warp takes WARP_M x 64 of a block's tile. Its results pass through shared memory, so that the
+// epilogue reads and writes whole lines.
 //
 // Constants
 //     ELEMENT        the type of all arrays but `partial`
@@ -14,20 +14,21 @@
 //     TILE_M         rows of a tile
 //     TILE_N         its columns
 //     TILE_K         inner columns of a step
+//     WARP_M         rows of a warp's part
 //     STAGES         steps in shared memory; 2 without ASYNC_COPIES
 //     BLOCKS         that a multiprocessor's registers must hold at once
 #include "common/multiplier.cuh"
 #include "linear/activation.cuh"
 
-constexpr int SIDE = 64, FRAGMENTS = SIDE / 16;  // of a warp's part
-constexpr int WARPS_ACROSS = TILE_N / SIDE, WARPS = TILE_M / SIDE * WARPS_ACROSS, THREADS = 32 * WARPS;
+constexpr int WARP_N = 64, FRAGMENTS = WARP_M / 16;  // of a warp's part
+constexpr int WARPS_ACROSS = TILE_N / WARP_N, WARPS = TILE_M / WARP_M * WARPS_ACROSS, THREADS = 32 * WARPS;
 constexpr int WEIGHT_ROWS = BACKWARD ? TILE_K : TILE_N, WEIGHT_COLUMNS = BACKWARD ? TILE_N : TILE_K;
-constexpr int SLICES = TILE_K / DEPTH;
+constexpr int SLICES = TILE_K / DEPTH, LINE = 128 / sizeof(T);
 static_assert(SLICES % 2 == 0 && (ASYNC_COPIES || STAGES == 2));
 
 using Matrix = GlobalMatrix<true>;
-using Sums = float[FRAGMENTS][SIDE / 2];
-using Patch = SharedMatrix<16, SIDE>;
+using Sums = float[FRAGMENTS][WARP_N / 2];
+using Patch = SharedMatrix<16, WARP_N>;
 
 struct Stage {
     SharedMatrix<TILE_M, TILE_K> x;
@@ -46,7 +47,7 @@ struct Product {
     T* preactivation;
     T* rebuilt;
     T* out;
-    float* partial;  // [one for each SIDE rows][columns]
+    float* partial;  // [one for each WARP_M rows][columns]
     int rows;
     int columns;
     int inner;
@@ -62,37 +63,39 @@ DEVICE int2 tile_corner(const Product& p, u32 block) {
 }
 
 // Where this warp's part starts in the tile.
-DEVICE int warp_row() { return threadIdx.x / 32 / WARPS_ACROSS * SIDE; }
-DEVICE int warp_column() { return threadIdx.x / 32 % WARPS_ACROSS * SIDE; }
+DEVICE int warp_row() { return threadIdx.x / 32 / WARPS_ACROSS * WARP_M; }
+DEVICE int warp_column() { return threadIdx.x / 32 % WARPS_ACROSS * WARP_N; }
 
 DEVICE void start_from_bias(Sums& sums, const Product& p, int first_column) {
     UNROLL
-    for (int n = 0; n < SIDE / 8; n++) {
+    for (int n = 0; n < WARP_N / 8; n++) {
         int column = first_column + 8 * n + fragment_column();
         bool wanted = !BACKWARD && p.bias && column < p.columns;
-        float2 bias = unpack<T>(wanted ? *reinterpret_cast<const u32*>(p.bias + column) : 0);
+        Vector<T, 2> bias = {};
+        if (wanted) bias = load<2>(p.bias + column);
         UNROLL
-        for (int i = 0; i < 4 * FRAGMENTS; i++) sums[i / 4][4 * n + i % 4] = i % 2 ? bias.y : bias.x;
+        for (int i = 0; i < 4 * FRAGMENTS; i++) sums[i / 4][4 * n + i % 4] = bias[i % 2];
     }
 }
 
 // A warp's operands for DEPTH inner columns.
 struct Slice {
     Left lefts[FRAGMENTS];
-    Right rights[SIDE / 16];
+    Right rights[WARP_N / 16];
 
     DEVICE void load(const Stage& stage, int k) {
         UNROLL
-        for (int i = 0; i < SIDE / 16; i++) {
+        for (int i = 0; i < WARP_N / 16; i++) {
             int column = warp_column() + 16 * i;
-            lefts[i] = Left::load(stage.x, warp_row() + 16 * i, k);
+            if (int row = warp_row() + 16 * i; i < FRAGMENTS)
+                lefts[i] = BACKWARD ? Left::load_as_fragment(stage.x, row, k) : Left::load(stage.x, row, k);
             rights[i] = BACKWARD ? Right::load(stage.weight, k, column)
                                  : Right::load_transposed(stage.weight, column, k);
         }
     }
 
     DEVICE void add_to(Sums& sums) const {
-        add_product<DEPTH, SIDE>(
+        add_product<DEPTH, WARP_N>(
             sums, [&](int f, int) { return lefts[f]; }, [&](int, int column) { return rights[column / 16]; });
     }
 };
@@ -150,7 +153,7 @@ DEVICE void multiply_tile(Sums& sums, Memory& memory, const Product& p, int2 cor
 
 // One warp's way from its sums to global memory. A lane takes a piece of every fourth row.
 struct Epilogue {
-    static constexpr int ACROSS = SIDE / PIECE, DOWN = 32 / ACROSS;
+    static constexpr int ACROSS = WARP_N / PIECE, DOWN = 32 / ACROSS;
 
     const Product& p;
     int first_row, first_column;
@@ -158,14 +161,14 @@ struct Epilogue {
 
     DEVICE void run(const Sums& sums, Patch& patch) {
         // Rounded first, as a product of its own would be, which frees the registers for all the loads.
-        Rounded<SIDE> rounded[FRAGMENTS];
-        Piece preactivations[SIDE / DOWN];
+        Rounded<WARP_N> rounded[FRAGMENTS];
+        Piece preactivations[WARP_M / DOWN];
         UNROLL
         for (int f = 0; f < FRAGMENTS; f++) rounded[f].set(sums[f]);
         if (BACKWARD) {
             Matrix stored{p.preactivation, p.columns, p.rows, p.columns};
             UNROLL
-            for (int i = 0; i < SIDE / DOWN; i++) preactivations[i] = stored.piece(row(i), column());
+            for (int i = 0; i < WARP_M / DOWN; i++) preactivations[i] = stored.piece(row(i), column());
         }
 
         UNROLL
@@ -215,7 +218,7 @@ private:
                 column_sums[i] += __shfl_xor_sync(ALL_LANES, column_sums[i], step);
         }
         if (lane_id() < ACROSS && first_row < p.rows && column() < p.columns)
-            store<PIECE>(p.partial + i64(first_row / SIDE) * p.columns + column(), column_sums);
+            store<PIECE>(p.partial + i64(first_row / WARP_M) * p.columns + column(), column_sums);
     }
 };
 
@@ -225,8 +228,11 @@ KERNEL __launch_bounds__(THREADS, BLOCKS) linear_mma(const __grid_constant__ Pro
     int2 corner = tile_corner(p, blockIdx.x);
     int row = corner.y + warp_row(), column = corner.x + warp_column();
     if (BACKWARD && column < p.columns) {
-        for (int r = row + lane_id(); r < min(row + SIDE, p.rows); r += 32)
-            prefetch_to_l2(p.preactivation + i64(r) * p.columns + column);
+        for (int r = row + lane_id(); r < min(row + WARP_M, p.rows); r += 32) {
+            UNROLL
+            for (int c = 0; c < WARP_N; c += LINE)
+                prefetch_to_l2(p.preactivation + i64(r) * p.columns + min(column + c, p.columns - 1));
+        }
     }
 
     Sums sums;
