@@ -70,8 +70,8 @@ def task_file(folder, task, count=60):
 
 
 def task_run(folder, task, **changes):
-    """Settings for `train`."""
-    return small_run(folder, task) | {"data": task_file(folder, task)} | changes
+    """Settings for `train`, in float32 on every back end."""
+    return small_run(folder, task) | {"data": task_file(folder, task), "dtype": "float32"} | changes
 
 
 def records(out):
