@@ -5,6 +5,7 @@ New words go through `tokenizers`, and so do very long texts and pairs that must
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +17,6 @@ from .truncation import Encoded, Text, Truncation
 
 Integers = NDArray[np.integer[Any]]
 
-_TOKEN = 4  # bytes
 _MOST_KEPT = 1 << 25  # bytes, after which the words are forgotten
 _ENTRY = 150  # bytes that Python spends on a word, beside its characters
 _CHARACTERS_AT_ONCE = 1 << 22
@@ -35,22 +35,20 @@ class _Frame(NamedTuple):
         ids, types, added = np.array([sample.ids, sample.type_ids, sample.special_tokens_mask], np.int32)
         return cls(ids, types, added == 0)
 
-    def around(self, tokens: list[bytes], cut: int) -> Encoded:
-        """`tokens` has each sequence's text, or its two texts."""
-        texts = np.count_nonzero(self.is_text)
-        counts = np.ones((len(tokens) // texts, len(self.ids)), np.int32)
-        counts[:, self.is_text] = _sizes(tokens).reshape(-1, texts) // _TOKEN
+    def around(self, tokens: Integers, lengths: Integers, cut: int) -> Encoded:
+        """`lengths` has a row for each sequence: the tokens of its text, or of its two texts."""
+        counts = np.ones((len(lengths), len(self.ids)), np.int32)
+        counts[:, self.is_text] = lengths
         places = (np.arange(counts.size) % len(self.ids)).repeat(counts.reshape(-1))
         ids = self.ids[places]
-        ids[self.is_text[places]] = np.frombuffer(b"".join(tokens), np.int32)
+        ids[self.is_text[places]] = tokens
         return Encoded(ids, self.types[places], counts.sum(axis=1, dtype=np.int32), cut)
 
 
 class Words:
     def __init__(self, pipeline: Any, single: _Frame, pair: _Frame) -> None:
         self._pipeline, self._single, self._pair = pipeline, single, pair
-        self._tokens: dict[str, bytes] = {}
-        self._size = 0
+        self.forget()
 
     @classmethod
     def of(cls, pipeline: Any) -> Self | None:
@@ -71,7 +69,11 @@ class Words:
         return cls(pipeline, _Frame.of(single), _Frame.of(pair)) if order == [0, 0, 1] else None
 
     def forget(self) -> None:
-        self._tokens, self._size = {}, 0
+        # Word n has the tokens from edge n to the next. Looking a new word up gives it the next number.
+        self._numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+        self._edges: Integers = np.zeros(1, np.int64)
+        self._tokens: Integers = np.zeros(0, np.int32)
+        self._size = 0
 
     def encode(self, examples: Sequence[Text], truncation: Truncation) -> Encoded:
         """What `truncation.encode` gives."""
@@ -81,7 +83,7 @@ class Words:
             return truncation.encode(examples)
         frame, width = (self._single, 1) if singles else (self._pair, 2)
         texts: list[Any] = firsts if singles else [*itertools.chain(*zip(firsts, seconds, strict=True))]
-        sizes = _sizes(texts)
+        sizes = np.fromiter(map(len, texts), np.int64, len(texts))
         if sizes.sum() > _CHARACTERS_AT_ONCE:
             half = len(examples) // 2
             return _joined(self.encode(examples[:half], truncation), self.encode(examples[half:], truncation))
@@ -89,41 +91,53 @@ class Words:
         is_long = sizes > truncation.window
         for place in is_long.nonzero()[0]:
             texts[place] = ""
-        tokens = self._tokenized(texts)
-        room = _TOKEN * max(truncation.max_length - len(frame.ids) + width, 0)
-        is_cut = _sizes(tokens).reshape(-1, width).sum(axis=1) > room
+        tokens, lengths = self._tokenized(texts)
+        room = max(truncation.max_length - len(frame.ids) + width, 0)
+        is_cut = lengths.reshape(-1, width).sum(axis=1) > room
         if not singles:
             is_long, is_cut = is_long.reshape(-1, 2).any(axis=1) | is_cut, is_cut[:0]
-        for place in is_cut.nonzero()[0]:
-            whole = tokens[place]
-            tokens[place] = whole[:room] if truncation.side == "right" else whole[len(whole) - room :]
-        encoded = frame.around(tokens, int(is_cut.sum()))
+        if is_cut.any():
+            kept = np.minimum(lengths, room)
+            starts = lengths.cumsum() - (lengths if truncation.side == "right" else kept)
+            tokens, lengths = tokens[_ranges(starts, kept)], kept
+        encoded = frame.around(tokens, lengths.reshape(-1, width), int(is_cut.sum()))
         if not is_long.any():
             return encoded
         return _replaced(encoded, is_long, truncation.encode([*itertools.compress(examples, is_long)]))
 
-    def _tokenized(self, texts: list[str]) -> list[bytes]:
-        if self._size > _MOST_KEPT:
+    def _tokenized(self, texts: list[str]) -> tuple[Integers, Integers]:
+        """Their tokens end to end, and how many each has."""
+        if self._size > _MOST_KEPT or self._count_new():  # the second, if the last call failed
             self.forget()
-        split = [text.split(" ") for text in texts]
-        if new := set(itertools.chain.from_iterable(split)).difference(self._tokens):
-            self._learn(list(new))
-        tokens_of = self._tokens.__getitem__
-        return [b"".join(map(tokens_of, words)) for words in split]
+        words = " ".join(texts).split(" ")
+        numbers = np.fromiter(map(self._numbers.__getitem__, words), np.intp, len(words))
+        if new := self._count_new():
+            self._learn([*itertools.islice(reversed(self._numbers), new)][::-1])
+        starts = self._edges[numbers]
+        sizes = self._edges[numbers + 1] - starts
+        counts = np.array([text.count(" ") + 1 for text in texts])
+        return self._tokens[_ranges(starts, sizes)], np.add.reduceat(sizes, counts.cumsum() - counts)
+
+    def _count_new(self) -> int:
+        """The words that have a number and no tokens yet."""
+        return len(self._numbers) + 1 - len(self._edges)
 
     def _learn(self, words: list[str]) -> None:
         groups = [words[i : i + _WORDS_FOR_A_CORE] for i in range(0, len(words), _WORDS_FOR_A_CORE)]
         self._pipeline.no_truncation()
         encodings = self._pipeline.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
+        tokens = np.array([token for each in encodings for token in each.ids], np.int32)
+        owners = [i * _WORDS_FOR_A_CORE + word for i, each in enumerate(encodings) for word in each.word_ids]
+        ends = np.searchsorted(owners, np.arange(len(words)), "right") + len(self._tokens)
+        self._tokens = np.concatenate([self._tokens, tokens])
+        self._edges = np.concatenate([self._edges, ends])
         self._size += sum(map(len, words)) + _ENTRY * len(words)
-        for group, encoding in zip(groups, encodings, strict=True):
-            tokens = np.array(encoding.ids, np.int32).tobytes()
-            edges = (_TOKEN * np.searchsorted(encoding.word_ids, np.arange(len(group) + 1))).tolist()
-            self._tokens.update(zip(group, [tokens[a:b] for a, b in itertools.pairwise(edges)], strict=True))
 
 
-def _sizes(items: Sequence[str | bytes]) -> Integers:
-    return np.fromiter(map(len, items), np.int64, len(items))
+def _ranges(starts: Integers, sizes: Integers) -> Integers:
+    """So many numbers from each start, end to end."""
+    ends = sizes.cumsum()
+    return np.arange(ends[-1]) + (starts + sizes - ends).repeat(sizes)
 
 
 def _joined(first: Encoded, second: Encoded) -> Encoded:

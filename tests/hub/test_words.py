@@ -52,7 +52,7 @@ def test_the_words_that_are_kept_are_bounded(monkeypatch):
     ours = Words.of(pipeline)
     for number in range(100):
         ours.encode([Example(1, f"the {number}")] * 2, Truncation(pipeline, 8, "right", 8))
-        assert 1 < len(ours._tokens) < 16
+        assert 1 < len(ours._numbers) < 16
 
 
 @pytest.mark.parametrize("token", ["lazy dog", "a東b", "x\ty"])
@@ -64,3 +64,12 @@ def test_an_added_token_that_may_span_words_is_left_to_the_library(token):
 
 def test_so_are_other_kinds_of_tokenizer():
     assert Words.of(tiny_pipeline("BPE")) is None and Words.of(tiny_pipeline("Unigram")) is None
+
+
+def test_a_call_that_fails_spoils_no_later_one():
+    pipeline = tiny_pipeline("WordPiece")
+    ours, library = Words.of(pipeline), Truncation(pipeline, 8, "right", 8)
+    with pytest.raises(TypeError):
+        ours.encode([Example(1, "the \ud800 fox")] * 2, library)
+    examples = [Example(1, "fox the dog")] * 2
+    np.testing.assert_array_equal(ours.encode(examples, library).ids, library.encode(examples).ids)
