@@ -27,6 +27,8 @@ from .._optim.optimizers import Adam, Lamb
 #: The largest ‖result - expected‖ / ‖expected‖ of any output or gradient.
 LIMITS = {FLOAT32: 1e-4, FLOAT16: 3e-3, BFLOAT16: 2e-2}
 
+#: A pooler is not run. DeBERTa's table has a shift whose gradient nearly cancels, which leaves rounding.
+_UNCHECKED = "head.", "embeddings.relative_norm_b"
 _UNSCORED = -100
 _TIMED_STEPS, _SLOWEST_KERNELS = 5, 5
 
@@ -82,6 +84,16 @@ def _masked_lm(backend: Backend, dtype: DType) -> Results:
     return _fetch(backend, {"loss": loss, **bert.grads})
 
 
+def _encoder(config: BertConfig, backend: Backend, dtype: DType) -> Results:
+    random, lengths = np.random.default_rng(0), [200, 7, 70]
+    bert = Bert(config, None, backend=backend, dtype=dtype)
+    _randomize(bert, random)
+    y = bert.forward(random.integers(2, config.vocab_size, sum(lengths)), lengths=lengths, for_backward=True)
+    bert.backward(d_output=backend.asarray(_normal(random, y.shape), dtype))
+    used = {name: gradient for name, gradient in bert.grads.items() if not name.startswith(_UNCHECKED)}
+    return _fetch(backend, {"output": y, **used})
+
+
 def _updates(backend: Backend, dtype: DType) -> Results:
     """The change that two steps make, which is far smaller than the weights themselves."""
     results: Results = {}
@@ -108,12 +120,21 @@ def _cases(backend: Backend) -> dict[str, Case]:
     def layer(config: LayerConfig, lengths: list[int], padded: bool = False) -> Case:
         return functools.partial(_layer, config, lengths, padded)
 
+    def encoder(model_type: str, layers: int = 1, **fields: Any) -> Case:
+        return functools.partial(
+            _encoder, BertConfig(500, 128, layers, 2, 256, model_type=model_type, **fields)
+        )
+
     return {
         "Layer, short sequences": layer(post_norm, [40, 1, 0, 64, 23]),
         "Layer, many sequences": layer(LayerConfig(128, 2, 256), many),
         "Layer, padded": layer(LayerConfig(128, 2, 256), [300, 170], padded=True),
         "Layer, long and causal": layer(LayerConfig(128, 1, 256, causal=True), [600, 129]),
         "Masked-LM model": _masked_lm,
+        "ModernBERT": encoder("modernbert", layers=2),  # the second has a window
+        "DeBERTa-v3": encoder("deberta-v2"),
+        "MPNet": encoder("mpnet"),
+        "Qwen3": encoder("qwen3", hidden_act="silu", num_key_value_heads=1, head_dim=128),
         "Adam and LAMB": _updates,
     }
 
