@@ -204,6 +204,8 @@ def _with_padding(config: BertConfig, tokenizer: Tokenizer | None) -> BertConfig
     pad = tokenizer.special_id("pad")
     if pad is None and config.is_roberta:
         raise InputError(f"--tokenizer: got one with no padding token, which {config.model_type} needs")
+    if pad != (fixed := family_of(config.model_type).constants.get("pad_token_id", pad)):
+        raise InputError(f"--tokenizer: got the padding id {pad}, expected {fixed} for {config.model_type}")
     return dataclasses.replace(config, vocab_size=tokenizer.size, pad_token_id=pad)
 
 

@@ -194,6 +194,12 @@ def test_memory_flags_packing_and_freezing_change_no_gradient(backend, model_typ
         assert_all_same_bits(after_backward(copy.deepcopy(lean), **packed), actual)
 
 
+def test_mpnet_from_scratch_refuses_a_tokenizer_that_pads_with_another_id(folder_of, tmp_path):
+    sources = {"config": folder_of("mpnet") / "config.json", "tokenizer": folder_of("deberta-v2")}
+    with pytest.raises(ValueError, match="--tokenizer: got the padding id 0, expected 1 for mpnet"):
+        train(**task_run(tmp_path, "mlm", **sources))
+
+
 def test_modernbert_pretrains_from_a_config(backend, tmp_path):
     needs_features(backend, *features_of("modernbert"))
     settings = small_run(tmp_path, "mlm", "modernbert", backend=backend, max_steps=24, lr=3e-3, dropout=0.0)
