@@ -53,9 +53,8 @@ def _check_tensor(folder: Path, files: Mapping[str, Any], key: str, expected: li
 
 def _check_tied(folder: Path, files: Mapping[str, Any], decoder: str, words: str) -> None:
     """Transformers unties a decoder that is stored with other values, whatever config.json says."""
-    if not np.array_equal(
-        *(read_tensor(folder, files[key], key) for key in (decoder, words)), equal_nan=True
-    ):
+    first, second = (read_tensor(folder, files[key], key) for key in (decoder, words))
+    if not np.array_equal(first, second, equal_nan=True):
         raise ValueError(f"{folder}: {decoder} differs from {words}, expected a decoder that is tied to it")
 
 

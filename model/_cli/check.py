@@ -21,6 +21,7 @@ from .._api.config import BertConfig
 from .._api.encoder import TransformerLayer
 from .._api.profile import profile
 from .._api.train_step import TrainStep
+from .._families import MODEL_TYPES, family_of
 from .._layers.config import LayerConfig
 from .._optim.optimizers import Adam, Lamb
 
@@ -112,6 +113,17 @@ def _updates(backend: Backend, dtype: DType) -> Results:
     return results
 
 
+def _family_cases() -> dict[str, Case]:
+    cases: dict[str, Case] = {}
+    for name in MODEL_TYPES:
+        if sample := family_of(name).sample:
+            config = BertConfig(
+                500, 128, num_attention_heads=2, intermediate_size=256, model_type=name, **sample
+            )
+            cases[family_of(name).class_prefix] = functools.partial(_encoder, config)
+    return cases
+
+
 def _cases(backend: Backend) -> dict[str, Case]:
     """They reach each kind of attention kernel. A GPU needs many heads for the joint backward."""
     many = [200 - n * 37 % 120 for n in range(264 if backend.name == "cuda" else 3)]
@@ -120,21 +132,13 @@ def _cases(backend: Backend) -> dict[str, Case]:
     def layer(config: LayerConfig, lengths: list[int], padded: bool = False) -> Case:
         return functools.partial(_layer, config, lengths, padded)
 
-    def encoder(model_type: str, layers: int = 1, **fields: Any) -> Case:
-        return functools.partial(
-            _encoder, BertConfig(500, 128, layers, 2, 256, model_type=model_type, **fields)
-        )
-
     return {
         "Layer, short sequences": layer(post_norm, [40, 1, 0, 64, 23]),
         "Layer, many sequences": layer(LayerConfig(128, 2, 256), many),
         "Layer, padded": layer(LayerConfig(128, 2, 256), [300, 170], padded=True),
         "Layer, long and causal": layer(LayerConfig(128, 1, 256, causal=True), [600, 129]),
         "Masked-LM model": _masked_lm,
-        "ModernBERT": encoder("modernbert", layers=2),  # the second has a window
-        "DeBERTa-v3": encoder("deberta-v2"),
-        "MPNet": encoder("mpnet"),
-        "Qwen3": encoder("qwen3", hidden_act="silu", num_key_value_heads=1, head_dim=128),
+        **_family_cases(),
         "Adam and LAMB": _updates,
     }
 

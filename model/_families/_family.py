@@ -65,6 +65,9 @@ class Family(ABC):
     rate: ClassVar[float] = 5e-5  # for fine-tuning, at a hidden size of 768
     pretraining_length: ClassVar[int | None] = None  # of masked LM's sequences, if not the model's limit
 
+    #: If it has kernels that BERT lacks, the fields of a small model with which `rawkernels check` runs them.
+    sample: ClassVar[Mapping[str, Any] | None] = None
+
     # Its tensors
     body: ClassVar[str]  # the prefix of all but a head's, in a model that has one
     embedding_modules: ClassVar[Modules]

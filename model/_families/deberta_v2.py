@@ -57,6 +57,7 @@ class Deberta(Bert):
     supported_by_head = {"masked_lm": {"tie_word_embeddings": True, "legacy": True}}
     tokenizer_class = "DebertaV2Tokenizer"
     rate = 2e-5
+    sample = {"num_hidden_layers": 1}
 
     body = "deberta."
     embedding_modules = {

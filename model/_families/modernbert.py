@@ -67,6 +67,7 @@ class ModernBert(Family):
     supported_from_scratch = {"initializer_cutoff_factor": 2}
     tokenizer_class, ignores_named_tokenizer = "PreTrainedTokenizerFast", True
     pretraining_length = 1024
+    sample = {"num_hidden_layers": 2}  # the second has a window
 
     body = "model."
     embedding_modules = {"words": "embeddings.tok_embeddings", "norm_": "embeddings.norm"}

@@ -16,6 +16,7 @@ class MPNet(Roberta):
     constants = {"type_vocab_size": 0, "classifier_dropout": None, "pad_token_id": 1}
     supported = {**SUPPORTED_BY_ALL, "relative_attention_num_buckets": _BUCKETS, "pad_token_id": 1}
     tokenizer_class = "MPNetTokenizer"
+    sample = {"num_hidden_layers": 1}
 
     body = "mpnet."
     embedding_modules = {**Roberta.embedding_modules, "relative": "encoder.relative_attention_bias"}

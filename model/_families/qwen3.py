@@ -29,6 +29,7 @@ class Qwen3(LikeLlama):
     supported_by_head = {"tokens": {"token_classification_bias": True, "hidden_dropout": None}}
     tokenizer_class = "Qwen2Tokenizer"
     rate = 3.6e-5
+    sample = {"num_hidden_layers": 1, "hidden_act": "silu", "num_key_value_heads": 1, "head_dim": 128}
 
     layer_modules = {
         **LikeLlama.layer_modules,

@@ -170,9 +170,9 @@ class Tokenizer:
 
     def add_prefix_space(self) -> None:
         """So that a byte-level tokenizer gives a lone word the tokens that it has in a sentence."""
-        kinds, whole = tokenizers.pre_tokenizers, self._pipeline.pre_tokenizer
-        stages: list[Any] = list(whole) if isinstance(whole, kinds.Sequence) else [whole]
-        for stage in stages:
+        kinds: Any = tokenizers.pre_tokenizers  # its stubs do not say that a Sequence can be iterated
+        whole: Any = self._pipeline.pre_tokenizer
+        for stage in whole if isinstance(whole, kinds.Sequence) else [whole]:
             if isinstance(stage, kinds.ByteLevel):
                 stage.add_prefix_space = self._settings["add_prefix_space"] = True
 

@@ -11,7 +11,7 @@ from rawkernels.model._cli import check, main
 def test_a_report(backend, capsys):
     assert main(["check", "--backend", backend.spec, *["--dtype", "fp16"] * (backend.name != "cuda")]) == 0
     report = capsys.readouterr().out
-    titles = "Layer", "ModernBERT", "DeBERTa-v3", "MPNet", "Qwen3"
+    titles = "Layer", "ModernBert", "DebertaV2", "MPNet", "Qwen3"
     errors = [float(line.split()[-1]) for line in report.splitlines() if line.startswith(titles)]
     assert len(errors) == 8 and all(1e-5 < error < 2e-2 for error in errors)
     assert backend.device in report and "tokens/s" in report and "All checks passed" in report
