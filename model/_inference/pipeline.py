@@ -6,6 +6,7 @@ import functools
 import math
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -253,6 +254,7 @@ class Pipeline:
         asked = dataclasses.replace(asked, label_separator=asked.label_separator or trained.label_separator)
         with model.tokenizing:
             evaluation = _evaluation(task, data, asked, trained.label)
+        deque(_noting_pairs(iter(evaluation.examples), trained.pairs), maxlen=0)
         _warn_of_cuts(task)
         explaining = explaining_memory(counted(size, "text"), "lower --batch-size or --max-length")
         with explaining, np.errstate(all="ignore"):

@@ -37,6 +37,7 @@ class TableTask(Task):
         """Their tokens and targets."""
 
     def labels_of(self, example: Any) -> Sequence[str]:
+        """Those that a saved model must have to be judged on it."""
         return ()
 
     @staticmethod

@@ -12,6 +12,7 @@ from .._api.bert import Bert
 from .._core.messages import InputError
 from .._data.batches import UNSCORED, LabelledTokens
 from .._data.columns import TEXTS, Example
+from .._data.tag_marks import tag_parts
 from .._data.tagged import MAX_TAGGED, TOO_LONG, Span, Tagged, read_tagged, tagged_examples, word_spans
 from .._hub.tokenizer import Encoded
 from . import _metrics as metrics
@@ -54,7 +55,12 @@ class Tag(TableTask):
         return super().prepare(request)
 
     def labels_of(self, example: Tagged) -> Sequence[str]:
-        return example.tags
+        """It may lack a tag such as I-LOC, if it has another of that kind."""
+        if not (others := [tag for tag in example.tags if tag not in self.labels]):
+            return ()
+        parts = tag_parts([*self.labels, *others])
+        kinds = {parts[name].kind for name in self.labels}
+        return [tag for tag in others if parts[tag].kind not in kinds]
 
     def dataset(self, examples: Sequence[Tagged]) -> _TaggedWindows:
         encoded, places = self._windows([(example.text, example.spans) for example in examples])
@@ -75,7 +81,8 @@ class Tag(TableTask):
         data, examples = evaluation
         logits, all_due = evaluator.outputs(data), self._tag_numbers(examples)
         due, given = all_due[data.has_token], logits.argmax(axis=1)
-        scheme = Scheme(self.labels)
+        tags, scored = self._tags(examples), due < len(self.labels)
+        scheme = Scheme(tags)
         sizes = [len(example.tags) for example in examples]
         due_entities = set(_entities(scheme, sizes, np.ones_like(data.has_token), all_due))
         given_entities = set(_entities(scheme, sizes, data.has_token, given))
@@ -85,13 +92,13 @@ class Tag(TableTask):
         kinds = [kind for kind in scheme.kinds if any(kind in tally for tally in tallies)]
         counts = metrics.Counts(*(np.array([tally[kind] for kind in kinds], int) for tally in tallies))
         scores = {
-            "loss": metrics.cross_entropy(logits, due),
+            "loss": metrics.cross_entropy(logits[scored], due[scored]) if scored.any() else 0.0,
             "entity_f1": counts.total.f1,
             "entity_precision": counts.total.precision,
             "entity_recall": counts.total.recall,
             "accuracy": np.mean(given == due),
         }
-        wrong = ((self.labels[due[i]], self.labels[given[i]]) for i in np.flatnonzero(given != due))
+        wrong = ((tags[due[i]], tags[given[i]]) for i in np.flatnonzero(given != due))
         return Report(scores, counts.by_label(kinds), metrics.confusions(wrong))
 
     def encode(self, examples: Sequence[Example]) -> Encoded:
@@ -139,8 +146,15 @@ class Tag(TableTask):
         ]
         return windows(words, tokenizer, self.tokens.max_length)
 
+    def _tags(self, examples: Sequence[Tagged]) -> list[str]:
+        """The model's, and then those that it lacks, which count as wrong but not in the loss."""
+        return [
+            *self.labels,
+            *sorted({tag for each in examples for tag in each.tags}.difference(self.labels)),
+        ]
+
     def _tag_numbers(self, examples: Sequence[Tagged]) -> NDArray[np.int32]:
-        numbers = {name: number for number, name in enumerate(self.labels)}
+        numbers = {name: number for number, name in enumerate(self._tags(examples))}
         return np.array([numbers[tag] for example in examples for tag in example.tags], np.int32)
 
 

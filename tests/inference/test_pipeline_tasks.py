@@ -96,6 +96,11 @@ def test_evaluate_reads_marks_as_the_training_data_had_them(tmp_path):
     assert {name: row["count"] for name, row in report["labels"].items()} == {"0": 0, "1": 1}
 
 
+def test_evaluate_warns_of_texts_of_the_other_kind(trained, caplog):
+    evaluate(trained("regress"), [{"text": "a", "text_pair": "b", "score": 1}], backend="numpy")
+    assert "trained on single texts, but line 1 has a pair" in caplog.text
+
+
 def test_evaluate_reads_the_labels_that_were_trained_on(tmp_path):
     rows = [{"text": text, "y": y, "label": "other"} for text, y in [("a", "p/q"), ("b", "q")] * 3]
     given = {"data": rows, "eval": rows, "label_column": "y", "label_separator": "/", "max_steps": 1}

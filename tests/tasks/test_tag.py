@@ -16,7 +16,7 @@ from support.tiny_tokenizers import tokenizer_folder
 from support.training_runs import losses
 
 from rawkernels.model import Bert, train
-from rawkernels.model._data.columns import Example
+from rawkernels.model._data.columns import Example, Reading
 from rawkernels.model._data.tagged import _joined
 from rawkernels.model._hub.tokenizer import Tokenizer
 from rawkernels.model._tasks._entities import Scheme
@@ -187,6 +187,19 @@ def test_a_long_text_is_learnt_and_judged_to_its_end(tmp_path):
         kind: 2 * [*tags, "B-END"].count(f"B-{kind}") for kind in ("007", "NA", "fruit", "END")
     }
     assert report["END"]["f1"] == 1
+
+
+def test_a_model_is_judged_on_a_tag_that_it_lacks_if_it_has_the_kind(tmp_path):
+    task = tagger(tmp_path, ["O", "B-X"])
+    path = write_conll(tmp_path / "a.conll", [(["a", "a", "a", "a"], ["B-X", "I-X", "O", "B-X"])])
+    logits = np.log([[0.25, 0.75], [0.9, 0.1], [0.75, 0.25], [0.25, 0.75]])
+    report = task.judge(SimpleNamespace(outputs=lambda data: logits), task.evaluation(path, Reading()))
+    assert [report.metrics[name] for name in ("loss", "entity_f1", "accuracy")] == pytest.approx(
+        [-np.log(0.75), 0.5, 0.75]
+    )
+    assert report.confusions == [{"label": "I-X", "predicted": "O", "count": 1}]
+    with pytest.raises(ValueError, match="line 1: the label 'I-Y' is not among the model's"):
+        task.evaluation(write_conll(path, [(["a"], ["I-Y"])]), Reading())
 
 
 def test_keep_labels_adds_a_kind_to_a_trained_head(tmp_path):
