@@ -24,13 +24,22 @@ def is_nested(value: object) -> bool:
     return not isinstance(value, str) and isinstance(value, list | tuple | Mapping | np.ndarray | set)
 
 
+def encodable(text: str) -> str:
+    """Half of an escaped emoji is common in text that was cut to length, and no tokenizer takes it."""
+    try:
+        if not text.isascii():
+            text.encode()  # many times faster than the search
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text
+
+
 def as_written(value: object) -> str:
     """Any value as text, with its spaces. A missing one is empty."""
     if isinstance(value, str):
         if len(value) > MAX_CHARACTERS:
             raise ColumnError(TOO_LONG)
-        # Half of an escaped emoji is common in text that was cut to length.
-        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+        return encodable(value)
     if is_nested(value):
         return as_written(json.dumps(value, ensure_ascii=False, default=_for_json))
     if isinstance(value, bool | np.bool_):

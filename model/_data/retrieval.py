@@ -164,7 +164,19 @@ def _columns_to_score(names: Sequence[str], reading: Reading) -> dict[str, int]:
         return text_columns(names, reading)
 
 
+def _columns_to_rank(names: Sequence[str], reading: Reading) -> dict[str, int]:
+    if (
+        reading.text
+        or reading.pair
+        or TEXT._replace(others=()).is_among(names)
+        or not _POSITIVE.is_among(names)
+    ):
+        return text_columns(names, reading)
+    return {"text": _POSITIVE._replace(flag=TEXT.flag).find(names)}
+
+
 QUERIES_AND_PASSAGES = Schema(_columns_to_score, _USUAL, labelled=False)
+PASSAGES = Schema(_columns_to_rank, _USUAL, labelled=False)
 
 
 def _embedding_columns(names: Sequence[str], reading: Reading) -> dict[str, int]:

@@ -16,8 +16,10 @@ from rawkernels._backend import Backend
 from rawkernels._checks import as_choice, as_flag, as_integer, as_number
 
 from .._core.messages import InputError, counted, explaining_memory, log
+from .._data.cells import encodable
 from .._data.columns import NO_SUCH_COLUMN, Example, Reading
 from .._data.files import PathLike
+from .._data.retrieval import PASSAGES
 from .._data.tables import Source
 from .._hub.run_record import TrainedOn, trained_on
 from .._hub.sentence import Floats, SentenceModel
@@ -176,7 +178,7 @@ class Pipeline:
         if not isinstance(query, str):
             raise TypeError(f"query: got {query!r:.80}, expected a string")
         top_k = None if top_k is None else as_integer("top_k", top_k, 0)
-        feed = feed_of(passages, reading, streams=False)
+        feed = feed_of(passages, reading, streams=False, schema=PASSAGES)
         if "score" not in self._kind.fields:
             advice = "train one with --task rerank"
             raise InputError(f"{self._name} is no reranker, since its task is {self.task}; {advice}")
@@ -331,7 +333,7 @@ def _prompt_text(sentence: SentenceModel, name: str | None) -> str:
 def _with_query(query: str, passage: Example) -> Example:
     if passage.pair is not None:
         raise InputError(f"passages: got a pair on line {passage.line}, expected one text; see text_column")
-    return Example(passage.line, query, passage.text)
+    return Example(passage.line, encodable(query), passage.text)
 
 
 def _noting_pairs(examples: Iterator[Example], pairs: bool | None) -> Iterator[Example]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rawkernels._checks import as_choice
 
 from .._core.messages import InputError
+from .._data.cells import encodable
 from .._data.columns import TEXTS, Example, Reading, Schema, listed
 from .._data.files import PathLike
 from .._data.sources import is_frame
@@ -93,9 +94,9 @@ def feed_of(
 
 def _example(position: int, item: object) -> Example:
     if isinstance(item, str):
-        return Example(position, item)
+        return Example(position, item if item.isascii() else encodable(item))
     if isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(each, str) for each in item):
-        return Example(position, item[0], item[1])
+        return Example(position, encodable(item[0]), encodable(item[1]))
     raise TypeError(f"texts: got {item!r:.80} at position {position}, expected a string or a pair of strings")
 
 

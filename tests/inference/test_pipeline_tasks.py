@@ -247,6 +247,20 @@ def test_rank_gives_the_best_passages_first(trained):
     assert pipeline.rank("apple plum", []) == []
 
 
+@pytest.mark.parametrize("other", ["id", "question"])
+def test_rank_finds_the_passages_of_a_table(trained, other):
+    pipeline = Pipeline(trained("rerank"), "numpy")
+    assert pipeline.rank("apple", [{other: "a", "passage": "pear"}]) == pipeline.rank("apple", ["pear"])
+
+
+def test_half_an_emoji_in_a_list_is_read_as_in_a_file(trained):
+    tagger, reranker = (Pipeline(trained(task), "numpy") for task in ("tag", "rerank"))
+    cut, mended = "\ud83d apple", "\ufffd apple"
+    assert list(tagger.predict([cut])) == list(tagger.predict([mended]))
+    assert list(reranker.predict([(cut, cut)])) == list(reranker.predict([(mended, mended)]))
+    assert reranker.rank(cut, [cut]) == reranker.rank(mended, [mended])
+
+
 def test_the_first_releases_pickle_of_a_prediction_loads():
     stored = b"crawkernels.model._training.inference\nPrediction\n(Va\nNVb\nF0.5\nNI3\nt\x81."
     found = pickle.loads(stored)
