@@ -137,7 +137,8 @@ class Words:
 def _ranges(starts: Integers, sizes: Integers) -> Integers:
     """So many numbers from each start, end to end."""
     ends = sizes.cumsum()
-    return np.arange(ends[-1]) + (starts + sizes - ends).repeat(sizes)
+    numbers: Integers = np.arange(ends[-1]) + (starts + sizes - ends).repeat(sizes)
+    return numbers
 
 
 def _joined(first: Encoded, second: Encoded) -> Encoded:
