@@ -35,6 +35,7 @@ class Backend(Protocol):
     device: str  # in words, such as "NVIDIA H100 80GB HBM3"
     spec: str  # what `get_backend` takes to return this back end, such as "cuda:0"
     dtypes: tuple[DType, ...]  # the floating-point types it computes in
+    fp8_dtypes: tuple[DType, ...]  # those of them that an `Fp8` may have
     features: frozenset[Feature]  # a model that needs another is refused when it is made
 
     def empty(self, shape: int | Sequence[int], dtype: object = "float32") -> Array:

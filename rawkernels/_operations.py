@@ -12,11 +12,18 @@ Unless a method says otherwise:
 - outputs overlap neither each other nor the inputs.
 
 What BERT does not need is a `Feature`, which a back end may lack.
+
+A back end with `fp8_dtypes` also takes an `Fp8` in these places:
+
+- for both factors of a product at once. Its sums and its result keep their types;
+- for what such a product will read: `out` and `rebuilt` of a product with an activation or a gate, `out`
+  of a norm, and `dx` of `add_norm_backward`. `rebuilt` comes with the scale that suited it in forward.
 """
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from ._fp8 import Fp8
 from ._records import (
     Activation,
     Array,
@@ -47,6 +54,9 @@ class Operations(Protocol):
 
     def take_rows(self, x: Array, index: Array, out: Array) -> None:
         """out[i] = x[index[i]], or zeros where index[i] is negative."""
+
+    def quantize(self, matrices: Sequence[Fp8]) -> None:
+        """Write the codes and the scale of each, from its `values`. There are at most five, of one kind."""
 
     # Products
 

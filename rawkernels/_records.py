@@ -49,6 +49,7 @@ class Extent(NamedTuple):
     dtype: DType
     head_size: int = 0  # if it is not hidden / heads
     features: frozenset[Feature] = frozenset()  # those that the block uses
+    fp8: bool = False  # whether its products take `Fp8`
 
     @property
     def head(self) -> int:

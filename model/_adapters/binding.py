@@ -10,13 +10,14 @@ from collections.abc import Callable, Container
 from typing import ParamSpec, TypeVar, cast
 
 from rawkernels._backend import Backend
-from rawkernels._dtypes import DType, wide
+from rawkernels._dtypes import FLOAT32, DType, wide
 from rawkernels._records import Array
 
 from .._core.layout import Slot, lay_out
 from .._core.planner import BYTE, Buffer, Plan
 from .._layers.block import Block, FeedForward, Recompute, SelfAttention
 from .._layers.config import LayerConfig, block_of
+from .._layers.fp8 import Scales, scales_shape
 from .._layers.memory import Sizes
 from .._layers.stack import LAYERS_BACKWARD, LAYERS_FORWARD, Stack, StackPlan
 from .._layers.weights import BlockWeights, Tensors
@@ -84,6 +85,8 @@ class Layout:
         self.table_shape = table_shape(block, sizes.max_length)
         sums = Buffer("table_sums", self.table_shape, wide(sizes.dtype), LAYERS_BACKWARD, LAYERS_BACKWARD)
         own = [mask, sums] if for_backward and self.table_shape[0] else [mask]
+        if block.fp8:
+            own.append(Buffer("scales", scales_shape(layers), FLOAT32, LAYERS_FORWARD, LAYERS_BACKWARD))
         self.scratch = Plan([*own, *(buffer for buffer in self.stack.buffers if buffer not in kept)])
 
 
@@ -98,7 +101,7 @@ def bind(layout: Layout, saved: int, scratch: int) -> tuple[Stack, Array]:
     for plan, address in ((layout.saved, saved), (layout.scratch, scratch)):
         if plan.size:
             views |= plan.bind(backend, backend.wrap(address, (plan.size,), BYTE, None))
-    return Stack(layout.stack, views), views["mask"]
+    return Stack(layout.stack, views, Scales(views.get("scales"))), views["mask"]
 
 
 def bind_table(layout: Layout, weights: int) -> Array:

@@ -19,6 +19,7 @@ from .._core.spares import Spares
 from .._families import family_of
 from .._hub.folder import write_model
 from .._hub.sentence import SentenceModel
+from .._layers.fp8 import check_fp8, scales_shape
 from .._network.architecture import Architecture
 from .._network.batch import Batch, Goal, Rows
 from .._network.losses import Loss
@@ -90,10 +91,14 @@ class Bert(Model):
         self._sentence = sentence or (SentenceModel() if head == "embed" else None)
         architecture = self._architecture()
         require_features(self.backend, architecture.features)
+        for block in architecture.blocks if config.fp8 else ():
+            check_fp8(self.backend, block, self.dtype)
         shapes, of_modules = architecture.shapes, module_weights(sentence) if sentence else {}
         skipped = (*skipped, *of_modules)
         stored = stored_weights(source, shapes, config, HEADS[head].kind, skipped) if source else None
         self.params = self._PARAMETERS(self.backend, self.dtype, shapes, architecture.padded_rows)
+        if config.fp8:
+            self.params.fp8_scales = self.backend.zeros(scales_shape(len(architecture.blocks)))
         loaded = set(self.params.fill(itertools.chain(stored or (), of_modules.items())))
         self.initialized = tuple(name for name in shapes if name not in loaded)
         self.params.fill(architecture.starting_weights(self.initialized, self.seed))
@@ -172,8 +177,8 @@ class Bert(Model):
         head = f"{self.num_labels} labels" if self.head == "classify" else self.head or "no head"
         return (
             f"Bert({config.model_type}, {config.num_hidden_layers} layers of {config.hidden_size}, {head}, "
-            f"{self.params.count:,} parameters, {self.dtype} on {self.backend.spec}, "
-            f"{'training' if self.training else 'evaluation'})"
+            f"{self.params.count:,} parameters, {self.dtype}{' with FP8' * config.fp8} on "
+            f"{self.backend.spec}, {'training' if self.training else 'evaluation'})"
         )
 
     @property
@@ -250,7 +255,9 @@ class Bert(Model):
             rows = sequences * longest if per_token else sequences
             return self._runner.size_for("own_loss", count, sequences, longest, rows)
         if self.head is None:
-            return self._runner.size_for("hidden", count, sequences, longest, sequences * longest)
+            return self._runner.size_for(
+                "hidden", count, sequences, longest, sequences * longest, self.training
+            )
         usual = count // 5 if self.head == "mlm" else count
         rows = usual if scored is None else as_integer("scored", scored, 0, MAX_TOKENS)
         return self._runner.size_for("gradients", count, sequences, longest, rows if per_token else sequences)
@@ -280,7 +287,7 @@ class Bert(Model):
 
     def _load(self, goal: Goal, batch: Batch, rows: Rows, dropping: bool) -> Bound:
         self._awaiting.drop()
-        bound = self._runner.load(goal, batch, rows, dropout_key(self.seed, self.passes))
+        bound = self._runner.load(goal, batch, rows, dropout_key(self.seed, self.passes), dropping)
         self.passes += dropping
         if bound.work.shape.for_backward:
             self.params.scale_in_use, self.params.rescaled_by = self.params.initial_scale, None

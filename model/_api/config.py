@@ -64,7 +64,7 @@ def _checked(name: str, value: object, family: Family) -> object:
 class BertConfig(Config):
     """A model of any family, under the names that Transformers gives BERT's settings, and BERT-base's sizes.
 
-    `normalize_invertible` and the three flags after it are `LayerConfig`'s, and are not saved.
+    `normalize_invertible` and the four flags after it are `LayerConfig`'s, and are not saved.
     The fields after those belong to some families only; docs/families.md lists them.
     """
 
@@ -138,7 +138,9 @@ def config_from_json(
     check_supported(stored, family.supported)
     check_supported(stored, family.supported_from_scratch if from_scratch else {})
     stored = family.respell(stored)
-    keys = family.saved_keys | {name: name for name in LAYER_FLAGS}
+    keys = family.saved_keys | {
+        name: name for name in LAYER_FLAGS if name != "fp8"
+    }  # only the caller opts in
     keys |= {name: name for name in family.aliases if name in stored}
     read = {name: stored[key] for name, key in keys.items() if key in stored and name not in overrides}
     try:

@@ -22,6 +22,7 @@ from .._core.spares import Spares
 from .._core.workspace import Workspace
 from .._layers.config import LayerConfig, block_of, initial_weights
 from .._layers.context import Tokens
+from .._layers.fp8 import Scales, check_fp8, scales_shape
 from .._layers.masks import MaskForm, mask_form
 from .._layers.memory import Sizes
 from .._layers.stack import EMBED, EMBED_BACKWARD, Stack, StackPlan, layer_prefixes, stack_shapes
@@ -87,6 +88,9 @@ class Encoder(Model):
         deviation = checks.as_number("initializer_range", initializer_range, 0)
         depth = self.num_layers * checks.as_flag("adjust_init_range", adjust_init_range)
 
+        if config.fp8:
+            check_fp8(self.backend, block_of(config), self.dtype)
+
         prefixes, random = self._prefixes(), np.random.default_rng(self.seed)
         self.params = Parameters(
             self.backend, self.dtype, stack_shapes([block_of(config)] * self.num_layers, prefixes)
@@ -96,6 +100,8 @@ class Encoder(Model):
             for prefix in prefixes
             for name, values in initial_weights(config, random, deviation, depth).items()
         )
+        if config.fp8:
+            self.params.fp8_scales = self.backend.zeros(scales_shape(self.num_layers))
         self._connect()
 
     def _connect(self) -> None:
@@ -117,7 +123,8 @@ class Encoder(Model):
         return (
             f"<{type(self).__name__}: {layers}, hidden {config.hidden_size}, {config.num_heads} heads,"
             f" {'pre' if config.pre_layer_norm else 'post'}-LN, {self.params.count:,} parameters,"
-            f" {self.dtype} on {self.backend.spec}, {'training' if self.training else 'eval'} mode>"
+            f" {self.dtype}{' with FP8' * config.fp8} on {self.backend.spec},"
+            f" {'training' if self.training else 'eval'} mode>"
         )
 
     def workspace_size(self, batch_size: int, seq_length: int) -> int:
@@ -279,7 +286,8 @@ class Encoder(Model):
 
     def _plan(self, shape: _Shape) -> tuple[Plan, StackPlan]:
         sizes = Sizes(shape.tokens, shape.sequences, shape.max_length, self.dtype)
-        stack = StackPlan(self.backend, self._blocks, sizes, self.num_layers if shape.training else 0)
+        blocks = [block._replace(fp8=block.fp8 and shape.training) for block in self._blocks]
+        stack = StackPlan(self.backend, blocks, sizes, self.num_layers if shape.training else 0)
         header = Buffer("header", (_OFFSETS_AT + shape.sequences + 1,), _INT32, EMBED, EMBED_BACKWARD)
         mask = Buffer("mask", shape.mask, wide(self.dtype), EMBED, EMBED_BACKWARD)
         return Plan([*stack.buffers, header, mask]), stack
@@ -293,7 +301,8 @@ class Encoder(Model):
         def build(views: dict[str, Array]) -> _Bound:
             header = views["header"]
             key = self.backend.view(header, 0, (2,), _UINT32)
-            return _Bound(Stack(stack, views), header, key, header[_OFFSETS_AT:], views["mask"])
+            bound = Stack(stack, views, Scales(self.params.fp8_scales))
+            return _Bound(bound, header, key, header[_OFFSETS_AT:], views["mask"])
 
         return self._workspace.bind(shape, plan, build)
 

@@ -29,6 +29,9 @@ def add_model_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seq-length", type=int, metavar="N", help="(default: 512 on CUDA, else 128)")
     command.add_argument("--backend", metavar="BACKEND", help="(default: the best one present)")
     command.add_argument("--dtype", metavar="TYPE", help="(default: bf16 on a GPU that has it, else fp32)")
+    command.add_argument(
+        "--fp8", action="store_true", help="train with 8-bit operands in the layers' products"
+    )
 
 
 def add_tuning_arguments(command: argparse.ArgumentParser) -> None:
@@ -46,14 +49,17 @@ def _subject(
     seq_length: int | None = None,
     backend: str | None = None,
     dtype: object = None,
+    fp8: bool = False,
 ) -> tuple[Bert, int, int]:
     opened, config = (
         get_backend(backend),
-        BertConfig() if model is None else BertConfig.from_pretrained(model),
+        BertConfig(fp8=fp8) if model is None else BertConfig.from_pretrained(model, fp8=fp8),
     )
     cuda = opened.name == "cuda"
     dtype = dtype or (BFLOAT16 if cuda and BFLOAT16 in opened.dtypes else FLOAT32)
     head = _EMBEDDING_HEADS[task] if task in _EMBEDDING_HEADS else task_named(task).head
+    if fp8 and head is None:
+        raise ValueError("--fp8: got it with --task embed, which is inference; expected a task that trains")
     return (
         Bert(config, head, backend=opened, dtype=dtype).train(head is not None),
         (32 if cuda else 4) if batch_size is None else batch_size,

@@ -40,6 +40,7 @@ class Parameters(Mapping[str, Array]):
 
     _SETTINGS: tuple[str, ...] = "backend", "dtype", "slots", "frozen"  # what a copy takes over as it is
     frozen: frozenset[str] = frozenset()  # no optimizer touches these, and their gradients stay zero
+    fp8_scales: Array | None = None  # as the last pass in FP8 left them
 
     def __init__(
         self,
@@ -93,8 +94,9 @@ class Parameters(Mapping[str, Array]):
         self.frozen = frozen
 
     def __getstate__(self) -> dict[str, Any]:
+        names = _CONTENTS if self.fp8_scales is None else (*_CONTENTS, "fp8_scales")
         with self.turns:
-            contents = {name: self.backend.to_numpy(getattr(self, name)) for name in _CONTENTS}
+            contents = {name: self.backend.to_numpy(getattr(self, name)) for name in names}
         return {name: getattr(self, name) for name in self._SETTINGS} | contents
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -102,6 +104,9 @@ class Parameters(Mapping[str, Array]):
         self._allocate(state["flat_master"].size)
         for name in _CONTENTS:
             self.backend.upload(state[name], getattr(self, name))
+        if "fp8_scales" in state:
+            self.fp8_scales = self.backend.zeros(state["fp8_scales"].shape)
+            self.backend.upload(state["fp8_scales"], self.fp8_scales)
         self.refresh(force=True)
 
     def __getitem__(self, name: str) -> Array:

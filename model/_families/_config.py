@@ -1,7 +1,7 @@
 """The settings that families read, under the names that Transformers gives BERT's."""
 
 import reprlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from rawkernels._records import Activation
 
@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 #: They choose how a result is computed and not what it is, so they are not saved.
-LAYER_FLAGS = "normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint", "stochastic_mode"
+LAYER_FLAGS = "normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint", "stochastic_mode", "fp8"
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Config:
     gelu_checkpoint: bool = False
     attn_dropout_checkpoint: bool = False
     stochastic_mode: bool = False
+    fp8: bool = field(default=False, kw_only=True)
 
     # Only some families have the rest, under Transformers' names. None gives such a family's own default.
     embedding_size: int | None = None  # the tables' width; None follows hidden_size
@@ -65,7 +66,7 @@ class Config:
     classifier_activation: str | None = None
 
 
-_NAMES = [field.name for field in fields(Config)]
+_NAMES = [each.name for each in fields(Config)]
 
 #: Fields that only some families have. In the others they are None.
 OPTIONAL = tuple(_NAMES[_NAMES.index("embedding_size") :])

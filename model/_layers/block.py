@@ -65,10 +65,16 @@ class Block(NamedTuple):
     eps: float
     recompute: Recompute = Recompute()
     norm: NormKind = "layer"
+    fp8: bool = False  # whether the products of its tokens take FP8 operands
 
     @property
     def norms_input(self) -> bool:
         return self.pre_norm and self.attention.normed
+
+    @property
+    def needs_input_again(self) -> bool:
+        """In backward. If only a product would read it, an FP8 block keeps that one's operand instead."""
+        return not self.fp8 or self.norms_input or self.recompute.norms
 
     @property
     def head_size(self) -> int:

@@ -21,6 +21,7 @@ _FLAGS = (
     "gelu_checkpoint",
     "attn_dropout_checkpoint",
     "stochastic_mode",
+    "fp8",
 )
 
 
@@ -41,6 +42,7 @@ class LayerConfig:
     gelu_checkpoint: bool = False  # make the feed-forward's inner activations again
     attn_dropout_checkpoint: bool = False  # draw attention's dropout bits again
     stochastic_mode: bool = False  # allow sums in an order that changes from run to run
+    fp8: bool = False  # in training, give the products 8-bit operands
 
     def __post_init__(self) -> None:
         hidden = as_integer("hidden_size", self.hidden_size, 1, MAX_HIDDEN)
@@ -71,6 +73,7 @@ def block_of(config: LayerConfig) -> Block:
         config.pre_layer_norm,
         config.layer_norm_eps,
         Recompute(config.normalize_invertible, config.gelu_checkpoint, config.attn_dropout_checkpoint),
+        fp8=config.fp8,
     )
 
 

@@ -5,6 +5,8 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from rawkernels._backend import Backend
+from rawkernels._fp8 import Fp8
+from rawkernels._operations import Operations
 from rawkernels._records import Array, Dropout, Rotary
 
 from .block import Block
@@ -49,6 +51,18 @@ class Layer(NamedTuple):
     block: Block
     buffers: Mapping[str, Array]  # both plans of `plan_layer`, bound
     depth: int  # its place in the stack
+    fp8: Mapping[str, Fp8] = MappingProxyType({})  # the products' operands, if they are not plain buffers
+
+    def operand(self, name: str) -> Array | None:
+        """The buffer as a product reads it, and as a kernel that makes it for one writes it."""
+        return self.fp8.get(name) or self.buffers.get(name)
+
+    def to_operand(self, ops: Operations, name: str, values: Array) -> Array:
+        """For values whose kernel does not write an `Fp8`."""
+        if name not in self.fp8:
+            return values
+        ops.quantize([self.fp8[name]._replace(values=values)])
+        return self.fp8[name]
 
     def dropout(self, tokens: Tokens, probability: float, site: int) -> Dropout | None:
         return tokens.dropout(probability, SITES_PER_LAYER * self.depth + site)

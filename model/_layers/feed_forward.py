@@ -23,17 +23,17 @@ def backward(
 ) -> None:
     """From the gradient of the second product to `d_inner`, with both weights' gradients."""
     b, own = layer.buffers, layer.block.feed_forward
-    activated = b["activated_again"]
+    activated, d_inner = layer.operand("activated_again"), layer.operand("d_inner")
     if layer.block.recompute.inner:
         inner, rebuilt = b["inner_again"], None
         activate(ops, layer, w, tokens, x, inner, activated)
     else:
         inner, rebuilt = b["inner"], activated
-    results = b["d_inner"], w.inner.dbias, accumulate, rebuilt
+    results = d_inner, w.inner.dbias, accumulate, rebuilt
     if own.gated:
         dropout = layer.dropout(tokens, own.gate_dropout, GATE)
         w.output.grad_gated(ops, dy, inner, own.activation, dropout, *results)
     else:
         w.output.grad_activation(ops, dy, inner, own.activation, *results)
     w.output.grad_weight(ops, dy, activated, accumulate)
-    w.inner.grad_weight(ops, b["d_inner"], x, accumulate)
+    w.inner.grad_weight(ops, d_inner, x, accumulate)

@@ -8,6 +8,7 @@
 
 ATT goes through `qkv` and `context`, and FFN through `inner` and `activated`. Their variants are in
 attention.py and feed_forward.py. A buffer that forward did not keep is rebuilt by backward as `<name>_again`.
+What a product reads is an operand: the buffer itself, or in FP8 a record of its codes.
 """
 
 from typing import Any
@@ -17,6 +18,7 @@ from rawkernels._records import Array, Dropout, Norm
 
 from . import attention, feed_forward, relative
 from .context import ATTENTION_OUTPUT, FEED_FORWARD_OUTPUT, Layer, Tokens
+from .fp8 import WEIGHTS
 from .weights import BlockWeights
 
 
@@ -27,25 +29,42 @@ def _branch_dropouts(layer: Layer, tokens: Tokens) -> tuple[Dropout | None, Drop
     )
 
 
+def _in_its_precision(layer: Layer, w: BlockWeights) -> BlockWeights:
+    if not layer.fp8:
+        return w
+    return w._replace(
+        **{name: getattr(w, name)._replace(fp8=layer.fp8[f"{name}_weight"]) for name in WEIGHTS}
+    )
+
+
+def _first_operands(ops: Operations, layer: Layer, w: BlockWeights, x: Array) -> Array:
+    """`attn_in`. In FP8 the weights are rounded here too: they are never stale, and go on to lie in L2."""
+    norms_input, attn_in = layer.block.norms_input, layer.operand("attn_in")
+    if layer.fp8:
+        weights = [getattr(w, name).fp8._replace(values=getattr(w, name).weight) for name in WEIGHTS]
+        ops.quantize(weights if norms_input else [*weights, layer.fp8["attn_in"]._replace(values=x)])
+    if norms_input:
+        ops.add_norm(x, norm=w.outer_norm.norm, out=attn_in, stats=layer.buffers.get("outer_stats"))
+    return x if attn_in is None else attn_in
+
+
 def forward(layer: Layer, w: BlockWeights, tokens: Tokens, x: Array, y: Array) -> None:
     """y = layer(x), both [tokens, hidden]."""
-    block, b = layer.block, layer.buffers
+    block, b, w = layer.block, layer.buffers, _in_its_precision(layer, w)
+    ff_in, activated = layer.operand("ff_in"), layer.operand("activated")
     attention_dropout, ff_dropout = _branch_dropouts(layer, tokens)
     with layer.backend.operations(b["operations"]) as ops:
-        attn_in = x
-        if block.norms_input:
-            attn_in = b["attn_in"]
-            ops.add_norm(x, norm=w.outer_norm.norm, out=attn_in, stats=b.get("outer_stats"))
-        attention.forward(ops, layer, w, tokens, attn_in)
-        middle = w.middle_norm.norm, b["ff_in"], b.get("middle_stats")
-        w.attention_output.forward_add_norm(ops, b["context"], attention_dropout, x, b["attn_sum"], *middle)
+        attention.forward(ops, layer, w, tokens, _first_operands(ops, layer, w, x))
+        context = layer.to_operand(ops, "context", b["context"])
+        middle = w.middle_norm.norm, ff_in, b.get("middle_stats")
+        w.attention_output.forward_add_norm(ops, context, attention_dropout, x, b["attn_sum"], *middle)
 
-        feed_forward.activate(ops, layer, w, tokens, b["ff_in"], b.get("inner"), b["activated"])
+        feed_forward.activate(ops, layer, w, tokens, ff_in, b.get("inner"), activated)
         if block.pre_norm:
-            w.output.forward_add_norm(ops, b["activated"], ff_dropout, b["attn_sum"], y)
+            w.output.forward_add_norm(ops, activated, ff_dropout, b["attn_sum"], y)
         else:
             outer = w.outer_norm.norm, y, b.get("outer_stats")
-            w.output.forward_add_norm(ops, b["activated"], ff_dropout, b["ff_in"], b["ff_sum"], *outer)
+            w.output.forward_add_norm(ops, activated, ff_dropout, b["ff_in"], b["ff_sum"], *outer)
 
 
 def rebuild_output(layer: Layer, w: BlockWeights, y: Array) -> None:
@@ -59,8 +78,9 @@ def backward(
 ) -> None:
     """The weights' gradients, and `dx` if it is wanted. The buffers that `forward` kept stay as they are.
 
-    A pre-norm branch with no bias and no dropout has no `d_*_out`: it reads its residual sum's gradient.
+    A pre-norm branch with no bias, dropout or FP8 has no `d_*_out`: it reads its residual sum's gradient.
     """
+    w = _in_its_precision(layer, w)
     with layer.backend.operations(layer.buffers["operations"]) as ops:
         _second_half_backward(ops, layer, w, tokens, dy, accumulate)
         _first_half_backward(ops, layer, w, tokens, x, dx, accumulate)
@@ -74,17 +94,18 @@ def _second_half_backward(
     """From `dy` to `d_sum`, the gradient of `attn_sum`, and through its dropout to `d_attn_out`."""
     pre_norm, b = layer.block.pre_norm, layer.buffers
     attention_dropout, ff_dropout = _branch_dropouts(layer, tokens)
-    into_branch: dict[str, Any] = {"dropout": ff_dropout, "dx": b.get("d_ff_out"), "dbias": w.output.dbias}
+    d_out = layer.operand("d_ff_out")
+    into_branch: dict[str, Any] = {"dropout": ff_dropout, "dx": d_out, "dbias": w.output.dbias}
     if not pre_norm:
         w.outer_norm.backward(
             ops, dy, b["ff_sum"], b["outer_stats"], dtotal=b["d_sum"], accumulate=accumulate, **into_branch
         )
-    elif "d_ff_out" in b:
+    elif d_out is not None:
         ops.add_norm_backward(dy, accumulate=accumulate, **into_branch)
     ff_in = _normed(ops, layer, "ff_in", b["attn_sum"], w.middle_norm.norm)
-    feed_forward.backward(ops, layer, w, tokens, ff_in, b.get("d_ff_out", dy), accumulate)
+    feed_forward.backward(ops, layer, w, tokens, ff_in, dy if d_out is None else d_out, accumulate)
 
-    w.inner.grad_input(ops, b["d_inner"], b["d_branch"], add=None if pre_norm else b["d_sum"])
+    w.inner.grad_input(ops, layer.operand("d_inner"), b["d_branch"], add=None if pre_norm else b["d_sum"])
     w.middle_norm.backward(
         ops,
         b["d_branch"],
@@ -93,7 +114,7 @@ def _second_half_backward(
         dskip=dy if pre_norm else None,
         dtotal=b["d_sum"],
         dropout=attention_dropout,
-        dx=b.get("d_attn_out"),
+        dx=layer.operand("d_attn_out"),
         dbias=w.attention_output.dbias,
         accumulate=accumulate,
     )
@@ -110,26 +131,33 @@ def _first_half_backward(
 ) -> None:
     """From `d_sum` and `d_attn_out` to `dx`."""
     norms_input, b = layer.block.norms_input, layer.buffers
-    d_out, d_context = b.get("d_attn_out", b["d_sum"]), b.get("d_context", b["d_branch"])
-    w.attention_output.grad_weight(ops, d_out, b["context"], accumulate)
+    d_out, d_context = layer.operand("d_attn_out"), b.get("d_context", b["d_branch"])
+    d_out = b["d_sum"] if d_out is None else d_out
+    w.attention_output.grad_weight(ops, d_out, layer.operand("context"), accumulate)
     w.attention_output.grad_input(ops, d_out, d_context)
     attention.backward(ops, layer, w, tokens, d_context, accumulate)
-    attn_in = _normed(ops, layer, "attn_in", x, w.outer_norm.norm) if norms_input else x
-    w.qkv.grad_weight(ops, b["d_qkv"], attn_in, accumulate)
+    d_qkv = layer.to_operand(ops, "d_qkv", b["d_qkv"])
+    if norms_input:
+        attn_in = _normed(ops, layer, "attn_in", x, w.outer_norm.norm)
+    elif layer.block.needs_input_again:
+        attn_in = layer.to_operand(ops, "attn_in_again", x)
+    else:
+        attn_in = layer.fp8["attn_in"]
+    w.qkv.grad_weight(ops, d_qkv, attn_in, accumulate)
 
     if norms_input:
-        w.qkv.grad_input(ops, b["d_qkv"], b["d_branch"])
+        w.qkv.grad_input(ops, d_qkv, b["d_branch"])
         w.outer_norm.backward(
             ops, b["d_branch"], x, b["outer_stats"], dskip=b["d_sum"], dtotal=dx, accumulate=accumulate
         )
     elif dx is not None:
-        w.qkv.grad_input(ops, b["d_qkv"], dx, add=b["d_sum"])
+        w.qkv.grad_input(ops, d_qkv, dx, add=b["d_sum"])
 
 
 def _normed(ops: Operations, layer: Layer, name: str, total: Array, norm: Norm) -> Array:
     """A norm's output: the one that was kept, or a new one from its input."""
-    again = layer.buffers.get(f"{name}_again")
+    again = layer.operand(f"{name}_again")
     if again is None:
-        return layer.buffers[name]
+        return layer.operand(name)
     ops.add_norm(total, norm=norm, out=again)
     return again

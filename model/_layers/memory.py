@@ -8,6 +8,7 @@ from rawkernels._records import Extent
 
 from .._core.limits import check_batch
 from .._core.planner import BYTE, Buffer, Plan
+from . import fp8
 from .block import Block
 
 # The moments of a layer. Backward is a single one: weight gradients may run at any time within it.
@@ -25,7 +26,7 @@ class Sizes(NamedTuple):
     def extent(self, block: Block) -> Extent:
         widths = max(block.hidden, block.qkv_columns[0]), block.attention.heads, block.feed_forward.columns
         batch = self.tokens, self.sequences, self.max_length
-        return Extent(*batch, *widths, self.dtype, block.head_size, block.features)
+        return Extent(*batch, *widths, self.dtype, block.head_size, block.features, block.fp8)
 
 
 class LayerMemory(NamedTuple):
@@ -44,6 +45,8 @@ def _scratch_size(backend: Backend, block: Block, extent: Extent) -> int:
 def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool) -> LayerMemory:
     """The buffers that layer.py names. Its docstring says what each one holds."""
     require_features(backend, block.features)
+    if block.fp8:
+        fp8.check_fp8(backend, block, sizes.dtype)
     check_batch("batch", block.attention.heads, sizes.tokens, sizes.sequences, sizes.max_length)
     extent, attention, feed_forward = sizes.extent(block), block.attention, block.feed_forward
     tokens, dtype, (queries, keys, values) = extent.tokens, extent.dtype, block.qkv_columns
@@ -86,7 +89,7 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
         if for_backward:
             scratch.append(Buffer("d_table", table, wide(dtype), BACKWARD, BACKWARD))
     if not for_backward:
-        return LayerMemory(Plan(saved), Plan(scratch))
+        return _planned(block, tokens, saved, scratch)
 
     saved += [Buffer(name, (tokens, 2), wide(dtype)) for name in ("middle_stats", "outer_stats")]
     if attention.head_norm:
@@ -106,4 +109,43 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
     if queries != block.hidden:
         gradients["d_context"] = tokens, queries
     scratch += [Buffer(name, shape, dtype, BACKWARD, BACKWARD) for name, shape in gradients.items()]
-    return LayerMemory(Plan(saved), Plan(scratch))
+    return _planned(block, tokens, saved, scratch)
+
+
+def _planned(block: Block, tokens: int, saved: list[Buffer], scratch: list[Buffer]) -> LayerMemory:
+    """In FP8, codes take the place of the buffers that only products read."""
+    if not block.fp8:
+        return LayerMemory(Plan(saved), Plan(scratch))
+    replaced = {"attn_in", "ff_in", "activated", "d_attn_out", "d_inner", "d_ff_out"}
+    more_saved, more_scratch = _fp8_buffers(block, tokens, for_backward=bool(saved))
+    if not block.pre_norm:  # it is a residual too
+        ff_in = next(buffer for buffer in (*saved, *scratch) if buffer.name == "ff_in")
+        more_scratch.append(ff_in._replace(first=ATTENTION, last=FEED_FORWARD))
+
+    def others(buffers: list[Buffer]) -> list[Buffer]:
+        return [buffer for buffer in buffers if buffer.name.removesuffix("_again") not in replaced]
+
+    return LayerMemory(Plan(others(saved) + more_saved), Plan(others(scratch) + more_scratch))
+
+
+def _fp8_buffers(block: Block, tokens: int, for_backward: bool) -> tuple[list[Buffer], list[Buffer]]:
+    """Saved and scratch. Forward's products read codes, and backward's the transposes of those."""
+    shapes, again = fp8.operand_shapes(block, tokens), BACKWARD
+    saved: list[Buffer] = []
+    scratch: list[Buffer] = []
+    for name, shape in shapes.items():
+        if name in fp8.GRADIENTS:
+            scratch += [
+                form(name, shape, again, again) for form in (fp8.codes, fp8.transposed) if for_backward
+            ]
+            continue
+        forms = [fp8.transposed] if for_backward else []
+        if for_backward and block.recompute.inner and name in ("ff_in", "inner_weight"):
+            forms.append(fp8.codes)  # their product runs again
+        if name == "activated" or (block.recompute.norms and name in ("attn_in", "ff_in")):
+            scratch += [form(f"{name}_again", shape, again, again) for form in forms]
+            forms = []
+        saved += [form(name, shape, 0, 0) for form in forms]
+        if fp8.codes not in forms:
+            scratch.append(fp8.codes(name, shape, ATTENTION, FEED_FORWARD))
+    return saved, scratch

@@ -10,6 +10,7 @@ from .._core.planner import BYTE, Buffer
 from . import layer as core
 from .block import Block
 from .context import Layer, Tokens
+from .fp8 import Scales, bind_operands
 from .memory import Sizes, plan_layer
 from .weights import BlockWeights
 
@@ -33,7 +34,7 @@ class StackPlan:
     """
 
     def __init__(self, backend: Backend, blocks: Sequence[Block], sizes: Sizes, trained: int) -> None:
-        self.backend, self.blocks = backend, blocks
+        self.backend, self.blocks, self.sizes = backend, blocks, sizes
         self.lowest = len(blocks) - trained
         kinds = [(block, depth >= self.lowest) for depth, block in enumerate(blocks)]
         plans = {(block, keep): plan_layer(backend, block, sizes, keep) for block, keep in set(kinds)}
@@ -52,7 +53,7 @@ class StackPlan:
         self.inputs: dict[int, str] = {}
         self.gradients: dict[int, str] = {}
         for depth in range(1, len(blocks)):
-            if depth >= self.lowest and not self.rebuilds_input(depth):
+            if depth >= self.lowest and blocks[depth].needs_input_again and not self.rebuilds_input(depth):
                 self.outputs.append(add(f"x.{depth}", LAYERS_FORWARD, LAYERS_BACKWARD))
                 self.inputs[depth] = self.outputs[-1]
             else:
@@ -76,13 +77,14 @@ class StackPlan:
     def rebuilds_input(self, depth: int) -> bool:
         """A post-norm layer keeps its last norm's input, from which the next layer's is cheap to make."""
         below = self.blocks[depth - 1]
-        return depth > self.lowest and below.recompute.norms and not below.pre_norm
+        needed = depth > self.lowest and self.blocks[depth].needs_input_again
+        return needed and below.recompute.norms and not below.pre_norm
 
 
 class Stack:
-    """A `StackPlan` bound to the views of its buffers."""
+    """A `StackPlan` bound to the views of its buffers. FP8 blocks need `scales`."""
 
-    def __init__(self, plan: StackPlan, views: Mapping[str, Array]) -> None:
+    def __init__(self, plan: StackPlan, views: Mapping[str, Array], scales: Scales | None = None) -> None:
         self._plan, self._views, backend = plan, views, plan.backend
         kept: list[dict[str, Array]] = [{} for _ in range(plan.lowest)]
         offset = 0
@@ -90,14 +92,20 @@ class Stack:
             kept.append(saved.bind(backend, backend.view(views["stack.saved"], offset, (saved.size,), BYTE)))
             offset += saved.size
 
+        def layer(depth: int, buffers: Mapping[str, Array]) -> Layer:
+            block, (tokens, _, _, dtype) = plan.blocks[depth], plan.sizes
+            if not block.fp8:
+                return Layer(backend, block, buffers, depth)
+            assert scales is not None
+            return Layer(
+                backend, block, buffers, depth, bind_operands(block, tokens, dtype, buffers, scales, depth)
+            )
+
         def layers(memory: Array, depths: range) -> dict[int, Layer]:
             plans = {plan.layers[depth].scratch for depth in depths}
             scratch = {each: each.bind(backend, memory) for each in plans}
             return {
-                depth: Layer(
-                    backend, plan.blocks[depth], scratch[plan.layers[depth].scratch] | kept[depth], depth
-                )
-                for depth in depths
+                depth: layer(depth, scratch[plan.layers[depth].scratch] | kept[depth]) for depth in depths
             }
 
         self._forward = layers(views["stack.forward"], range(len(kept)))
@@ -136,7 +144,7 @@ class Stack:
         """One layer's part of `backward`, for callers that send its gradients while the next one runs."""
         plan, views = self._plan, self._views
         if depth:
-            x = views[plan.inputs[depth]]
+            x = views[plan.inputs[depth]] if depth in plan.inputs else None
             dx = views[plan.gradients[depth]] if depth > plan.lowest else None
             if plan.rebuilds_input(depth):
                 core.rebuild_output(self._backward[depth - 1], weights[depth - 1], x)

@@ -1,11 +1,12 @@
 """Weights as records: a linear layer or a norm with its gradients, and those that make up a block.
 
-Every product of a pass goes through a `Linear`, which alone knows whether its weight is frozen.
+Every product of a pass goes through a `Linear`, which alone knows whether its weight is frozen or in FP8.
 """
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rawkernels._fp8 import Fp8
 from rawkernels._operations import Operations
 from rawkernels._records import Activation, Array, Attention, Dropout, HeadNorm, Norm
 
@@ -19,18 +20,23 @@ class Linear(NamedTuple):
     bias: Array | None
     dweight: Array | None = None  # None while the weight is frozen
     dbias: Array | None = None
+    fp8: Fp8 | None = None  # the weight for a pass in FP8, whose x and dy are `Fp8` too
+
+    @property
+    def operand(self) -> Array:
+        return self.fp8 or self.weight
 
     def first(self, outputs: int) -> "Linear":
-        """The layer that gives only its first outputs."""
-        return Linear(*(None if array is None else array[:outputs] for array in self))
+        """The layer that gives only its first outputs, and never in FP8."""
+        return Linear(*(None if array is None else array[:outputs] for array in self[:4]))
 
     def forward(self, ops: Operations, x: Array, out: Array) -> None:
-        ops.linear(x, self.weight, self.bias, out)
+        ops.linear(x, self.operand, self.bias, out)
 
     def forward_activation(
         self, ops: Operations, x: Array, activation: Activation, preactivation: Array | None, out: Array
     ) -> None:
-        ops.linear_activation(x, self.weight, self.bias, activation, preactivation, out)
+        ops.linear_activation(x, self.operand, self.bias, activation, preactivation, out)
 
     def forward_gated(
         self,
@@ -41,7 +47,7 @@ class Linear(NamedTuple):
         preactivation: Array | None,
         out: Array,
     ) -> None:
-        ops.linear_gated(x, self.weight, self.bias, activation, dropout, preactivation, out)
+        ops.linear_gated(x, self.operand, self.bias, activation, dropout, preactivation, out)
 
     def forward_rotary(
         self,
@@ -52,7 +58,7 @@ class Linear(NamedTuple):
         norm: HeadNorm | None,
         unnormed: Array | None,
     ) -> None:
-        ops.linear_rotary(x, self.weight, self.bias, spec, qkv, norm, unnormed)
+        ops.linear_rotary(x, self.operand, self.bias, spec, qkv, norm, unnormed)
 
     def forward_add_norm(
         self,
@@ -65,7 +71,7 @@ class Linear(NamedTuple):
         out: Array | None = None,
         stats: Array | None = None,
     ) -> None:
-        ops.linear_add_norm(x, self.weight, self.bias, dropout, residual, total, norm, out, stats)
+        ops.linear_add_norm(x, self.operand, self.bias, dropout, residual, total, norm, out, stats)
 
     def grad_bias(self, ops: Operations, dy: Array, accumulate: bool) -> None:
         """Where no other kernel has summed it."""
@@ -77,7 +83,7 @@ class Linear(NamedTuple):
             ops.linear_grad_weight(dy, x, self.dweight, accumulate)
 
     def grad_input(self, ops: Operations, dy: Array, out: Array, add: Array | None = None) -> None:
-        ops.linear_grad_input(dy, self.weight, out, add)
+        ops.linear_grad_input(dy, self.operand, out, add)
 
     def grad_activation(
         self,
@@ -92,7 +98,7 @@ class Linear(NamedTuple):
     ) -> None:
         """`grad_input`, and on through the activation before this layer, whose linear layer has `dbias`."""
         ops.linear_grad_activation(
-            dy, self.weight, preactivation, activation, out, dbias, accumulate, rebuilt
+            dy, self.operand, preactivation, activation, out, dbias, accumulate, rebuilt
         )
 
     def grad_gated(
@@ -109,7 +115,7 @@ class Linear(NamedTuple):
     ) -> None:
         """Like `grad_activation`, through a gate."""
         ops.linear_grad_gated(
-            dy, self.weight, preactivation, activation, dropout, out, dbias, accumulate, rebuilt
+            dy, self.operand, preactivation, activation, dropout, out, dbias, accumulate, rebuilt
         )
 
     def backward(self, ops: Operations, x: Array, dy: Array, dx: Array, accumulate: bool) -> None:
@@ -168,7 +174,7 @@ class Tensors(NamedTuple):
         )
 
     def layer_norm(self, stem: str, eps: float, kind: NormKind = "layer") -> LayerNorm:
-        gain, shift, dgain, dshift = self.linear(stem)
+        gain, shift, dgain, dshift, _ = self.linear(stem)
         return LayerNorm(Norm(gain, shift, eps, centred=kind != "rms"), dgain, dshift)
 
     def _head_norms(self, prefix: str, eps: float) -> HeadNorms:

@@ -78,6 +78,7 @@ class Shape(NamedTuple):
     max_length: int
     rows: int
     sides: tuple[int, ...] = ()  # rows on each side of a loss that compares them with each other
+    fp8: bool = False
 
     @property
     def scores(self) -> bool:

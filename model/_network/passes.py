@@ -17,6 +17,7 @@ from rawkernels._records import Array
 
 from .._core.planner import BYTE, Buffer, Plan
 from .._layers.context import SITES_PER_LAYER, Tokens
+from .._layers.fp8 import Scales
 from .._layers.memory import Sizes
 from .._layers.stack import (
     EMBED,
@@ -59,10 +60,13 @@ class PassPlan:
         if shape.scores:
             assert network.loss is not None
             inputs += [Input("loss_weight", (1,), wide(dtype)), *network.loss.inputs(shape, dtype)]
+        if shape.fp8:
+            inputs.append(Input("real_tokens", (1,)))
         self.upload = Upload(inputs)
 
         sizes = Sizes(shape.tokens, shape.sequences, shape.max_length, dtype)
-        self.stack = StackPlan(backend, architecture.blocks, sizes, layers)
+        blocks = [block._replace(fp8=shape.fp8) for block in architecture.blocks]
+        self.stack = StackPlan(backend, blocks, sizes, layers)
         states = shape.tokens, head.hidden
         buffers = [
             Buffer("inputs", (self.upload.size,), BYTE, EMBED, EMBED_BACKWARD),
@@ -94,8 +98,8 @@ class Pass:
         network, shape = plan.network, plan.shape
         self.network, self.shape, self._plan = network, shape, plan
         self._architecture, self._backend = network.architecture, network.params.backend
-        self._stack = Stack(plan.stack, views)
         self.buffers = b = {**views, **plan.upload.on_device(self._backend, views["inputs"])}
+        self._stack = Stack(plan.stack, views, Scales(network.params.fp8_scales, b.get("real_tokens")))
         first_site = SITES_PER_LAYER * len(network.layers)
         self._frames = {
             dropping: Frame(
@@ -112,6 +116,8 @@ class Pass:
         shape, network = self.shape, self.network
         memory, inputs = self._plan.upload.on_host()
         inputs["key"][:] = key
+        if shape.fp8:
+            inputs["real_tokens"][0] = len(batch.ids)
         filling = len(batch.ids) + shape.max_length * np.arange(1, shape.sequences - batch.sequences + 1)
         inputs["offsets"][: batch.sequences + 1] = batch.offsets
         inputs["offsets"][batch.sequences + 1 :] = np.minimum(filling, shape.tokens)

@@ -50,9 +50,21 @@ class Runner:
     def _new_slab(self) -> None:
         self._losses, self._losses_used = self.backend.empty(_LOSSES_PER_SLAB, self._wide), 0
 
-    def size_for(self, goal: Goal, tokens: int, sequences: int, longest: int, rows: int) -> int:
+    def _shape(
+        self, goal: Goal, tokens: int, sequences: int, longest: int, rows: int, training: bool
+    ) -> Shape:
+        """FP8 is for training. Evaluation computes as the saved model will, and leaves the scales alone."""
+        shape = shape_of(goal, tokens, sequences, longest, rows)
+        if self.network.params.fp8_scales is not None and (training or shape.for_backward):
+            return shape._replace(fp8=True)
+        return shape
+
+    def size_for(
+        self, goal: Goal, tokens: int, sequences: int, longest: int, rows: int, training: bool = False
+    ) -> int:
         """Bytes for a batch of these sizes, whether or not it needs filling up."""
-        shapes = {shape_of(goal, count, sequences, longest, rows) for count in (tokens, max(tokens - 1, 0))}
+        counts = tokens, max(tokens - 1, 0)
+        shapes = {self._shape(goal, count, sequences, longest, rows, training) for count in counts}
         if self.network.loss is not None and self.network.loss.gathers:
             shapes = {shape._replace(sides=(shape.rows, shape.rows)) for shape in shapes}
         return _with_headroom(max(PassPlan(self.network, shape).memory.size for shape in shapes))
@@ -68,9 +80,11 @@ class Runner:
             shape, plan.memory, lambda views: Bound(Pass(plan, views), WeakKeyDictionary())
         )
 
-    def load(self, goal: Goal, batch: Batch, rows: Rows, key: NDArray[np.uint32]) -> Bound:
+    def load(
+        self, goal: Goal, batch: Batch, rows: Rows, key: NDArray[np.uint32], training: bool = False
+    ) -> Bound:
         """The pass that suits the batch, with its inputs and weights in place."""
-        shape = shape_of(goal, len(batch.ids), batch.sequences, batch.longest, len(rows.tokens))
+        shape = self._shape(goal, len(batch.ids), batch.sequences, batch.longest, len(rows.tokens), training)
         if self.network.loss is not None and rows.targets is not None:
             shape = shape._replace(sides=self.network.loss.sides(rows.targets))
         bound = self.workspace.get(shape) or self._bind(shape)
@@ -92,7 +106,7 @@ class Runner:
 
     def compile_ahead(self, goal: Goal, lengths: Integers, rows: int) -> bool:
         """For such a batch, if it fits the workspace. Returns whether any kernel is being compiled now."""
-        shape = shape_of(goal, int(lengths.sum()), len(lengths), int(lengths.max(initial=0)), rows)
+        shape = self._shape(goal, int(lengths.sum()), len(lengths), int(lengths.max(initial=0)), rows, False)
         plan = PassPlan(self.network, shape)
         if plan.memory.size > self.workspace.size:
             return False

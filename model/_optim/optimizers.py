@@ -250,7 +250,7 @@ class Optimizer(ABC):
         return dict(zip(self._state.params, map(int, counts), strict=True))
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """Moments, counters, the loss scale and the schedule's position, as NumPy arrays."""
+        """Moments, counters, the loss scale, any FP8 scales and the schedule's position, as NumPy arrays."""
         with self._turns:
             return self._state.to_host() | {"steps": np.array(self.steps, np.int64)}
 

@@ -21,6 +21,8 @@ from .._core.planner import Buffer
 Name: TypeAlias = Any  # a string, or a position in a list
 Arrays: TypeAlias = Mapping[Name, Any] | Sequence[Any]
 
+FP8_SCALES = "fp8_scales"
+
 
 class ScaledParameters(Parameters):
     """Those of a model that multiplies its loss's gradient by `loss_scale`."""
@@ -42,6 +44,8 @@ def by_name(argument: str, arrays: Arrays) -> dict[Name, Any]:
 
 def _is_usable(key: str, values: NDArray[Any]) -> bool:
     """A negative counter, or a loss scale of 0, would turn the next step's weights into NaN."""
+    if key == FP8_SCALES:  # a pass replaces any that do not suit
+        return True
     return bool(0 < values[LOSS_SCALE] < np.inf if key == "gradient_state" else values[0] >= 0)
 
 
@@ -156,6 +160,8 @@ class OptimizerState:
     def _saved(self) -> dict[str, Array]:
         kinds = {"exp_avg": self.m, "exp_avg_sq": self.v, "step": self._counter}
         named = {f"{kind}.{name}": array for kind, arrays in kinds.items() for name, array in arrays.items()}
+        if self.model is not None and self.model.fp8_scales is not None:
+            named[FP8_SCALES] = self.model.fp8_scales
         return named | {"gradient_state": self.gradient_state}
 
     def to_copy(self) -> Arrays:
@@ -171,9 +177,11 @@ class OptimizerState:
         return {key: self.backend.to_numpy(array) for key, array in self._saved().items()}
 
     def from_host(self, state: Mapping[str, object]) -> None:
-        """On an error nothing has changed."""
+        """On an error nothing has changed. A state from before or after a change to FP8 fits too."""
         targets, staged = self._saved(), {}
-        for key in state.keys() - targets.keys():
+        if FP8_SCALES not in state:
+            targets.pop(FP8_SCALES, None)
+        for key in state.keys() - targets.keys() - {FP8_SCALES}:
             raise ValueError(f"state: got the unknown key {key!r}, expected the state of these parameters")
         for key, target in targets.items():
             if key not in state:

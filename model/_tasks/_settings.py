@@ -137,6 +137,7 @@ class Settings:
     dtype: Any = _option(
         None, "TYPE", "bf16, fp16 or fp32 (default: bf16 on CUDA, fp16 before sm_80, else fp32)"
     )
+    fp8: bool = _option(False, bool, "give the layers' products 8-bit operands; for sm_89 and later")
 
     # Judging
     eval_every: int | None = _option(

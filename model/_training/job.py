@@ -168,7 +168,8 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _identity_of(config: BertConfig) -> dict[str, Any]:
     """Without the fields that only other families have, which the first release did not record."""
-    return {k: v for k, v in dataclasses.asdict(config).items() if k not in OPTIONAL or v is not None}
+    fields = {k: v for k, v in dataclasses.asdict(config).items() if k != "fp8"}  # that is --fp8
+    return {k: v for k, v in fields.items() if k not in OPTIONAL or v is not None}
 
 
 def _has_first_rules(settings: Settings) -> bool:
@@ -223,6 +224,7 @@ def _model(settings: Settings, config: BertConfig, task: Task, backend: Backend,
     changes: dict[str, Any] = (
         {} if settings.dropout is None else dict.fromkeys(dropout_fields(config), settings.dropout)
     )
+    changes["fp8"] = settings.fp8
     common: dict[str, Any] = {"head": task.head, "label_names": task.labels or None, "seed": settings.seed}
     tokens = task.tokens.tokenizer.size
     if not settings.model:

@@ -24,6 +24,7 @@ from rawkernels._rounding import ceil_div
 
 from .._core.messages import TrainingError, log
 from .._hub.folder import NotFiniteError
+from .._optim.state import FP8_SCALES
 from .._tasks._task import Report
 from .ahead import compile_ahead
 from .best import Best
@@ -91,6 +92,8 @@ class Loop:
                 as_number("seconds", position["seconds"], 0),
             )
             job.bert.load_state_dict(groups["model"])
+            if (own := groups.get(FP8_SCALES, {}).get(str(self.team.rank))) is not None:
+                groups["optimizer"][FP8_SCALES] = own  # a rank that is new starts from the leader's
             job.optimizer.load_state_dict(groups["optimizer"])
             if self._best:
                 self._best.restore(position["best"], groups.get("best", {}))
@@ -249,10 +252,20 @@ class Loop:
             f"{cause}, so the run has stopped and that state was not saved; try a lower --lr"
         )
 
+    def _others_scales(self) -> Arrays:
+        """Each rank has FP8 scales for its own share of the batches. The leader's are in its optimizer."""
+        bert = self.job.bert
+        if bert.params.fp8_scales is None:
+            return {}
+        everyones = self.team.gather(bert.backend.to_numpy(bert.params.fp8_scales))
+        return {str(rank): scales for rank, scales in enumerate(everyones) if rank}
+
     def _save(self) -> None:
+        scales = self._others_scales()
         if self.team.rank == 0:
             self.position.passes = self.job.bert.passes
             groups = {"model": self._finite_weights(), "optimizer": self.job.optimizer.state_dict()}
+            groups[FP8_SCALES] = scales
             position = dataclasses.asdict(self.position)
             if self._best:
                 groups["best"], position["best"] = self._best.weights, self._best.position()

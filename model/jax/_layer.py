@@ -173,6 +173,8 @@ def _floats(name: str, value: Any, shape: tuple[int | str, ...]) -> jax.Array:
 def _check_config(config: object) -> None:
     if not isinstance(config, LayerConfig):
         raise TypeError(f"config: got a {type(config).__name__}, expected a LayerConfig")
+    if config.fp8:
+        raise ValueError("config: got fp8=True, expected False: a JAX function has no place for FP8's scales")
 
 
 def transformer_layer(

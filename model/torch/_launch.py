@@ -10,6 +10,7 @@ recur is replayed as a graph, and two things make them recur:
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,9 @@ from .._adapters.binding import Layout, bind, bind_table, bind_table_sums, bind_
 from .._adapters.replay import Replays, Work
 from .._core.planner import ALIGNMENT
 from .._layers.context import DistanceBias, RelativeTable, Tokens
+from .._layers.fp8 import scales_shape
 from .._layers.masks import MaskForm
+from . import _fp8
 from ._header import Extras, Header
 from ._tensors import as_array, capturing, in_order, plain
 
@@ -97,6 +100,14 @@ def _work(problem: Problem, addresses: Sequence[int]) -> Work:
     return backward if sums is None else backward_with_table
 
 
+def _fp8_scales(problem: Problem, scratch: Tensor, saved: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The pass's own, and those that forward keeps for backward."""
+    layout, shape = problem.layout, scales_shape(problem.layout.layers)
+    own = scratch.narrow(0, layout.scratch.offsets["scales"], 4 * math.prod(shape))
+    kept = problem.header.scales(saved) if layout.stack.for_backward else None
+    return own.view(torch.float32).view(shape), kept
+
+
 def launch(
     problem: Problem,
     mask: Tensor | None,
@@ -132,6 +143,9 @@ def launch(
         problem.header.write(part(2 + _SAVED, torch.uint8) if staged else tensors[_SAVED], extras)
     if mask is not None and form is not None:
         mask = plain("attention_mask", mask.reshape(form.given).expand(*form.given[:3], length))
+    scales = _fp8_scales(problem, block, tensors[_SAVED]) if layout.block.fp8 else None
+    if scales:
+        _fp8.begin(*scales, is_forward=_SAVED in written)
 
     if in_graph:  # a graph cannot be launched into another
         work = _work(problem, addresses)
@@ -145,3 +159,5 @@ def launch(
         work()
     for i in written if staged else ():
         tensors[i].view(-1).copy_(part(2 + i, tensors[i].dtype))
+    if scales:
+        _fp8.end(*scales, is_forward=_SAVED in written)

@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 
 from .._core.layout import gap_after
 from . import _passes
+from ._fp8 import lending
 from ._tensors import backend_for
 
 
@@ -56,10 +57,12 @@ def run_layers(
     frozen: str = "",
     positions: Tensor | None = None,
     frequencies: Tensor | None = None,
+    fp8_scales: Tensor | None = None,
 ) -> Tensor:
     """The operator, with a dropout key from PyTorch's generator and autograd's say on what to keep.
 
     `frozen` names the tensors whose gradients nobody will read, so that an eager backward may skip them.
+    Eager passes of FP8 layers start from `fp8_scales`, and leave their own there.
     """
     _refuse_forward_mode()
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
@@ -71,6 +74,8 @@ def run_layers(
     arguments = x, weights, mask, offsets, key, config, max_length, for_backward, positions, frequencies
     if _is_watched(x, weights):
         return cast("Tensor", layers(*arguments)[0])
+    if fp8_scales is not None:
+        return cast("Tensor", _DirectFp8.apply(fp8_scales, frozen, *arguments))  # type: ignore[no-untyped-call]
     return cast("Tensor", _Direct.apply(frozen, *arguments))  # type: ignore[no-untyped-call]
 
 
@@ -171,3 +176,16 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dy: Any) -> tuple[Tensor | None, ...]:
         return None, *_differentiate(ctx, *dy)
+
+
+class _DirectFp8(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scales: Tensor, *inputs: Any) -> Tensor:
+        ctx.scales = scales
+        with lending(scales):
+            return _Direct.forward(ctx, *inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Any) -> tuple[Tensor | None, ...]:
+        with lending(ctx.scales):
+            return None, *_Direct.backward(ctx, *dy)

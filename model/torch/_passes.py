@@ -99,7 +99,7 @@ def _prepare(
         return None
     sizes = Sizes(x.shape.numel() // block.hidden, sequences, length, dtype)
     layout = Layout(backend, block, layers, sizes, form.prepared if form else (0,), for_backward)
-    header = Header(block, sizes.tokens, sequences, length)
+    header = Header(block, layers, sizes.tokens, sequences, length)
     return Problem(layout, form, sizes.tokens, length, header, key is not None)
 
 

@@ -26,14 +26,15 @@ Model = TypeVar("Model", bound=nn.Module)
 Forward = Callable[[Any, dict[str, Any]], Any]
 
 
-def patch(model: Model, *, skip_padding: bool = True) -> Model:
+def patch(model: Model, *, skip_padding: bool = True, fp8: bool = False) -> Model:
     """Run every encoder of a known family in `model` on the fused layers. Changes `model`, and returns it.
 
     Hidden states at skipped padding are zeros. Pass `skip_padding=False` if a head of your own reads
-    them. What the fused layers cannot honour raises ValueError, here or in the call that asks for it.
+    them. With `fp8`, the layers' products take 8-bit operands in training mode.
+    What the fused layers cannot honour raises ValueError, here or in the call that asks for it.
     """
     _check_module(model)
-    skip_padding = as_flag("skip_padding", skip_padding)
+    skip_padding, fp8 = as_flag("skip_padding", skip_padding), as_flag("fp8", fp8)
     encoders = [module for module in model.modules() if role_of(module) == "Model"]
     if not encoders:
         known = ", ".join(f"{family.name}Model" for family in FAMILIES.values())
@@ -57,6 +58,7 @@ def patch(model: Model, *, skip_padding: bool = True) -> Model:
     padding_is_read = read_at_padding(model)
     for encoder in encoders:
         vars(encoder)["skip_padding"] = skip_padding and encoder not in padding_is_read
+        vars(encoder)["fp8"] = fp8
     for module in model.modules():
         role = role_of(module)
         if role and role in ("Model", *family_of(module).reading_heads) and not _is_patched(module):
@@ -71,7 +73,8 @@ def unpatch(model: Model) -> Model:
     for module in model.modules():
         if _is_patched(module):
             module.__class__ = cast("Any", module)._unpatched_class
-            vars(module).pop("skip_padding", None)
+            for name in "skip_padding", "fp8", "_fp8_scales":
+                vars(module).pop(name, None)
     return model
 
 

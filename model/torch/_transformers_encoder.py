@@ -12,6 +12,7 @@ from torch import Tensor
 from rawkernels._checks import check_shape
 
 from .._adapters.binding import parse_block
+from ._fp8 import scales_of
 from ._operator import compute_dtype, flatten_weights, run_layers
 from ._packing import Batch, Packing, read_batch
 from ._refusals import is_intercepted, refuse
@@ -57,7 +58,9 @@ def _read_layers(encoder: Any, arguments: Arguments) -> list[LayerReading]:
     for name in _UNSUPPORTED:
         if arguments.get(name) is not None:
             refuse(name, "a value", "None")
-    return [read_layer(f"{family.layers}.{i}", each, family.layer) for i, each in enumerate(_layers(encoder))]
+    fp8 = vars(encoder).get("fp8", False) and encoder.training
+    layers = enumerate(_layers(encoder))
+    return [read_layer(f"{family.layers}.{i}", each, family.layer, fp8) for i, each in layers]
 
 
 @torch.no_grad()
@@ -126,7 +129,11 @@ def encode(encoder: Any, arguments: Arguments) -> Any:
         positions, frequencies, table = family.positions(encoder, parse_block(block).attention, places)
         tensors = [blocks for depth in depths for blocks in readings[depth].parameters]
         weights = flatten_weights(tensors if table is None else [*tensors, (table,)], dtype)
-        y = run_layers(x, weights, block, dropout, mask, offsets, max_length, frozen, positions, frequencies)
+        scales = None
+        if parse_block(block).fp8:
+            scales = scales_of(encoder, len(readings), x.device)[depths[0] : depths[-1] + 1]
+        tokens = mask, offsets, max_length
+        y = run_layers(x, weights, block, dropout, *tokens, frozen, positions, frequencies, scales)
         return at_padding(layers[depths[0]], x, y, mask) if at_padding else y
 
     def padded(x: Tensor) -> Tensor:

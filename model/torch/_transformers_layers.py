@@ -111,7 +111,7 @@ def _described(
     return block_text(block), list(block.shapes), shapes
 
 
-def read_layer(name: str, layer: nn.Module, paths: LayerPaths) -> LayerReading:
+def read_layer(name: str, layer: nn.Module, paths: LayerPaths, fp8: bool = False) -> LayerReading:
     modules = _checked_modules(name, layer, paths.activation)
     attention = paths.read_attention(name, modules[paths.attention])
     qkv, attention_output, attention_biased = _branch(name, modules, paths.qkv, paths.attention_output)
@@ -147,7 +147,7 @@ def read_layer(name: str, layer: nn.Module, paths: LayerPaths) -> LayerReading:
 
     attention = attention._replace(output_dropout=first_rate, biased=attention_biased, normed=normed)
     feed_forward = FeedForward(inner_size, activation, last_rate, biased, paths.gated, gate_rate)
-    block = Block(hidden, attention, feed_forward, paths.pre_norm, eps, norm=kind)
+    block = Block(hidden, attention, feed_forward, paths.pre_norm, eps, norm=kind, fp8=fp8)
     text, names, expected = _described(block, len(paths.qkv), len(paths.inner))
     shapes = [tensor.shape for blocks in parameters for tensor in blocks]
     if shapes != expected:  # joined into one flat tensor, they could go unseen

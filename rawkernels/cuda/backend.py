@@ -69,6 +69,7 @@ class CudaBackend:
         self.device, self.spec = gpu.properties.name, f"cuda:{self._index}"
         has_bfloat16 = gpu.properties.capability >= AMPERE  # cuBLASLt's limit
         self.dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16)[: 2 + has_bfloat16]
+        self.fp8_dtypes: tuple[DType, ...] = ()
         self.features: frozenset[Feature] = FEATURES
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from .._records import Activation, Dropout
 from .add_norm import drop
 from .arrays import Values, load, store
+from .fp8 import store_operand
 
 _LINEAR = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
@@ -64,9 +65,9 @@ def activation_backward(
 ) -> None:
     value, slope = _value_and_slope(load(preactivation), activation)
     dpre = load(dy) * slope
-    store(out, dpre)
+    store_operand(out, dpre)
     store(dbias, dpre.sum(axis=0), accumulate)
-    store(rebuilt, value)
+    store_operand(rebuilt, value)
 
 
 def gated(preactivation: Values, activation: Activation, dropout: Dropout | None) -> Values:

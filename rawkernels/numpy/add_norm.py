@@ -5,6 +5,7 @@ import numpy as np
 from .._records import Dropout, Norm
 from .arrays import Values, load, rounded, store
 from .dropout import keep_rows
+from .fp8 import store_operand
 
 
 def drop(x: Values, dropout: Dropout | None) -> Values:
@@ -39,7 +40,7 @@ def add_norm(
         values = values + load(residual)
     store(total, values)
     if norm is not None:
-        store(out, normalize(rounded(values, x.dtype), norm, stats))
+        store_operand(out, normalize(rounded(values, x.dtype), norm, stats))
 
 
 def add_norm_backward(
@@ -73,5 +74,5 @@ def add_norm_backward(
         gradient = gradient + load(dskip)
     store(dtotal, gradient)
     gradient = drop(gradient, None if dropout_last else dropout)
-    store(dx, gradient)
+    store_operand(dx, gradient)
     store(dbias, gradient.sum(axis=0), accumulate)

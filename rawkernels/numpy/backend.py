@@ -23,6 +23,7 @@ from . import (
     cosent,
     cross_entropy,
     embed,
+    fp8,
     grad_norm,
     heads,
     l2_normalize,
@@ -40,6 +41,7 @@ class NumpyOperations:
     zero = staticmethod(copy.zero)
     take_rows = staticmethod(copy.take_rows)
     copy = staticmethod(copy.copy)
+    quantize = staticmethod(fp8.quantize)
     linear_activation = staticmethod(linear.linear_activation)
     linear_gated = staticmethod(linear.linear_gated)
     linear_rotary = staticmethod(linear.linear_rotary)
@@ -76,6 +78,7 @@ class NumpyBackend:
     name = spec = "numpy"
     device = f"{platform.machine()} CPU".strip()
     dtypes: tuple[DType, ...] = FLOATS
+    fp8_dtypes: tuple[DType, ...] = FLOATS
     features = FEATURES
 
     def __repr__(self) -> str:

@@ -4,18 +4,28 @@ from .._records import Activation, Attention, Dropout, HeadNorm, Norm
 from .activation import activate, activation_backward, gated, gated_backward
 from .add_norm import add_norm, drop
 from .arrays import Values, load, rounded, store
+from .fp8 import load_operand, store_operand
 from .heads import normalize_heads, turn
 
 
 def _product(a: Values, b: Values, add: Values | None = None) -> Values:
-    result: Values = load(a) @ load(b)
+    """a bᵀ + add, for factors that are loaded."""
+    result: Values = a @ b.T
     if add is not None:
         result += load(add)
     return result
 
 
+def _forward(x: Values, weight: Values, bias: Values | None) -> Values:
+    return _product(load_operand(x), load_operand(weight), bias)
+
+
+def _grad_input(dy: Values, weight: Values, add: Values | None = None) -> Values:
+    return _product(load_operand(dy), load_operand(weight, transposed=True), add)
+
+
 def linear(x: Values, weight: Values, bias: Values | None, out: Values) -> None:
-    store(out, _product(x, weight.T, bias))
+    store(out, _forward(x, weight, bias))
 
 
 def linear_activation(
@@ -26,9 +36,9 @@ def linear_activation(
     preactivation: Values | None,
     out: Values,
 ) -> None:
-    values = rounded(_product(x, weight.T, bias), out.dtype)  # as backward will see them
+    values = rounded(_forward(x, weight, bias), out.dtype)  # as backward will see them
     store(preactivation, values)
-    store(out, activate(values, activation))
+    store_operand(out, activate(values, activation))
 
 
 def linear_gated(
@@ -40,9 +50,9 @@ def linear_gated(
     preactivation: Values | None,
     out: Values,
 ) -> None:
-    values = rounded(_product(x, weight.T, bias), out.dtype)
+    values = rounded(_forward(x, weight, bias), out.dtype)
     store(preactivation, values)
-    store(out, gated(values, activation, dropout))
+    store_operand(out, gated(values, activation, dropout))
 
 
 def linear_rotary(
@@ -54,7 +64,7 @@ def linear_rotary(
     norm: HeadNorm | None = None,
     unnormed: Values | None = None,
 ) -> None:
-    values = _product(x, weight.T, bias)
+    values = _forward(x, weight, bias)
     if norm is not None:
         values = rounded(values, qkv.dtype)
         normalize_heads(values, spec, norm, unnormed)
@@ -80,11 +90,11 @@ def linear_add_norm(
 
 
 def linear_grad_input(dy: Values, weight: Values, out: Values, add: Values | None = None) -> None:
-    store(out, _product(dy, weight, add))
+    store(out, _grad_input(dy, weight, add))
 
 
 def linear_grad_weight(dy: Values, x: Values, dweight: Values, accumulate: bool) -> None:
-    store(dweight, _product(dy.T, x), accumulate)
+    store(dweight, _product(load_operand(dy, transposed=True), load_operand(x, transposed=True)), accumulate)
 
 
 def linear_grad_activation(
@@ -97,7 +107,7 @@ def linear_grad_activation(
     accumulate: bool,
     rebuilt: Values | None = None,
 ) -> None:
-    activation_backward(_product(dy, weight), preactivation, activation, out, dbias, accumulate, rebuilt)
+    activation_backward(_grad_input(dy, weight), preactivation, activation, out, dbias, accumulate, rebuilt)
 
 
 def linear_grad_gated(
@@ -111,11 +121,11 @@ def linear_grad_gated(
     accumulate: bool,
     rebuilt: Values | None = None,
 ) -> None:
-    gradient = gated_backward(drop(_product(dy, weight), dropout), load(preactivation), activation)
-    store(out, gradient)
+    gradient = gated_backward(drop(_grad_input(dy, weight), dropout), load(preactivation), activation)
+    store_operand(out, gradient)
     store(dbias, gradient.sum(axis=0), accumulate)
     if rebuilt is not None:
-        store(rebuilt, gated(load(preactivation), activation, dropout))
+        store_operand(rebuilt, gated(load(preactivation), activation, dropout))
 
 
 def column_sum(dy: Values, dbias: Values, accumulate: bool) -> None:

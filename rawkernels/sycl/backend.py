@@ -88,6 +88,7 @@ class SyclOperations(Block):
 class SyclBackend:
     name = "sycl"
     dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16)
+    fp8_dtypes: tuple[DType, ...] = ()
     features = FEATURES
 
     def __init__(self, device: Any, spec: str, as_gpu: bool) -> None:
