@@ -29,7 +29,7 @@ class Fp8(NamedTuple):
     codes: Array | None = None  # bytes of `shape`
     transposed: Array | None = None  # bytes of `transposed_shape`, with zeros as a gradient's filling
     values: Array | None = None  # the matrix itself, where something other than a product needs it
-    real_rows: Array | None = None  # one int32; later rows are filler, which sets no scale and may be clipped
+    real_rows: Array | None = None  # one int32, never for a gradient; later rows set no scale
 
     @property
     def size(self) -> int:

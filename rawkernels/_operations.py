@@ -16,8 +16,9 @@ What BERT does not need is a `Feature`, which a back end may lack.
 A back end with `fp8_dtypes` also takes an `Fp8` in these places:
 
 - for both factors of a product at once. Its sums and its result keep their types;
-- for what such a product will read: `out` and `rebuilt` of a product with an activation or a gate, `out`
-  of a norm, and `dx` of `add_norm_backward`. `rebuilt` comes with the scale that suited it in forward.
+- for what such a product will read: `out` and `rebuilt` of one with an activation or a gate, `out` of a norm,
+  and `dx` of `add_norm_backward`. Only a norm's may have `values`. `rebuilt` has only `transposed`, and comes
+  with the scale that suited it in forward. Whatever writes an `Fp8` needs scratch.
 """
 
 from collections.abc import Sequence
@@ -252,7 +253,7 @@ class Operations(Protocol):
 
         Any part may be absent; `norm` and `out` come together. The norm sees `total` rounded to its
         type, whether or not it is stored. `stats` [rows, 2] gets the mean (0 for an RMS norm) and
-        1 / √(variance + eps). `total` may be `x`.
+        1 / √(variance + eps). `total` may be `x`. If `out` is an `Fp8`, a sum needs its `total`.
         """
 
     def add_norm_backward(

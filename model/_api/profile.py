@@ -57,8 +57,9 @@ class Profile(NamedTuple):
         if not (self.peak_flops and self.peak_bytes and kernel.seconds and (kernel.flops or kernel.bytes)):
             return [f"{kernel.flops / kernel.seconds / 1e9:.0f} GFLOP/s" if kernel.flops else "", ""]
         flops, moved = kernel.flops / kernel.seconds, kernel.bytes / kernel.seconds
-        if flops / self.peak_flops > moved / self.peak_bytes:
-            return [f"{flops / 1e12:.0f} TFLOP/s", f"{flops / self.peak_flops:.0%}"]
+        peak_flops = self.peak_flops * (2 if "fp8" in kernel.kernel.split() else 1)
+        if flops / peak_flops > moved / self.peak_bytes:
+            return [f"{flops / 1e12:.0f} TFLOP/s", f"{flops / peak_flops:.0%}"]
         return [f"{moved / 1e12:.2f} TB/s", f"{moved / self.peak_bytes:.0%}"]
 
     def __repr__(self) -> str:

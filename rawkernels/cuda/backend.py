@@ -22,7 +22,7 @@ from .common.download import Download
 from .common.upload import Uploader
 from .compiler import nvrtc_version
 from .context import on_device
-from .device import AMPERE, CaptureSpoiledError, Device
+from .device import ADA, AMPERE, CaptureSpoiledError, Device
 from .errors import explained, free_memory, is_out_of_memory
 from .linear.product_kernels import candidates
 from .operations import CudaOperations, scratch_size
@@ -69,7 +69,7 @@ class CudaBackend:
         self.device, self.spec = gpu.properties.name, f"cuda:{self._index}"
         has_bfloat16 = gpu.properties.capability >= AMPERE  # cuBLASLt's limit
         self.dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16)[: 2 + has_bfloat16]
-        self.fp8_dtypes: tuple[DType, ...] = ()
+        self.fp8_dtypes: tuple[DType, ...] = (FLOAT16, BFLOAT16) if gpu.properties.architecture >= ADA else ()
         self.features: frozenset[Feature] = FEATURES
 
     def __repr__(self) -> str:

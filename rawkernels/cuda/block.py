@@ -98,6 +98,15 @@ class Block:
         assert self._scratch is not None
         return cupy.ndarray(shape, dtype, self._scratch.data + (address - self._scratch.data.ptr))
 
+    def borrow_array(self, shape: tuple[int, ...], dtype: DType, used: int) -> tuple[Array, int]:
+        """Scratch for one operation, before the last `used` bytes. Also gives the bytes used with it."""
+        assert self._scratch is not None
+        offset = self._scratch.size - used - math.prod(shape) * dtype.itemsize
+        offset -= (self._scratch.data.ptr + offset) % SCRATCH_ALIGNMENT
+        if offset < self._used:
+            raise ValueError(f"scratch: got {self._scratch.size} bytes, expected {self._used - offset} more")
+        return cupy.ndarray(shape, dtype, self._scratch.data + offset), self._scratch.size - offset
+
     def product_workspace(self, stream: int) -> int:
         if stream not in self._workspaces:
             self._workspaces[stream] = self.take(WORKSPACE_SIZE)

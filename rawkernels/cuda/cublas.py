@@ -15,7 +15,7 @@ from .products import Operands, Product
 WORKSPACE_SIZE = 16 << 20
 CANDIDATES = 8
 
-_DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType
+_DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "e4m3": 28, "e5m2": 29}  # cudaDataType
 _COMPUTE_FLOAT32, _COMPUTE_TF32 = 68, 77  # cublasComputeType_t
 _SCALARS = np.array([0, 1], np.float32)
 _ZERO, _ONE = _SCALARS.ctypes.data, _SCALARS.ctypes.data + 4
@@ -58,16 +58,20 @@ class _Plan:
         rows, columns, inner = product.rows, product.columns, product.inner
         compute = _COMPUTE_TF32 if tf32 and product.dtype == "float32" else _COMPUTE_FLOAT32
         self.description = lt.matmul_desc_create(compute, _DATA_TYPES["float32"])
+        kind, b_type, a_type = product.kind, product.dtype, product.dtype
+        if product.fp8:
+            kind, b_type, a_type = "forward", "e4m3", "e4m3" if kind == "forward" else "e5m2"
+            self.set_scales(ARRAY_ALIGNMENT, ARRAY_ALIGNMENT)
         shapes = [
-            (product.dtype, *((inner, columns) if product.kind == "forward" else (columns, inner))),
-            (product.dtype, *((rows, inner) if product.kind == "grad_weight" else (inner, rows))),
+            (b_type, *((inner, columns) if kind == "forward" else (columns, inner))),
+            (a_type, *((rows, inner) if kind == "grad_weight" else (inner, rows))),
             (product.out_dtype, columns, rows),
         ]
         self.layouts = [lt.matrix_layout_create(_DATA_TYPES[t], tall, wide, tall) for t, tall, wide in shapes]
         weakref.finalize(self, _destroy, self.description, self.layouts).atexit = False
 
-        self._set(lt.MatmulDescAttribute.TRANSA, ctypes.c_int(product.kind == "forward"))
-        self._set(lt.MatmulDescAttribute.TRANSB, ctypes.c_int(product.kind == "grad_weight"))
+        self._set(lt.MatmulDescAttribute.TRANSA, ctypes.c_int(kind == "forward"))
+        self._set(lt.MatmulDescAttribute.TRANSB, ctypes.c_int(kind == "grad_weight"))
         if product.bias:
             self._set(lt.MatmulDescAttribute.EPILOGUE, ctypes.c_int(lt.Epilogue.BIAS))
             self.set_bias(ARRAY_ALIGNMENT)  # the heuristic looks only at its alignment
@@ -85,6 +89,10 @@ class _Plan:
 
     def set_bias(self, address: int) -> None:
         self._set(lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(address))
+
+    def set_scales(self, of_a: int, of_b: int) -> None:
+        self._set(lt.MatmulDescAttribute.A_SCALE_POINTER, ctypes.c_void_p(of_b))
+        self._set(lt.MatmulDescAttribute.B_SCALE_POINTER, ctypes.c_void_p(of_a))
 
     def _set(self, attribute: int, value: Any) -> None:
         _set(lt.matmul_desc_set_attribute, self.description, attribute, value)
@@ -115,6 +123,8 @@ class Cublas:
             plan = self._plan(product, self.allow_tf32)
             if x.bias is not None:
                 plan.set_bias(x.bias.data.ptr)
+            if x.scales is not None:
+                plan.set_scales(*(scale.data.ptr for scale in x.scales))
             b_layout, a_layout, out_layout = plan.layouts
             factors = _ONE, x.b.data.ptr, b_layout, x.a.data.ptr, a_layout
             result = beta, add, out_layout, out, out_layout

@@ -23,6 +23,7 @@ from .timeline import Timeline
 
 #: The kernel families, by the architecture that they first run on. Those of 90 run on no other.
 TURING, AMPERE, HOPPER = 75, 80, 90
+ADA = 89  # the first with FP8
 
 _FORCIBLE = (75, 80, 86, 89)
 _SHARED_KB = {75: 64, 80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}

@@ -5,6 +5,8 @@ from .attention import attention
 from .attention.prepare_mask import prepare_mask
 from .block import SCRATCH_ALIGNMENT, Block
 from .common.copy import copy, zero
+from .common.fp8 import MOST_MAXIMA
+from .common.quantize import quantize
 from .cublas import WORKSPACE_SIZE
 from .device import HOPPER, Properties
 from .linear import activation, gate, linear, linear_hopper, linear_mma
@@ -16,6 +18,7 @@ from .rows.add_norm import add_norm
 from .rows.cell_loss import cell_loss
 from .rows.cross_entropy import cross_entropy
 from .rows.embed import embed
+from .rows.norm_fp8 import WIDEST_BAND
 from .rows.take_rows import take_rows
 
 
@@ -25,6 +28,7 @@ class CudaOperations(Block):
     copy = copy
     zero = zero
     take_rows = take_rows
+    quantize = quantize
     linear_activation = linear.linear_activation
     linear_gated = linear.linear_gated
     linear_rotary = linear.linear_rotary
@@ -57,8 +61,20 @@ class CudaOperations(Block):
     lamb = lamb
 
 
+def _fp8_scratch_size(properties: Properties, extent: Extent) -> int:
+    """For the maxima of a layer's operands, and the values of those that no kernel writes as codes."""
+    columns = 0 if extent.hidden <= WIDEST_BAND else extent.hidden
+    if "gated" in extent.features:
+        columns = max(columns, extent.inner * 3 // 2)
+    elif properties.family != HOPPER:
+        columns = max(columns, extent.inner * 2)
+    return 12 * (4 * MOST_MAXIMA + 2 * SCRATCH_ALIGNMENT) + extent.tokens * columns * extent.dtype.itemsize
+
+
 def scratch_size(properties: Properties, extent: Extent) -> int:
     layer = attention.scratch_size(properties, extent)
+    if extent.fp8:
+        layer += _fp8_scratch_size(properties, extent)
     wgmma = properties.family == HOPPER and extent.dtype.itemsize == 2
     layer += (linear_hopper if wgmma else linear_mma).scratch_size(extent)
     layer += gate.scratch_size(extent) + heads.scratch_size(properties, extent)

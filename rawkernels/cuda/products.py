@@ -22,7 +22,7 @@ _SIZE, _TYPE = r"([1-9]\d*)", "(float32|float16|bfloat16)"
 _NAME = re.compile(
     rf"(forward|grad_input|grad_weight) {_SIZE}x{_SIZE}x{_SIZE} {_TYPE}(?:>{_TYPE})?"
     "( bias)?( add)?(?: (gelu_tanh|gelu_erf|tanh|relu|silu))?( extra)?( dropout)?( norm)?"
-    rf"( gated)?(?: rotary:{_SIZE})?"
+    rf"( gated)?(?: rotary:{_SIZE})?( fp8)?"
 )
 
 
@@ -43,12 +43,15 @@ class Product(NamedTuple):
     norm: bool = False  # of rows, or with `rotary` of heads
     gated: bool = False  # forward then writes half as many columns, and grad_input twice as many
     rotary: int = 0  # the size of the heads that are turned
+    fp8: bool = False  # whether the factors are codes, which lie as forward's do whatever the kind
 
     def __str__(self) -> str:
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}>{self.out_dtype}"
         parts = "bias" * self.bias, "add" * self.add, self.activation, "extra" * self.second_output
         last = "dropout" * self.dropout, "norm" * self.norm, "gated" * self.gated
-        words = filter(None, (*parts, *last, f"rotary:{self.rotary}" if self.rotary else ""))
+        words = filter(
+            None, (*parts, *last, f"rotary:{self.rotary}" if self.rotary else "", "fp8" * self.fp8)
+        )
         return " ".join([self.kind, f"{self.rows}x{self.columns}x{self.inner}", types, *words])
 
     @classmethod
@@ -59,10 +62,10 @@ class Product(NamedTuple):
             raise ValueError(
                 f"product: got {name!r}, expected such as 'forward 16384x2304x768 bfloat16 bias'"
             )
-        kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, *flags, rotary = match.groups()
-        second_output, dropout, norm, gated = map(bool, flags)
+        kind, rows, columns, inner, dtype, out_dtype, bias, add, activation, *rest = match.groups()
+        (second_output, dropout, norm, gated), (rotary, fp8) = map(bool, rest[:4]), rest[4:]
         parts = bool(bias), bool(add), activation, second_output, dropout, norm, gated, int(rotary or 0)
-        return cls(kind, int(rows), int(columns), int(inner), dtype, out_dtype or dtype, *parts)
+        return cls(kind, int(rows), int(columns), int(inner), dtype, out_dtype or dtype, *parts, bool(fp8))
 
     @property
     def residual(self) -> bool:
@@ -90,6 +93,13 @@ class Operands(NamedTuple):
     stats: Array | None = None
     heads: Attention | None = None  # whose `rotary` turns q and k
     head_norm: HeadNorm | None = None
+    scales: tuple[Array, Array] | None = None  # of `a` and `b`, if those are codes
+
+    def with_codes(self, kind: Kind) -> "Operands":
+        """In place of factors that are `Fp8`, those of their forms that run along the inner dimension."""
+        a = self.a.transposed if kind == "grad_weight" else self.a.codes
+        b = self.b.codes if kind == "forward" else self.b.transposed
+        return self._replace(a=a, b=b, scales=(self.a.scale, self.b.scale))
 
     def second_input(self, kind: Kind) -> Array | None:
         """What an epilogue reads beside the product."""

@@ -35,7 +35,7 @@ def settled_scale(tried: float, largest: float, form: Format) -> float:
     if largest == math.inf:
         return math.nan
     if largest == 0:
-        return tried if tried > 0 else 1
+        return tried if 2.0**_LEAST_EXPONENT <= tried < math.inf else 1
     if form.least * tried <= largest <= form.most * tried:
         return tried
     return 2.0 ** max(math.frexp(largest)[1] - 1 - form.aim, _LEAST_EXPONENT)

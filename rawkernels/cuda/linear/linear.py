@@ -1,11 +1,15 @@
 """The operations that are matrix products. Each names its product, and runs the kernel chosen for it."""
 
 from ..._dtypes import DType
+from ..._fp8 import Fp8
 from ..._records import Activation, Array, Attention, Dropout, HeadNorm, Norm
 from ..block import Block
+from ..common.quantize import quantized_after
+from ..device import HOPPER
 from ..kernel import ELEMENTS
 from ..products import Kind, Operands, Product
 from .activation import column_sum
+from .linear_fp8_hopper import linear_fp8_hopper
 from .product_kernels import candidates, default_kernel, run
 from .tuner import tune
 
@@ -17,13 +21,27 @@ def _multiply(
     block: Block, kind: Kind, x: Operands, activation: Activation | None = None, gated: bool = False
 ) -> None:
     rows, columns = x.out.shape[0], x.b.shape[kind != "forward"]
-    inner = x.a.shape[kind != "grad_weight"]
     dtype, out_dtype = _NAMES[x.a.dtype], _NAMES[x.out.dtype]
+    if fp8 := isinstance(x.a, Fp8):
+        x = x.with_codes(kind)
+    inner = x.a.shape[fp8 or kind != "grad_weight"]
     parts = x.bias is not None, x.add is not None, activation, x.second_output(kind) is not None
     rotary = 0 if x.heads is None else x.heads.head_size(x.out)
     after = x.dropout is not None, x.norm is not None or x.head_norm is not None, gated, rotary
-    product, device = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after), block.device
+    product = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after, fp8)
+    if not isinstance(x.out, Fp8):
+        _run_chosen(block, product, x)
+    elif block.properties.family == HOPPER and not gated:
+        if block.device.timeline:
+            block.device.timeline.describe_next(f"{product} [linear_fp8_hopper]")
+        linear_fp8_hopper(block, product, x)
+    else:
+        with quantized_after(block, x.out, x.rebuilt) as (out, rebuilt):
+            _run_chosen(block, product, x._replace(out=out, rebuilt=rebuilt))
 
+
+def _run_chosen(block: Block, product: Product, x: Operands) -> None:
+    device = block.device
     if device.tuning is not None:
         tune(device, product)
     kernel = device.choices.kernels.get(str(product)) if device.choices.kernels else None
@@ -34,8 +52,10 @@ def _multiply(
     if device.timeline:
         device.timeline.describe_next(f"{product} [{kernel}]")
     # float32's tiles take so long that even a large product's last round leaves much room.
-    leaves_room = product.flops < _FILLS_THE_CARD or dtype == "float32"
-    run(block, product, kernel, x, beside=kind == "grad_weight" and leaves_room)
+    leaves_room = product.flops < _FILLS_THE_CARD or product.dtype == "float32"
+    run(block, product, kernel, x, beside=product.kind == "grad_weight" and leaves_room)
+    if product.gated and x.dbias is not None:  # few gated models have one
+        column_sum(block, x.out, x.dbias, x.accumulate)
 
 
 def linear(block: Block, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
@@ -136,6 +156,6 @@ def linear_grad_gated(
     rebuilt: Array | None = None,
 ) -> None:
     operands = Operands(dy, weight, out, preactivation=preactivation, rebuilt=rebuilt, dropout=dropout)
-    _multiply(block, "grad_input", operands, activation, gated=True)
-    if dbias is not None:  # few gated models have one
-        column_sum(block, out, dbias, accumulate)
+    _multiply(
+        block, "grad_input", operands._replace(dbias=dbias, accumulate=accumulate), activation, gated=True
+    )

@@ -46,6 +46,8 @@ def default_tile(properties: Properties, product: Product) -> Tile | None:
     usable = [tile for tile in tiles(properties, product) if tile != TILES[0] or not _has_slopes(product)]
     if not usable:
         return None
+    if product.fp8:  # it takes as long as a 16-bit product of the same bytes
+        product = product._replace(inner=product.inner // 2)
     # The last epilogue has no product to hide behind.
     tile = min(usable, key=lambda t: _cycles(properties, product, t) + t.rows * t.columns / 4)
     if product.activation or product.rotary:  # cuBLASLt would need another pass over the result
@@ -61,13 +63,13 @@ def default_tile(properties: Properties, product: Product) -> Tile | None:
     return tile if many and full_rate >= needed * _cycles(properties, product, tile) else None
 
 
-def _partial_rows(rows: int, tile_rows: int) -> int:
+def partial_rows(rows: int, tile_rows: int) -> int:
     return 8 * ceil_div(rows, 2 * tile_rows)
 
 
 def scratch_size(extent: Extent) -> int:
     width = max(3 * extent.hidden, extent.inner)
-    return 4 * width * max(_partial_rows(extent.tokens, tile.rows) for tile in TILES)
+    return 4 * width * max(partial_rows(extent.tokens, tile.rows) for tile in TILES)
 
 
 @functools.cache
@@ -85,7 +87,7 @@ def linear_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> No
     maps = map(matrix_map, (x.second_input(product.kind), x.out, x.second_output(product.kind)))
     partial = None
     if _has_slopes(product):
-        rows = _partial_rows(product.rows, tile.rows)
+        rows = partial_rows(product.rows, tile.rows)
         partial = bias_partial(block, rows, product.columns, x.dbias, x.accumulate)
     kernel, results = _entry(unsized(product), tile), (*maps, partial, *dropout_fields(x.dropout))
     launch(block, kernel, product, tile, x, *results, sums=partial is not None)

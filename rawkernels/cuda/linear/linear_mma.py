@@ -31,7 +31,7 @@ _MOST_STAGES = 5
 
 def tiles(properties: Properties, product: Product) -> tuple[Tile, ...]:
     """Those that can compute it. It must have an activation, and rows that are multiples of 16 bytes."""
-    if product.activation is None or product.gated or product.columns % 8 or product.inner % 8:
+    if product.activation is None or product.gated or product.fp8 or product.columns % 8 or product.inner % 8:
         return ()
     if product.dtype == "float32":  # cuBLASLt has no split products, but multiply-adds and plain TF32
         splits = multiplier_for(properties, FLOAT32) == "SPLIT_TF32" and not properties.allow_tf32

@@ -41,6 +41,7 @@ def entry(source: str, product: Product, tile: Tile, staged_columns: int, **cons
         source,
         ELEMENT=ELEMENTS[as_dtype(product.dtype)],
         BACKWARD=product.kind == "grad_input",
+        FP8=product.fp8,
         PAIRED=product.gated and product.kind == "forward",
         SECOND_OUTPUT=product.second_output,
         TILE_M=tile.rows,
@@ -60,11 +61,12 @@ def outbox_entry(
     return entry(source, product, tile, _OUTBOX_COLUMNS + incoming * subtile, **outbox, **constants)
 
 
-def matrix_map(matrix: Array | None, box_rows: int = 16) -> bytes:
+def matrix_map(matrix: Array | None, box_rows: int = 16, box_bytes: int = 128) -> bytes:
+    """Two codes count as one value."""
     if matrix is None:
         return b""
-    rows, columns = matrix.shape
-    return tensor_map(matrix.data.ptr, (columns, rows), (2 * columns,), (64, box_rows))
+    rows, row_bytes = matrix.shape[0], matrix.shape[1] * matrix.itemsize
+    return tensor_map(matrix.data.ptr, (row_bytes // 2, rows), (row_bytes,), (box_bytes // 2, box_rows))
 
 
 def part_maps(matrix: Array | None, parts: int, subtile: int) -> list[bytes]:
@@ -76,13 +78,22 @@ def part_maps(matrix: Array | None, parts: int, subtile: int) -> list[bytes]:
     return [tensor_map(start, (columns, rows), (2 * columns * parts,), (subtile, 16)) for start in starts]
 
 
+def product_fields(product: Product, tile: Tile, x: Operands) -> tuple[Any, ...]:
+    """Those of `struct Product`."""
+    weight_rows = (tile.columns if product.kind == "forward" or product.fp8 else _TILE_K) // 2
+    maps = matrix_map(x.a, tile.rows), matrix_map(x.b, weight_rows)
+    inner = product.inner // 2 if product.fp8 else product.inner
+    return *maps, x.bias, product.rows, product.columns, inner, *(x.scales or (None, None))
+
+
+def blocks_for(block: Block, product: Product, tile: Tile) -> int:
+    return 2 * min(pairs(product, tile), block.properties.multiprocessors // 2)
+
+
 def launch(
     block: Block, kernel: Entry, product: Product, tile: Tile, x: Operands, *results: Any, sums: bool = False
 ) -> None:
     """`results` are the fields of the source's `struct Results`, and `sums` says that it leaves some."""
-    weight_rows = (tile.columns if product.kind == "forward" else _TILE_K) // 2
-    maps = matrix_map(x.a, tile.rows), matrix_map(x.b, weight_rows)
-    arguments = *maps, x.bias, product.rows, product.columns, product.inner, *results
-    blocks = 2 * min(pairs(product, tile), block.properties.multiprocessors // 2)
+    arguments, blocks = (*product_fields(product, tile, x), *results), blocks_for(block, product, tile)
     moved = x.a, x.b, x.out, x.add, x.preactivation, x.rebuilt
     block.launch(kernel, blocks, *arguments, flops=product.flops, moved=moved, writes_no_sums=not sums)

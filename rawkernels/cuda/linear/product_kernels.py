@@ -22,7 +22,7 @@ _MMA_TILES = {str(tile): tile for tile in linear_mma.TILES}
 def _plain(product: Product) -> Product:
     """The part that is left to cuBLASLt."""
     sizes = product.rows, product.columns, product.inner
-    bare = Product(product.kind, *sizes, product.dtype, product.out_dtype)
+    bare = Product(product.kind, *sizes, product.dtype, product.out_dtype, fp8=product.fp8)
     return bare if product.residual else bare._replace(bias=product.bias, add=product.add)
 
 
@@ -68,7 +68,7 @@ def _run_on_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> N
 def _plain_operands(block: Block, product: Product, x: Operands) -> Operands:
     """Those of `_plain(product)`."""
     if product.residual:
-        return Operands(x.a, x.b, x.out)
+        return Operands(x.a, x.b, x.out, scales=x.scales)
     if product.second_output and (product.gated or (product.activation and product.kind == "forward")):
         return x._replace(out=x.second_output(product.kind))
     if product.gated:  # `out` has another shape

@@ -6,22 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 import cupy
+import ml_dtypes
 import numpy as np
 
 from ..._dtypes import FLOAT32, as_dtype
+from ..._fp8 import Fp8, transposed_shape
 from ..._records import Array, Attention, Dropout, Extent, HeadNorm, Norm, Rotary
 from ..block import Block
+from ..common.quantize import quantize
 from ..cublas import WORKSPACE_SIZE
 from ..device import Device
 from ..errors import with_room
-from ..products import Operands, Product
+from ..products import Kind, Operands, Product
 from ..stream import current_stream
 from . import activation, gate, linear_hopper, linear_mma
 from .product_kernels import candidates, default_kernel, run
 
 _ROUNDS, _REPEATS = 5, 4
 _MARGIN = 0.98  # a smaller gain than this may be noise, and would only change the results' last bits
-_TOLERANCES = {"float32": 2e-3, "float16": 2e-3, "bfloat16": 1.6e-2}  # of the largest value; TF32 passes
+#: Of the largest value. TF32 passes, and so do the short sums of FP8's tensor cores.
+_TOLERANCES = {"float32": 2e-3, "float16": 2e-3, "bfloat16": 1.6e-2, "fp8": 1.6e-2}
 
 
 @functools.cache
@@ -36,7 +40,8 @@ def _operands(product: Product, dtype: str, out_dtype: str) -> Operands:
     def random(shape: tuple[int, ...], dtype: str, wanted: object = True, scale: float = 1) -> Array:
         if not wanted:
             return None
-        values = (_noise(product.dtype) * scale).astype(as_dtype(product.dtype)).astype(as_dtype(dtype))
+        coarsest = ml_dtypes.float8_e5m2 if product.fp8 else as_dtype(product.dtype)
+        values = (_noise(product.dtype) * scale).astype(coarsest).astype(as_dtype(dtype))
         return cupy.asarray(np.resize(np.roll(values, sum(shape)), shape))
 
     def empty(columns: int, dtype: str, wanted: object = True) -> Array:
@@ -70,6 +75,17 @@ def _operands(product: Product, dtype: str, out_dtype: str) -> Operands:
         heads=heads,
         head_norm=HeadNorm(gain, gain, 1e-5) if heads and product.norm else None,
     )
+
+
+def _in_fp8(block: Block, kind: Kind, x: Operands) -> Operands:
+    """With its factors as codes. A weight gradient's inner size is a whole number of groups already."""
+    factors = []
+    for values, gradient in (x.a, kind != "forward"), (x.b, False):
+        forms = (cupy.empty(shape, np.uint8) for shape in (values.shape, transposed_shape(*values.shape)))
+        scale = cupy.asarray(np.zeros(1, FLOAT32))
+        factors.append(Fp8(values.shape, values.dtype, gradient, scale, *forms, values))
+        quantize(block, factors[-1:])
+    return x._replace(a=factors[0], b=factors[1]).with_codes(kind)
 
 
 def _heads(product: Product) -> Attention:
@@ -117,8 +133,11 @@ def _race(device: Device, product: Product) -> tuple[str, dict[str, float]]:
     )
     size = WORKSPACE_SIZE + linear_mma.scratch_size(extent) + activation.scratch_size(extent) + 1024
     size += gate.scratch_size(extent) + linear_hopper.scratch_size(extent)
-    queue = functools.partial(_queue, device, cupy.empty(size, np.uint8))
-    x = _operands(product, product.dtype, product.out_dtype)
+    scratch, x = cupy.empty(size, np.uint8), _operands(product, product.dtype, product.out_dtype)
+    queue = functools.partial(_queue, device, scratch)
+    if product.fp8:
+        with Block(device, scratch) as block:
+            x = _in_fp8(block, product.kind, x)
     graphs = {
         kernel: device.capture(functools.partial(queue, product, kernel, x, _REPEATS))
         for kernel in candidates(device, product)
@@ -126,11 +145,14 @@ def _race(device: Device, product: Product) -> tuple[str, dict[str, float]]:
     times, default = _time(graphs), default_kernel(device.properties, product)
     winner = min(times, key=lambda kernel: times[kernel] * (_MARGIN if kernel == default else 1))
 
-    wide = product._replace(dtype="float32", out_dtype="float32")
+    wide = product._replace(dtype="float32", out_dtype="float32", fp8=False)
     exact = _operands(product, "float32", "float32")
     expected = _results(product, exact, lambda: queue(wide, "cublaslt:0", exact, 1))
     for got, wanted in zip(_results(product, x, graphs[winner].launch), expected, strict=True):
-        if not np.abs(got - wanted).max() <= _TOLERANCES[product.dtype] * np.abs(wanted).max():
+        if (
+            not np.abs(got - wanted).max()
+            <= _TOLERANCES["fp8" if product.fp8 else product.dtype] * np.abs(wanted).max()
+        ):
             raise RuntimeError(f"{winner} gave a wrong result for {product}; the choice was not stored")
     return winner, times
 

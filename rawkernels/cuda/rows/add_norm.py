@@ -1,9 +1,12 @@
 """Launches add_norm.cu."""
 
+from ..._fp8 import Fp8
 from ..._records import Array, Dropout, Norm
 from ..._rounding import ceil_div
 from ..block import Block
 from ..common.dropout import dropout_fields
+from ..common.quantize import quantized_after
+from .norm_fp8 import WIDEST_BAND, norm_fp8
 from .row import norm_constants, row_kernel
 
 #: With fewer rows, a row spread over several warps is done sooner than one that needs no barrier.
@@ -12,6 +15,14 @@ _MANY_ROWS = 2048
 
 def values_per_thread(rows: int) -> int:
     return 32 if rows >= _MANY_ROWS else 8
+
+
+def _norm_to_fp8(block: Block, x: Array, norm: Norm, out: Fp8, stats: Array | None) -> None:
+    if x.shape[1] <= WIDEST_BAND:
+        norm_fp8(block, x, norm, out, stats)
+        return
+    with quantized_after(block, out) as (values,):
+        add_norm(block, x, norm=norm, out=values, stats=stats)
 
 
 def add_norm(
@@ -27,6 +38,12 @@ def add_norm(
     stats: Array | None = None,
 ) -> None:
     rows, columns = x.shape
+    if isinstance(out, Fp8):
+        assert norm is not None
+        if total is not None:
+            add_norm(block, x, bias=bias, dropout=dropout, residual=residual, total=total)
+        _norm_to_fp8(block, x if total is None else total, norm, out, stats)
+        return
     entry, teams = row_kernel(
         "add_norm",
         x.dtype,

@@ -1,10 +1,14 @@
 """Launches add_norm_backward.cu."""
 
+from ..._fp8 import Fp8
 from ..._records import Array, Dropout, Extent, Norm
 from ..._rounding import ceil_div
 from ..block import Block
 from ..common.dropout import dropout_fields
+from ..common.fp8 import NO_FP8, fp8_fields, launch_again
+from ..common.quantize import quantized_after
 from ..device import AMPERE, Properties
+from .norm_fp8 import BAND, WIDEST_BAND
 from .row import norm_constants, row_kernel
 
 _THREADS = 384
@@ -13,7 +17,14 @@ _RESIDENT = 2  # blocks on each multiprocessor
 
 def scratch_size(properties: Properties, extent: Extent) -> int:
     """For the six sums of a layer's backward pass."""
-    return 6 * 4 * extent.hidden * min(extent.tokens, _RESIDENT * properties.multiprocessors)
+    resident = _RESIDENT + extent.fp8
+    return 6 * 4 * extent.hidden * min(extent.tokens, resident * properties.multiprocessors)
+
+
+def _threads_for_bands(columns: int) -> int:
+    """Their teams must share a band evenly."""
+    team = 32 * ceil_div(columns, 32 * 8)
+    return team << ((_THREADS // team).bit_length() - 1)
 
 
 def add_norm_backward(
@@ -34,15 +45,27 @@ def add_norm_backward(
     accumulate: bool = False,
 ) -> None:
     rows, columns = dout.shape
+    if isinstance(dx, Fp8) and columns > WIDEST_BAND:
+        given = {"norm": norm, "total": total, "stats": stats, "dskip": dskip, "dropout": dropout}
+        wanted = {"dtotal": dtotal, "dgain": dgain, "dshift": dshift, "dbias": dbias}
+        with quantized_after(block, dx) as (values,):
+            add_norm_backward(
+                block, dout, **given, **wanted, dropout_last=dropout_last, dx=values, accumulate=accumulate
+            )
+        return
     # Turing's code needs more registers than two blocks have, and one block keeps its memory busy.
     fits = dout.dtype.itemsize == 2 and columns <= 8 * _THREADS and block.properties.capability >= AMPERE
-    resident = _RESIDENT if fits else 1
+    threads, resident = _THREADS, _RESIDENT if fits else 1
+    if fp8 := isinstance(dx, Fp8):
+        threads = _threads_for_bands(columns)
+        resident = _RESIDENT * _THREADS // threads
     entry, teams = row_kernel(
         "add_norm_backward",
         dout.dtype,
         columns,
         8,
-        _THREADS,
+        threads,
+        FP8=fp8,
         RESIDENT=resident,
         NORM=norm is not None,
         **norm_constants(norm),
@@ -51,9 +74,13 @@ def add_norm_backward(
         DROP_DX=dropout is not None and not dropout_last,
         BIAS=dbias is not None,
     )
-    blocks = min(ceil_div(rows, teams), resident * block.properties.multiprocessors)
+    blocks = min(ceil_div(rows, BAND if fp8 else teams), resident * block.properties.multiprocessors)
     sums = [
         None if out is None else block.partial_sums(blocks, out, accumulate) for out in (dgain, dshift, dbias)
     ]
     inputs = dout, total, stats, norm.gain if norm else None, dskip
-    block.launch(entry, blocks, *inputs, dtotal, dx, *sums, rows, *dropout_fields(dropout))
+    values, codes = (None, fp8_fields(block, dx, blocks)) if isinstance(dx, Fp8) else (dx, NO_FP8)
+    arguments = *inputs, dtotal, values, *sums, rows, *dropout_fields(dropout), *codes
+    block.launch(entry, blocks, *arguments, False)
+    if fp8:
+        launch_again(block, entry, blocks, arguments)

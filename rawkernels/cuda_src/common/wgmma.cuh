@@ -99,3 +99,23 @@ DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+
+#define WGMMA_FP8(N, ADD, A, B, TYPE)                                                       \
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n"                        \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32." TYPE ".e4m3 {" NAMES_##N \
+                 "}, %" #A ", %" #B ", add, 1, 1;}"                                         \
+                 : OUTPUTS_##N                                                              \
+                 : "r"(int(add)), "l"(a), "l"(b))
+
+// The same for 64 x 32 by 32 x N codes, both K_CONTIGUOUS. `b` is E4M3, and so is `a` unless it is E5M2.
+#define DEFINE_WGMMA_FP8(N, ADD, A, B)                                                      \
+    template <bool E5M2> DEVICE void wgmma_fp8(float (&d)[N / 2], u64 a, u64 b, bool add) { \
+        if constexpr (E5M2)                                                                 \
+            WGMMA_FP8(N, ADD, A, B, "e5m2");                                                \
+        else                                                                                \
+            WGMMA_FP8(N, ADD, A, B, "e4m3");                                                \
+    }
+
+DEFINE_WGMMA_FP8(64, 32, 33, 34)
+DEFINE_WGMMA_FP8(128, 64, 65, 66)
+DEFINE_WGMMA_FP8(192, 96, 97, 98)

@@ -3,6 +3,9 @@
 // The inner dimension is short, so the epilogue is a large share of a tile. Two consumers therefore
 // take whole tiles in turn: one multiplies while the other finishes and stores.
 //
+// In FP8 two codes travel as one 16-bit value, so that `inner` counts pairs and tiles keep their bytes.
+// Backward's weights come transposed. The sums are scaled, and get their bias, before the epilogue.
+//
 // Roles, in a resident block of a cluster of two. The blocks take tiles one above the other, and each
 // loads half of the weights for both, since L2 could not feed them separately.
 //     consumers      warpgroups 0 and 1, TILE_M x TILE_N each; in the epilogue each warp works alone
@@ -15,6 +18,7 @@
 // Constants
 //     ELEMENT     the type of all matrices
 //     BACKWARD    whether the product is x weight, without a bias, in place of x weightᵀ + bias
+//     FP8         whether x and the weights are codes
 //     PAIRED      whether a tile has the same columns of both halves of the result, side by side
 //     TILE_M      rows of a tile
 //     TILE_N      columns of a tile
@@ -25,13 +29,14 @@
 constexpr int TILE_K = 64, HALVES = TILE_M / 64, PANELS = TILE_N / 64;
 constexpr int WARPS = 8;  // of the consumers
 constexpr int THREADS = 32 * WARPS + 128;
+constexpr bool WEIGHT_BY_COLUMNS = BACKWARD && !FP8;  // [inner][columns]
 
 using Accumulators = float[HALVES][TILE_N / 2];
 
 // `Subtiles` is what one warp's epilogue needs.
 template <class Subtiles> struct Memory {
     SharedTile<TILE_M, TILE_K> x[STAGES];
-    SharedTile<BACKWARD ? TILE_K : TILE_N, BACKWARD ? TILE_N : TILE_K> weight[STAGES];
+    SharedTile<WEIGHT_BY_COLUMNS ? TILE_K : TILE_N, WEIGHT_BY_COLUMNS ? TILE_N : TILE_K> weight[STAGES];
     Subtiles subtiles[WARPS];
     Ring<STAGES> ring;
     Barrier arrived[WARPS][2];
@@ -45,6 +50,7 @@ struct Product {
     int rows;
     int columns;
     int inner;
+    const float* scales[2];  // of x and the weights, in FP8
 };
 
 // The result's column that lies `offset` into the tile at `column`.
@@ -83,7 +89,7 @@ template <class Memory> DEVICE void produce(Memory& m, const Product& p) {
             Barrier& done = m.ring.acquire(stage, sizeof(m.x[0]) + sizeof(m.weight[0]));
             auto& weight = m.weight[stage.index].panels;
             load_box(&m.x[stage.index], p.x, done, k, row);
-            if constexpr (BACKWARD) {
+            if constexpr (WEIGHT_BY_COLUMNS) {
                 UNROLL
                 for (int n = 0; n < PANELS; n++)
                     load_box_for_pair(weight[n][half * TILE_K / 2], p.weight, done, column + 64 * n,
@@ -118,6 +124,33 @@ DEVICE void start_from_bias(Accumulators& sums, const Product& p, int first_colu
     }
 }
 
+// From the sums of codes to the product. Its loads are issued before the tile is multiplied.
+struct Rescaling {
+    float scales[2];
+    u32 biases[TILE_N / 8] = {};
+
+    DEVICE void load(const Product& p, int first_column) {
+        scales[0] = *p.scales[0];
+        scales[1] = *p.scales[1];
+        UNROLL
+        for (int n = 0; n < TILE_N / 8; n++) {
+            int column = result_column(p, first_column, 8 * n) + fragment_column();
+            if (!BACKWARD && p.bias && column < p.columns)
+                biases[n] = *reinterpret_cast<const u32*>(p.bias + column);
+        }
+    }
+
+    DEVICE void apply(Accumulators& sums) const {
+        UNROLL
+        for (int j = 0; j < TILE_N / 2; j++) {
+            float2 bias = unpack<T>(biases[j / 4]);
+            UNROLL
+            for (int h = 0; h < HALVES; h++)
+                sums[h][j] = fmaf(sums[h][j], scales[0] * scales[1], BACKWARD ? 0 : j % 2 ? bias.y : bias.x);
+        }
+    }
+};
+
 // Calls `pass_turn` once the last products are queued.
 template <class Memory, class Pass>
 DEVICE void multiply(Accumulators& sums, Memory& m, PipelineState<STAGES>& stage, int steps, Pass pass_turn) {
@@ -136,7 +169,9 @@ DEVICE void multiply(Accumulators& sums, Memory& m, PipelineState<STAGES>& stage
             UNROLL
             for (int h = 0; h < HALVES; h++) {
                 u64 x = m.x[stage.index].descriptor(64 * h, k);
-                if constexpr (BACKWARD)
+                if constexpr (FP8)
+                    wgmma_fp8<BACKWARD>(sums[h], x, m.weight[stage.index].descriptor(0, k), step || k);
+                else if constexpr (BACKWARD)
                     wgmma<N_CONTIGUOUS>(sums[h], x, m.weight[stage.index].descriptor(k, 0), step || k);
                 else
                     wgmma<K_CONTIGUOUS>(sums[h], x, m.weight[stage.index].descriptor(0, k), true);
@@ -162,12 +197,15 @@ DEVICE void consume(Memory& m, const Product& p, int consumer, Epilogue epilogue
     stage.skip(consumer * tiles.steps);
     for (int i = consumer; tiles.has(i); i += 2, stage.skip(tiles.steps)) {
         Accumulators sums;
-        if (!BACKWARD) start_from_bias(sums, p, tiles.column(i));
+        Rescaling rescaling;
+        if (FP8) rescaling.load(p, tiles.column(i));
+        if (!FP8 && !BACKWARD) start_from_bias(sums, p, tiles.column(i));
         epilogue.prepare(tiles.row(i), tiles.column(i));
         if (i) sync_named(1 + consumer, 256);
         multiply(sums, m, stage, tiles.steps, [&] {
             if (tiles.has(i + 1)) arrive_named(2 - consumer, 256);
         });
+        if (FP8) rescaling.apply(sums);
         epilogue.run(sums);
     }
     await_stores<0>();

@@ -3,6 +3,7 @@
 // One pass. Blocks stay resident and stride over the rows, so each thread keeps its columns' three
 // sums in registers, and loads the next row while it works on this one. Each block leaves one row of
 // partial sums for finish_sums.cu. Rows go from last to first, as in add_norm.cu.
+// For FP8 a block strides over whole bands of rows.
 //
 // Constants
 //     NORM         whether there is one
@@ -10,8 +11,9 @@
 //     DROP_DX      whether dx is dropped
 //     DROP_DOUT    whether dout is dropped first instead
 //     BIAS         whether dbias is summed
+//     FP8          whether dx is written as codes
 //     RESIDENT     blocks on each multiprocessor
-#include "rows/row.cuh"
+#include "rows/row_codes.cuh"
 
 struct Inputs {
     Chunk dout[CHUNKS], total[CHUNKS], dskip[CHUNKS];
@@ -39,12 +41,16 @@ DEVICE void store_partial(const Row& sums, float* partial) {
 KERNEL __launch_bounds__(THREADS, RESIDENT)
     add_norm_backward(const T* dout, const T* total, const float2* stats, const T* gain, const T* dskip,
                       T* dtotal, T* dx, float* gain_partial, float* shift_partial, float* bias_partial,
-                      int rows, const __grid_constant__ Dropout dropout) {
-    await_previous_kernel();
+                      int rows, const __grid_constant__ Dropout dropout, const __grid_constant__ Fp8 dx_fp8,
+                      int again) {
+    if (!FP8) await_previous_kernel();
+    RowCodes<true> codes;
+    if constexpr (FP8)
+        if (!codes.quantizer.begin(dx_fp8, again, blockIdx.x == 0 && threadIdx.x == 0)) return;
 
     auto load_row = [&](int row) {
-        Inputs in = {};  // a row before the first is zeros, and adds nothing
-        if (row >= 0) {
+        Inputs in = {};  // any other row is zeros, and adds nothing
+        if (row >= 0 && (!FP8 || row < rows)) {
             FOR_CHUNKS (c) {
                 in.dout[c] = load_chunk_once(dout, row, c);
                 if (NORM) in.total[c] = load_chunk_once(total, row, c);
@@ -55,7 +61,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENT)
         return in;
     };
 
-    int last = rows - 1 - blockIdx.x * TEAMS, stride = gridDim.x * TEAMS;
+    int last = FP8 ? (ceil_div(rows, BAND) - blockIdx.x) * BAND - 1 : rows - 1 - blockIdx.x * TEAMS;
+    int stride = gridDim.x * TEAMS;
     Inputs next = load_row(last - team_id());
     Chunk gains[CHUNKS];
     if (NORM)
@@ -65,6 +72,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENT)
 
     for (int turn = 0; last >= 0; last -= stride, turn ^= 1) {
         int row = last - team_id();
+        bool ends_band = FP8 && last % BAND < TEAMS;
+        if (FP8) stride = TEAMS + (ends_band ? (gridDim.x - 1) * BAND : 0);
         Inputs in = next;
         next = load_row(row - stride);
 
@@ -89,18 +98,22 @@ KERNEL __launch_bounds__(THREADS, RESIDENT)
             FOR_CHUNKS (c)
                 FOR_VECTOR (i) d[c][i] = (d[c][i] - means.x - normed[c][i] * means.y) * in.stats.y;
         }
-        if (row < 0) continue;
+        if (!FP8 && row < 0) continue;
 
         FOR_CHUNKS (c) {
             if (SKIP)
                 FOR_VECTOR (i) d[c][i] += in.dskip[c][i];
-            if (dtotal) store_chunk(dtotal, row, c, d[c], !DROP_DX);
+            if (dtotal && (!FP8 || row < rows)) store_chunk(dtotal, row, c, d[c], !DROP_DX);
             if (DROP_DX) drop_chunk(d[c], bits, row, c);
-            if (dx) store_chunk(dx, row, c, d[c]);
+            if (!FP8 && dx) store_chunk(dx, row, c, d[c]);
             if (BIAS)
                 FOR_VECTOR (i) dbias[c][i] += d[c][i];
+            if constexpr (FP8) codes.put(d[c], row, c, true);
         }
+        if constexpr (FP8)
+            if (ends_band) codes.store(dx_fp8, last / BAND * BAND, rows);
     }
+    if (FP8 && !again) leave_maximum(dx_fp8, blockIdx.x, codes.largest);
 
     if (NORM) {
         store_partial(dgain, gain_partial);

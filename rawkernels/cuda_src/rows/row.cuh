@@ -76,14 +76,8 @@ DEVICE void round_to_storage(float (&x)[VECTOR]) {
     FOR_VECTOR (i) x[i] = stored[i];
 }
 
-// Returns the mean and the reciprocal deviation.
-DEVICE float2 layer_norm(Row& x, const T* gain, const T* shift, float eps) {
-    Chunk gains[CHUNKS], shifts[CHUNKS];
-    FOR_CHUNKS (c) {
-        gains[c] = load_chunk(gain, 0, c);
-        if (SHIFT) shifts[c] = load_chunk(shift, 0, c);
-    }
-
+// Subtracts the mean. Returns that and the reciprocal deviation.
+DEVICE float2 centre(Row& x, float eps) {
     float sum = 0, squares = 0;
     FOR_CHUNKS (c)
         FOR_VECTOR (i) sum += x[c][i];
@@ -93,8 +87,18 @@ DEVICE float2 layer_norm(Row& x, const T* gain, const T* shift, float eps) {
             x[c][i] -= mean;
             squares += x[c][i] * x[c][i];
         }
-    float scale = rsqrtf(row_means(squares, 0, 1).x + eps);
+    return {mean, rsqrtf(row_means(squares, 0, 1).x + eps)};
+}
+
+// Returns what `centre` does.
+DEVICE float2 layer_norm(Row& x, const T* gain, const T* shift, float eps) {
+    Chunk gains[CHUNKS], shifts[CHUNKS];
+    FOR_CHUNKS (c) {
+        gains[c] = load_chunk(gain, 0, c);
+        if (SHIFT) shifts[c] = load_chunk(shift, 0, c);
+    }
+    float2 moments = centre(x, eps);
     FOR_CHUNKS (c)
-        FOR_VECTOR (i) x[c][i] = x[c][i] * scale * gains[c][i] + (SHIFT ? shifts[c][i] : 0);
-    return {mean, scale};
+        FOR_VECTOR (i) x[c][i] = x[c][i] * moments.y * gains[c][i] + (SHIFT ? shifts[c][i] : 0);
+    return moments;
 }

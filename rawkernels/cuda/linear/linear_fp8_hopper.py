@@ -1,0 +1,48 @@
+"""Launches linear_fp8_hopper.cu."""
+
+import functools
+
+from ..._fp8 import Fp8
+from ..block import Block
+from ..common.fp8 import fp8_fields, launch_again
+from ..kernel import Entry
+from ..products import Operands, Product
+from .activation import ACTIVATIONS, bias_partial
+from .linear_hopper import partial_rows
+from .linear_pipeline import Tile, blocks_for, entry, matrix_map, product_fields, unsized
+
+TILE = Tile(128, 128)
+_WARPS = 8
+
+
+@functools.cache
+def _entry(product: Product, codes: bool, transposed: bool) -> Entry:
+    backward = product.kind == "grad_input"
+    # In columns of 16-bit values, for each row of both consumers' tiles.
+    panels = 32 * (codes + transposed) + (32 if backward else 64) * product.second_output + 64 * backward
+    forms = {"CODES": codes, "TRANSPOSED": transposed}
+    return entry(
+        "linear_fp8_hopper", product, TILE, 2 * panels, ACTIVATION=ACTIVATIONS[product.activation], **forms
+    )
+
+
+def linear_fp8_hopper(block: Block, product: Product, x: Operands) -> None:
+    out: Fp8 = x.out
+    rebuilt, rebuilt_scale = (None, None) if x.rebuilt is None else (x.rebuilt.transposed, x.rebuilt.scale)
+    backward, blocks = product.kind == "grad_input", blocks_for(block, product, TILE)
+    partial = None
+    if backward:
+        rows = partial_rows(product.rows, TILE.rows)
+        partial = bias_partial(block, rows, product.columns, x.dbias, x.accumulate)
+    maps = (
+        matrix_map(x.preactivation, 16 if backward else TILE.rows),
+        matrix_map(out.codes, TILE.rows, box_bytes=64),
+        matrix_map(out.transposed, 64),
+        matrix_map(rebuilt, 64),
+    )
+    results = *maps, rebuilt_scale, partial, *fp8_fields(block, out, _WARPS * blocks)
+    kernel = _entry(unsized(product), out.codes is not None, out.transposed is not None)
+    arguments = *product_fields(product, TILE, x), *results
+    arrays = x.a, x.b, x.preactivation, rebuilt
+    block.launch(kernel, blocks, *arguments, False, flops=product.flops, moved=arrays)
+    launch_again(block, kernel, blocks, arguments)
