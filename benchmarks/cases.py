@@ -4,6 +4,7 @@ from typing import Any
 
 from .cards import CARD_CASES
 from .family_cases import FAMILY_CASES
+from .fp8_cases import FP8_CASES
 from .inputs import Shape
 from .pipeline_cases import PIPELINE_CASES
 from .plan import Case, Row, Side, faster, ours, peer
@@ -308,4 +309,5 @@ CASES = (
     *PIPELINE_CASES,
     *CARD_CASES,
     *FAMILY_CASES,
+    *FP8_CASES,
 )

@@ -79,10 +79,10 @@ def masked_lm_step(bench: Bench, shape: Shape, fp32_twin: bool = True) -> Loop:
     first_loss = float(first["loss"])
     twin.clear()
 
-    return _warm_loop(bench, backend, shape, step, first_loss)
+    return warm_loop(bench, backend, shape, step, first_loss)
 
 
-def _warm_loop(
+def warm_loop(
     bench: Bench, backend: rawkernels.Backend, shape: Shape, step: Callable[[], object], first_loss: float
 ) -> Loop:
     def finish() -> None:
@@ -123,7 +123,7 @@ def embed_step(bench: Bench, shape: Shape) -> Loop:
         train_step(new_bert(backend, shape, "bfloat16", head="embed")), ids, None, labels
     )
     device.release_memory(bench)
-    return _warm_loop(bench, backend, shape, step, float(step()))
+    return warm_loop(bench, backend, shape, step, float(step()))
 
 
 def embed_step_in_parts(bench: Bench, shape: Shape, parts: int) -> Job:

@@ -1,6 +1,7 @@
 """The layer and a lean masked-LM BERT in PyTorch. Compiled, they are the peer; in fp32, the reference."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,13 @@ Weights = Mapping[str, Tensor]
 
 def _norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
     return F.layer_norm(x, gain.shape, gain, shift, NORM_EPS)
+
+
+def _linear(w: Weights, stem: str, x: Tensor) -> Tensor:
+    """Under the stem alone, a module takes the place of the weight and the bias."""
+    module: Any = w.get(stem)
+    y: Tensor = F.linear(x, w[f"{stem}w"], w[f"{stem}b"]) if module is None else module(x)
+    return y
 
 
 def attention(qkv: Tensor, heads: int, dropout: float, keys: Tensor | None = None) -> Tensor:
@@ -45,14 +53,12 @@ def layer_around(
     """`mix` is attention, from q, k and v side by side to its result."""
 
     def attend(u: Tensor) -> Tensor:
-        context = mix(F.linear(u, w["attn_qkvw"], w["attn_qkvb"]))
-        return F.dropout(F.linear(context, w["attn_ow"], w["attn_ob"]), dropout, training=dropout > 0)
+        context = mix(_linear(w, "attn_qkv", u))
+        return F.dropout(_linear(w, "attn_o", context), dropout, training=dropout > 0)
 
     def feed_forward(u: Tensor) -> Tensor:
-        inner = F.gelu(
-            F.linear(u, w["inter_w"], w["inter_b"]), approximate="tanh" if gelu == "tanh" else "none"
-        )
-        return F.dropout(F.linear(inner, w["output_w"], w["output_b"]), dropout, training=dropout > 0)
+        inner = F.gelu(_linear(w, "inter_", u), approximate="tanh" if gelu == "tanh" else "none")
+        return F.dropout(_linear(w, "output_", inner), dropout, training=dropout > 0)
 
     if pre_layer_norm:
         x = x + attend(_norm(x, w["norm_w"], w["norm_b"]))

@@ -12,6 +12,8 @@ from rawkernels.cuda.linear import linear, linear_mma
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TransformerLayer
 from rawkernels.model._core.planner import Plan
 
+FP8_SOURCES = {"quantize", "norm_fp8", "linear_fp8_hopper"}
+
 random = np.random.default_rng(0)
 
 
@@ -63,6 +65,12 @@ def train_newer_layers(backend):
     layers.distance_qk()
 
 
+def train_in_fp8(backend):
+    """The first step's scales are all new, so both launches of each kernel do the work."""
+    train_layer(backend, "float16", LayerConfig(144, 2, 400, pre_layer_norm=False, fp8=True), (1, 301))
+    train_layer(backend, "float16", LayerConfig(32, 2, 48, gelu_checkpoint=True, fp8=True), (2, 19))
+
+
 def main():
     # The sanitizer knows only allocations, so each buffer gets one of exactly its size.
     cupy.cuda.set_allocator(None)
@@ -85,6 +93,8 @@ def main():
     train_layer(backend, "float32", LayerConfig(128, 2, 8, causal=True), (403,), lengths=[270, 0, 133])
     train_layer(backend, "float32", LayerConfig(72, 1, 8), (1, 70))  # wider than the accumulators
     train_newer_layers(backend)
+    if backend.fp8_dtypes:
+        train_in_fp8(backend)
     hopper = backend._gpu.properties.family == 90
     for tile in linear_mma.TILES:
         linear.default_kernel = lambda properties, product, tile=tile: (
@@ -96,6 +106,7 @@ def main():
     launched = {entry.variant.source for entry in backend._gpu._kernels}
     sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
     sources -= {name for name in sources if name.endswith("_hopper") and not hopper}
+    sources -= set() if backend.fp8_dtypes else FP8_SOURCES
     assert launched == sources, sources - launched
 
 

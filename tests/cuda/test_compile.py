@@ -11,10 +11,11 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 from cubin import parameter_sizes
-from every_kernel import launch_pooling_and_losses
+from every_kernel import FP8_SOURCES, launch_pooling_and_losses
 from newer_layers import NewerLayers
 from support.dry_device import DryBackend
 
+from rawkernels import BackendUnavailableError
 from rawkernels._dtypes import FLOAT16, FLOAT32
 from rawkernels.cuda import compiler, signature
 from rawkernels.cuda.attention import attention
@@ -159,8 +160,34 @@ def test_every_source(capability, monkeypatch):
     others = {"linear_mma"} if capability == 90 else {name for name in sources if name.endswith("_hopper")}
     assert {
         entry.variant.source for entry in backend.entries
-    } == sources - others - NEWER_SOURCES - NEWER_HOPPER_SOURCES
+    } == sources - others - NEWER_SOURCES - NEWER_HOPPER_SOURCES - FP8_SOURCES
     assert_clean(backend)
+
+
+@pytest.mark.parametrize("capability", [89, 90, 120])
+def test_fp8(capability, monkeypatch):
+    backend = DryBackend(capability, monkeypatch)
+    train_layer(backend, "bfloat16", pre_layer_norm=False, gelu="erf", fp8=True)
+    entries = [
+        e for e in backend.entries if e.function in FP8_SOURCES or dict(e.variant.constants).get("FP8")
+    ]
+    assert {entry.function for entry in entries} >= FP8_SOURCES - {"linear_fp8_hopper" * (capability != 90)}
+    assert_clean(backend, entries)
+    # These only have to fit their scratch.
+    train_layer(backend, "bfloat16", head=128, gelu_checkpoint=True, normalize_invertible=True, fp8=True)
+    for model_type in "modernbert", "qwen3":
+        config = BertConfig(100, 768, 1, 12, 1152, model_type=model_type, gelu_checkpoint=True, fp8=True)
+        bert, ids = Bert(config, "tag", num_labels=2, backend=backend, dtype="bf16"), np.ones((32, 512), "i4")
+        bert.forward(ids, None, ids)
+        bert.backward()
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "message"), [(86, "bfloat16", "no FP8 products"), (90, "float32", "or bfloat16")]
+)
+def test_fp8_is_refused_where_it_is_not_built(capability, dtype, message, monkeypatch):
+    with pytest.raises((BackendUnavailableError, ValueError), match=message):
+        train_layer(DryBackend(capability, monkeypatch), dtype, fp8=True)
 
 
 @pytest.mark.parametrize("capability", CARDS)

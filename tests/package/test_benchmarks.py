@@ -63,9 +63,18 @@ def test_rows_name_sides_that_exist():
 
 
 @pytest.mark.parametrize(
-    "name", ["layer-uneven", "attention-base", "inference-single", "step-base", "step-embed", "adam-bert"]
+    "name",
+    [
+        "layer-uneven",
+        "attention-base",
+        "inference-single",
+        "step-base",
+        "step-embed",
+        "adam-bert",
+        "fp8-base",
+    ],
 )
-def test_our_sides_agree_with_pytorch_at_toy_size(name, tmp_path):
+def test_our_sides_pass_their_checks_at_toy_size(name, tmp_path):
     needs("torch")
     side = next(case for case in CASES if case.name == name).sides["ours"]
     bench = Bench(Settings(smoke=True), tmp_path, lambda state: None)

@@ -1,0 +1,72 @@
+"""Training in FP8: its speed against the faster of PyTorch in bf16 and with torchao, and its quality."""
+
+from .inputs import Shape
+from .plan import Case, Row, faster, ours, peer
+
+_BASE, _LARGE = Shape(32, 512), Shape(48, 512, 1024, 16, 24)
+_PEERS = "best PyTorch, bf16 or FP8"
+_BF16 = ("bf16",), "ours in bf16"
+
+_STEP_BASE = Case(
+    "fp8-base",
+    "fp8",
+    {
+        "ours": ours("fp8:masked_lm_step", shape=_BASE),
+        "bf16": ours("steps:masked_lm_step", shape=_BASE, fp32_twin=False),
+        "cudnn": peer("pytorch:masked_lm_step", 3, shape=_BASE, kernel="cudnn"),
+        "flash": peer("pytorch:masked_lm_step", 3, shape=_BASE, kernel="flash"),
+        "torchao": peer("torchao:masked_lm_step", 3, shape=_BASE, kernel="cudnn"),
+    },
+    (
+        faster(f"FP8, BERT-base step, {_BASE}", 1.75, "cudnn", "flash", "torchao", name=_PEERS),
+        faster("The same, over 20 s", 1.7, "cudnn", "flash", "torchao", name=_PEERS, fact="sustained_ms"),
+        Row("The same", "ms", "ours", *_BF16, "speed-up"),
+        Row("The same, peak memory", "peak_gb", "ours", *_BF16, "ratio", at_most=1),
+    ),
+    gigabytes=50,
+    prepare_seconds=150,
+    sustain_seconds=20,
+)
+
+# A third peer would not fit the card.
+_STEP_LARGE = Case(
+    "fp8-large",
+    "fp8",
+    {
+        "ours": ours("fp8:masked_lm_step", shape=_LARGE),
+        "cudnn": peer("pytorch:masked_lm_step", 3, shape=_LARGE, kernel="cudnn"),
+        "torchao": peer("torchao:masked_lm_step", 3, shape=_LARGE, kernel="cudnn"),
+    },
+    (faster(f"FP8, BERT-large step, {_LARGE}", 1.6, "cudnn", "torchao", name=_PEERS),),
+    gigabytes=78,
+    prepare_seconds=200,
+)
+
+_BANKING77 = Case(
+    "fp8-banking77",
+    "fp8",
+    {"ours": ours("fp8:banking77", fp8=True), "bf16": ours("fp8:banking77", fp8=False)},
+    (Row("FP8, Banking77's accuracy", "accuracy_percent", "ours", *_BF16, "difference", at_least=-0.3),),
+    gigabytes=4,
+    prepare_seconds=40,
+)
+
+_WIKITEXT2 = Case(
+    "fp8-wikitext2",
+    "fp8",
+    {"ours": ours("fp8:wikitext2", fp8=True), "bf16": ours("fp8:wikitext2", fp8=False)},
+    (
+        Row(
+            "FP8, WikiText-2's held-out loss after 1,000 steps",
+            "eval_loss",
+            "ours",
+            *_BF16,
+            "ratio",
+            at_most=1.01,
+        ),
+    ),
+    gigabytes=18,
+    prepare_seconds=60,
+)
+
+FP8_CASES = _STEP_BASE, _STEP_LARGE, _BANKING77, _WIKITEXT2
