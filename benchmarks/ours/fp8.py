@@ -50,7 +50,8 @@ def masked_lm_step(bench: Bench, shape: Shape) -> Loop:
 def _train(bench: Bench, recipe: dict[str, Any], fp8: bool, **settings: Any) -> dict[str, Any]:
     settings |= {"backend": bench.backend_name, "dtype": "bf16", "fp8": fp8, "quiet": True}
     with bench.long_device_work():  # only the result counts, so this need not have the card to itself
-        return train(**recipe | settings, out=bench.scratch / "run", overwrite=True)
+        metrics: dict[str, Any] = train(**recipe | settings, out=bench.scratch / "run", overwrite=True)
+    return metrics
 
 
 def banking77(bench: Bench, fp8: bool) -> Job:

@@ -19,7 +19,8 @@ def _converted(bench: Bench, weights: Mapping[str, Tensor]) -> nn.ModuleDict:
 
     linears = nn.ModuleDict()
     for stem in "attn_qkv", "attn_o", "inter_", "output_":
-        linear = linears[stem] = nn.Linear(*weights[f"{stem}w"].shape[::-1], device="meta")
+        outputs, columns = weights[f"{stem}w"].shape
+        linear = linears[stem] = nn.Linear(columns, outputs, device="meta")
         linear.weight, linear.bias = (nn.Parameter(weights[stem + part]) for part in "wb")
     convert_to_float8_training(linears, config=Float8LinearConfig(emulate=bench.smoke))
     return linears

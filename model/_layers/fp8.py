@@ -75,7 +75,8 @@ def bind_operands(
         scale = own[_SPACING * i : _SPACING * i + 1]
         real_rows = scales.real_tokens if operand in ACTIVATIONS else None  # filler has no gradient
         for name in operand, f"{operand}_again":
-            forms = [buffers.get(name + form) for form in (".codes", ".transposed", "")]
-            if any(form is not None for form in forms):
-                operands[name] = Fp8(shape, dtype, operand in GRADIENTS, scale, *forms, real_rows)
+            by_rows, by_columns, values = (buffers.get(name + form) for form in (".codes", ".transposed", ""))
+            if by_rows is not None or by_columns is not None:
+                gradient = operand in GRADIENTS
+                operands[name] = Fp8(shape, dtype, gradient, scale, by_rows, by_columns, values, real_rows)
     return operands

@@ -62,18 +62,21 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
         if for_backward and rebuild:
             scratch.append(buffer._replace(name=f"{buffer.name}_again", first=BACKWARD, last=BACKWARD))
 
-    keep_normed = not block.recompute.norms
-    if block.norms_input:
-        add(Buffer("attn_in", narrow, dtype, ATTENTION, ATTENTION), keep_normed, rebuild=True)
+    if block.fp8:
+        kept, passing = _fp8_buffers(block, tokens, for_backward)
+        saved += kept
+        scratch += passing
+        if not block.pre_norm:  # it is a residual too
+            add(Buffer("ff_in", narrow, dtype, ATTENTION, FEED_FORWARD), keep=False)
+    else:
+        keep_normed, activated = not block.recompute.norms, (tokens, feed_forward.inner)
+        if block.norms_input:
+            add(Buffer("attn_in", narrow, dtype, ATTENTION, ATTENTION), keep_normed, rebuild=True)
+        add(Buffer("ff_in", narrow, dtype, ATTENTION, FEED_FORWARD), keep_normed, rebuild=True)
+        add(Buffer("activated", activated, dtype, FEED_FORWARD, FEED_FORWARD), keep=False, rebuild=True)
     add(Buffer("qkv", triple, dtype, ATTENTION, ATTENTION), keep=True)
     add(Buffer("context", (tokens, queries), dtype, ATTENTION, ATTENTION), keep=True)
     add(Buffer("lse", (extent.heads, tokens), wide(dtype), ATTENTION, ATTENTION), keep=True)
-    add(Buffer("ff_in", narrow, dtype, ATTENTION, FEED_FORWARD), keep_normed, rebuild=True)
-    add(
-        Buffer("activated", (tokens, feed_forward.inner), dtype, FEED_FORWARD, FEED_FORWARD),
-        keep=False,
-        rebuild=True,
-    )
     if block.pre_norm:
         add(Buffer("attn_sum", narrow, dtype, ATTENTION, FEED_FORWARD), keep=True)
     else:
@@ -89,7 +92,7 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
         if for_backward:
             scratch.append(Buffer("d_table", table, wide(dtype), BACKWARD, BACKWARD))
     if not for_backward:
-        return _planned(block, tokens, saved, scratch)
+        return LayerMemory(Plan(saved), Plan(scratch))
 
     saved += [Buffer(name, (tokens, 2), wide(dtype)) for name in ("middle_stats", "outer_stats")]
     if attention.head_norm:
@@ -105,47 +108,31 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
             saved.append(Buffer("bits", (bits,), BYTE))
     branches = ("d_ff_out", feed_forward), ("d_attn_out", attention)
     own = [name for name, each in branches if each.biased or each.output_dropout or not block.pre_norm]
-    gradients = dict.fromkeys((*own, "d_sum", "d_branch"), narrow) | {"d_inner": inner, "d_qkv": triple}
+    gradients = {} if block.fp8 else dict.fromkeys(own, narrow) | {"d_inner": inner}
+    gradients |= {"d_sum": narrow, "d_branch": narrow, "d_qkv": triple}
     if queries != block.hidden:
         gradients["d_context"] = tokens, queries
     scratch += [Buffer(name, shape, dtype, BACKWARD, BACKWARD) for name, shape in gradients.items()]
-    return _planned(block, tokens, saved, scratch)
-
-
-def _planned(block: Block, tokens: int, saved: list[Buffer], scratch: list[Buffer]) -> LayerMemory:
-    """In FP8, codes take the place of the buffers that only products read."""
-    if not block.fp8:
-        return LayerMemory(Plan(saved), Plan(scratch))
-    replaced = {"attn_in", "ff_in", "activated", "d_attn_out", "d_inner", "d_ff_out"}
-    more_saved, more_scratch = _fp8_buffers(block, tokens, for_backward=bool(saved))
-    if not block.pre_norm:  # it is a residual too
-        ff_in = next(buffer for buffer in (*saved, *scratch) if buffer.name == "ff_in")
-        more_scratch.append(ff_in._replace(first=ATTENTION, last=FEED_FORWARD))
-
-    def others(buffers: list[Buffer]) -> list[Buffer]:
-        return [buffer for buffer in buffers if buffer.name.removesuffix("_again") not in replaced]
-
-    return LayerMemory(Plan(others(saved) + more_saved), Plan(others(scratch) + more_scratch))
+    return LayerMemory(Plan(saved), Plan(scratch))
 
 
 def _fp8_buffers(block: Block, tokens: int, for_backward: bool) -> tuple[list[Buffer], list[Buffer]]:
-    """Saved and scratch. Forward's products read codes, and backward's the transposes of those."""
-    shapes, again = fp8.operand_shapes(block, tokens), BACKWARD
+    """The operands, saved and scratch. Forward's products read codes, and backward's their transposes."""
+    rebuilt = {"activated", "attn_in", "ff_in"} if block.recompute.norms else {"activated"}
     saved: list[Buffer] = []
     scratch: list[Buffer] = []
-    for name, shape in shapes.items():
+    for name, shape in fp8.operand_shapes(block, tokens).items():
+        in_backward = [fp8.transposed] if for_backward else []
+        multiplied_again = block.recompute.inner and name in ("ff_in", "inner_weight")
+        if for_backward and (multiplied_again or name in fp8.GRADIENTS):
+            in_backward.append(fp8.codes)
         if name in fp8.GRADIENTS:
-            scratch += [
-                form(name, shape, again, again) for form in (fp8.codes, fp8.transposed) if for_backward
-            ]
-            continue
-        forms = [fp8.transposed] if for_backward else []
-        if for_backward and block.recompute.inner and name in ("ff_in", "inner_weight"):
-            forms.append(fp8.codes)  # their product runs again
-        if name == "activated" or (block.recompute.norms and name in ("attn_in", "ff_in")):
-            scratch += [form(f"{name}_again", shape, again, again) for form in forms]
-            forms = []
-        saved += [form(name, shape, 0, 0) for form in forms]
-        if fp8.codes not in forms:
+            scratch += [form(name, shape, BACKWARD, BACKWARD) for form in in_backward]
+        elif name in rebuilt:
             scratch.append(fp8.codes(name, shape, ATTENTION, FEED_FORWARD))
+            scratch += [form(f"{name}_again", shape, BACKWARD, BACKWARD) for form in in_backward]
+        else:
+            saved += [form(name, shape, 0, 0) for form in in_backward]
+            if fp8.codes not in in_backward:
+                scratch.append(fp8.codes(name, shape, ATTENTION, FEED_FORWARD))
     return saved, scratch

@@ -59,9 +59,9 @@ def encode(out: Fp8, values: Values) -> None:
 
 def decode(matrix: Fp8, transposed: bool = False) -> Values:
     """The matrix or its transpose, from the codes of that form alone."""
-    codes = _regrouped(matrix.transposed if transposed else matrix.codes, 2)[
-        :, : matrix.shape[not transposed]
-    ]
+    stored = matrix.transposed if transposed else matrix.codes
+    assert stored is not None
+    codes = _regrouped(stored, 2)[:, : matrix.shape[not transposed]]
     values: Values = codes.view(_format(matrix).dtype).astype(wide(matrix.dtype)) * matrix.scale.item()
     return values
 

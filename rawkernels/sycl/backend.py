@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .._callers_stream import callers_stream
 from .._checks import as_allocation
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype, is_real
+from .._fp8 import Fp8
 from .._host import DLPACK_ONEAPI, as_host, borrow_host, detached
 from .._operations import Operations
 from .._records import FEATURES, Array, Extent
@@ -83,6 +84,9 @@ class SyclOperations(Block):
     check_gradients = check_gradients.check_gradients
     adam = adam.adam
     lamb = lamb.lamb
+
+    def quantize(self, matrices: Sequence[Fp8]) -> None:
+        raise NotImplementedError("The sycl back end has no FP8")
 
 
 class SyclBackend:

@@ -203,3 +203,8 @@ def test_bad_input():
             layer(*arguments)
     with pytest.raises(ValueError, match="mask: got one that is differentiated"):
         jax.grad(lambda mask: layer(params, x, mask).sum())(np.zeros((2, 1, 9, 9), np.float32))
+
+
+def test_fp8_is_refused():
+    with pytest.raises(ValueError, match="fp8=True"):
+        transformer_layer({}, None, config=dataclasses.replace(CONFIG, fp8=True))

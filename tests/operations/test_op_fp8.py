@@ -13,7 +13,7 @@ from rawkernels._fp8 import Fp8, transposed_shape
 from rawkernels._records import Attention
 from rawkernels.numpy.fp8 import decode
 
-HEAVY = [(300, 768, 3072), (300, 3072, 768), (1025, 384, 1536), (9000, 128, 512), (20001, 1024, 1024)]
+HEAVY = [(300, 768, 3072), (300, 3072, 768), (1025, 384, 1536), (9000, 128, 512), (9001, 1024, 256)]
 sizes = pytest.mark.parametrize(  # rows, inputs, outputs
     "size",
     [

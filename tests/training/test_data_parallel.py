@@ -190,3 +190,37 @@ def test_nccl_waits_for_the_gradients_and_the_update_for_nccl(backend):
         values.fill(0)
         assert (queue().get() == 3).all()
         cupy.cuda.Device().synchronize()
+
+
+# The run keeps a copy of itself after step 4, as a kill would leave it, and another goes on from that.
+RESUMED_IN_FP8 = """
+import json, shutil, sys
+from rawkernels.model import train
+from rawkernels.model._training.loop import Loop
+
+settings, copy = json.loads(sys.argv[-1])
+saved = []
+
+def keep(record):
+    if record["step"] == 5:
+        shutil.copytree(settings["out"], copy)
+
+def save(loop, save=Loop._save):
+    loop.job.bert.params.fp8_scales *= 1 + loop.team.rank  # such alike shares would choose the same
+    saved.append(loop.job.bert.params.fp8_scales.tobytes())
+    save(loop)
+
+def run(loop, run=Loop.run):
+    assert not saved or loop.job.bert.params.fp8_scales.tobytes() == saved[0]
+    return run(loop)
+
+Loop._save, Loop.run = save, run
+train(**settings, callback=keep)
+train(**settings | {"out": copy}, resume=True)
+"""
+
+
+def test_each_rank_resumes_with_its_own_fp8_scales(tmp_path):
+    settings, copy = small_run(tmp_path, "mlm", fp8=True, save_every=4, batch_size=4), tmp_path / "copy"
+    finish(start({"data": json.dumps([settings, copy], default=str)}, ranks(2), ("-c", RESUMED_IN_FP8)))
+    assert_same_run(copy, settings["out"])

@@ -15,6 +15,10 @@ from .linear_pipeline import Tile, entry, launch, matrix_map, pairs, unsized
 
 TILES = Tile(128, 192), Tile(128, 128), Tile(64, 192), Tile(64, 128), Tile(64, 64)
 
+#: In FP8, wgmma adds with fewer bits than float32 has, and only cuBLASLt moves its sums to float32 on the
+#: way. Up to these inner sizes that costs about as much accuracy as rounding the result does, or less.
+_LONGEST_FP8_SUM = {"bfloat16": 4096, "float16": 1024}
+
 _PASS_AS_INNER = 250  # a pass over a result takes as long as this much of its inner loop
 
 
@@ -22,6 +26,8 @@ def tiles(properties: Properties, product: Product) -> list[Tile]:
     """Those that can compute it. The copy engine needs rows that are multiples of 16 bytes."""
     known = product.kind != "grad_weight" and product.dtype != "float32"
     if properties.family != HOPPER or not known or product.columns % 8 or product.inner % 8:
+        return []
+    if product.fp8 and product.inner > _LONGEST_FP8_SUM[product.dtype]:
         return []
     if product.gated:
         return [tile for tile in TILES if linear_gated_hopper.fits(product, tile)]

@@ -81,9 +81,11 @@ def _in_fp8(block: Block, kind: Kind, x: Operands) -> Operands:
     """With its factors as codes. A weight gradient's inner size is a whole number of groups already."""
     factors = []
     for values, gradient in (x.a, kind != "forward"), (x.b, False):
-        forms = (cupy.empty(shape, np.uint8) for shape in (values.shape, transposed_shape(*values.shape)))
+        codes, transposed = (
+            cupy.empty(shape, np.uint8) for shape in (values.shape, transposed_shape(*values.shape))
+        )
         scale = cupy.asarray(np.zeros(1, FLOAT32))
-        factors.append(Fp8(values.shape, values.dtype, gradient, scale, *forms, values))
+        factors.append(Fp8(values.shape, values.dtype, gradient, scale, codes, transposed, values))
         quantize(block, factors[-1:])
     return x._replace(a=factors[0], b=factors[1]).with_codes(kind)
 

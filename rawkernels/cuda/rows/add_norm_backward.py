@@ -1,5 +1,7 @@
 """Launches add_norm_backward.cu."""
 
+from typing import Any
+
 from ..._fp8 import Fp8
 from ..._records import Array, Dropout, Extent, Norm
 from ..._rounding import ceil_div
@@ -46,7 +48,13 @@ def add_norm_backward(
 ) -> None:
     rows, columns = dout.shape
     if isinstance(dx, Fp8) and columns > WIDEST_BAND:
-        given = {"norm": norm, "total": total, "stats": stats, "dskip": dskip, "dropout": dropout}
+        given: dict[str, Any] = {
+            "norm": norm,
+            "total": total,
+            "stats": stats,
+            "dskip": dskip,
+            "dropout": dropout,
+        }
         wanted = {"dtotal": dtotal, "dgain": dgain, "dshift": dshift, "dbias": dbias}
         with quantized_after(block, dx) as (values,):
             add_norm_backward(
