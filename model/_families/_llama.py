@@ -59,6 +59,7 @@ class LikeLlama(Family):
             output_dropout=0.0,
             biased=bool(config.attention_bias),
             head_size=head_size(config),
+            any_order=config.stochastic_mode,
             group=config.num_attention_heads // key_value_heads(config),
             theta=config.rope_theta,
         )

@@ -48,7 +48,12 @@ class Bert(Family):
         dropout = config.hidden_dropout_prob
         return Block(
             config.hidden_size,
-            SelfAttention(config.num_attention_heads, config.attention_probs_dropout_prob, dropout),
+            SelfAttention(
+                config.num_attention_heads,
+                config.attention_probs_dropout_prob,
+                dropout,
+                any_order=config.stochastic_mode,
+            ),
             FeedForward(config.intermediate_size, ACTIVATIONS[config.hidden_act], dropout),
             pre_norm=False,
             eps=config.layer_norm_eps,

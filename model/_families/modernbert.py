@@ -123,6 +123,7 @@ class ModernBert(Family):
             dropout,
             dropout,
             biased=bool(config.attention_bias),
+            any_order=config.stochastic_mode,
             normed=depth > 0,  # the embeddings have just been normed
             window=config.local_attention // 2 if local else None,
             theta=config.local_rope_theta if local else config.rope_theta,

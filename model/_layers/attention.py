@@ -22,6 +22,7 @@ def _spec(layer: Layer, tokens: Tokens) -> Attention:
         None if own.theta is None else tokens.rotary[own.theta],
         bias.values if bias and own.distance_bias else None,
         layer.buffers.get("distance_qk"),
+        own.any_order,
     )
 
 

@@ -33,6 +33,7 @@ class SelfAttention(NamedTuple):
     distance_bias: bool = False  # scores get `Tokens.distance_bias`
     relative_rows: int = 0  # those of `Tokens.relative`, if q and k meet its projections
     relative_dropout: float = 0.0  # on that table
+    any_order: bool = False  # of backward's sums
 
 
 class FeedForward(NamedTuple):

@@ -66,9 +66,10 @@ class LayerConfig:
 
 def block_of(config: LayerConfig) -> Block:
     activation: Activation = "gelu_tanh" if config.gelu == "tanh" else "gelu_erf"
+    dropouts = config.attn_dropout, config.hidden_dropout
     return Block(
         config.hidden_size,
-        SelfAttention(config.num_heads, config.attn_dropout, config.hidden_dropout, config.causal),
+        SelfAttention(config.num_heads, *dropouts, config.causal, any_order=config.stochastic_mode),
         FeedForward(config.intermediate_size, activation, config.hidden_dropout),
         config.pre_layer_norm,
         config.layer_norm_eps,

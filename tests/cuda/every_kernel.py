@@ -8,6 +8,7 @@ import rawkernels as rk
 from rawkernels._dtypes import as_dtype
 from rawkernels._records import Extent, Spans
 from rawkernels.cuda import compiler
+from rawkernels.cuda.attention import attention_relay_hopper
 from rawkernels.cuda.linear import linear, linear_mma
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TransformerLayer
 from rawkernels.model._core.planner import Plan
@@ -95,6 +96,10 @@ def main():
     train_newer_layers(backend)
     if backend.fp8_dtypes:
         train_in_fp8(backend)
+    attention_relay_hopper._SHORTEST = 200
+    for any_order in False, True:
+        config = LayerConfig(128, 2, 8, stochastic_mode=any_order)
+        train_layer(backend, "float16", config, (429,), lengths=[300, 0, 129])
     hopper = backend._gpu.properties.family == 90
     for tile in linear_mma.TILES:
         linear.default_kernel = lambda properties, product, tile=tile: (

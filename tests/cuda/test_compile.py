@@ -103,7 +103,7 @@ def faults(entry, properties, usual=True):
     cubin, log = compiled(variant, properties.target, usual)
     assert "bytes spill stores" in log
     if "_hopper" in variant.source:  # roles that ask for more registers than the launch has would hang
-        four_warpgroups = "joint" in variant.source or dict(variant.constants).get("ROWS") == 192
+        four_warpgroups = re.search("joint|relay", variant.source) or ("ROWS", 192) in variant.constants
         assert f"Used {128 if four_warpgroups else 168} registers" in log, variant
     # A stack frame holds spills and arrays with run-time indices. The rest is about wgmma and setmaxnreg.
     slow = r"[1-9]\d* bytes (?:stack frame|spill stores)|Potential Performance Loss.*|"
@@ -154,6 +154,8 @@ def test_every_source(capability, monkeypatch):
         train_layer(backend, dtype)
     if capability == 90:  # short sequences take the other cards' attention
         attention_entries(backend, monkeypatch, dtype, length=64)
+        train_layer(backend, dtype, length=4096)
+        train_layer(backend, dtype, length=4096, attn_dropout=0, stochastic_mode=True)
     if capability == 75:  # only the tuner chooses it there
         backend._gpu.load(mma_entries(backend))
     sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
@@ -199,6 +201,7 @@ def test_newer_encoders(capability, monkeypatch):
     base.gated("silu", base.dropout)
     base.turned_product(normed=False)
     base.attention(rotary=base.rotary, window=64)
+    NewerLayers(backend, dtype, [8192], 12).attention(rotary=base.rotary)
     base.distance_bias()
     base.distance_qk()
     qwen3.turned_product(normed=True, group=2)

@@ -41,7 +41,7 @@ def check(backend, dtype, lengths, heads, head_size, dropout, max_length=None, d
 
     def forward(rig):
         extent = Extent(tokens, len(lengths), longest, hidden, heads, 1, rig.dtype, head_size, features)
-        fields = {name: options[name] for name in options.keys() & {"causal", "window", "group"}}
+        fields = {name: options[name] for name in options.keys() & {"causal", "window", "group", "any_order"}}
         if "rotary" in options:
             fields["rotary"] = rig.rotary(lengths, head_size)
         if "distance_bias" in options:
@@ -87,7 +87,7 @@ def check(backend, dtype, lengths, heads, head_size, dropout, max_length=None, d
                 ops.attention_bits(spec, tokens, bits)
             ops.attention_backward(dout, qkv, out, lse, bits, spec, dqkv, dbias, False, d_distance)
 
-    return conform(backend, dtype, case)
+    return conform(backend, dtype, case, repeats=not options.get("any_order"))
 
 
 @pytest.mark.parametrize("name", USUAL)
@@ -158,6 +158,27 @@ def test_either_backward_in_few_blocks(backend, monkeypatch, name, joint, head_s
     check(
         backend, np.dtype("float16"), [500, *LONG[1:], 321], 2, head_size, dropout, **(USUAL | WINDOWS)[name]
     )
+
+
+@gpu
+@pytest.mark.parametrize(("multiprocessors", "any_order"), [(5, False), (None, False), (None, True)])
+@pytest.mark.parametrize(
+    ("lengths", "head_size", "dropout", "options"),
+    [
+        ([2100, 0, 129, 64], 64, 0.0, {}),
+        ([300, 2048], 64, 0.1, {"causal": True}),
+        ([2100, 1, 256], 64, 0.0, USUAL["rotary"]),
+        ([2049, 128], 24, 0.1, {}),
+        ([2050], 40, 0.0, {"masked": 1}),
+    ],
+)
+def test_a_relay_of_tiles(
+    backend, monkeypatch, multiprocessors, any_order, lengths, head_size, dropout, options
+):
+    if multiprocessors:
+        properties = backend._gpu.properties._replace(multiprocessors=multiprocessors)
+        monkeypatch.setattr(backend._gpu, "properties", properties)
+    check(backend, np.dtype("float16"), lengths, 3, head_size, dropout, any_order=any_order, **options)
 
 
 @gpu

@@ -8,15 +8,17 @@ from ..._rounding import ceil_div
 from ..block import Block
 from ..common.tensor_map import tensor_map
 from ..device import HOPPER, Properties
+from ..kernel import Entry
 from ..linear.activation import column_sum
 from ..rows.heads import turn_heads
-from . import attention_distance
+from . import attention_distance, attention_relay_hopper
 from . import attention_launch as launch
 from .attention_tile import (
     JOINT_HEAD,
     JOINT_LONGEST,
     KEY_BLOCK,
     NO_MASK,
+    NO_WINDOW,
     Choice,
     Features,
     accumulator_width,
@@ -73,6 +75,7 @@ def scratch_size(properties: Properties, extent: Extent) -> int:
         gradients
         + _far_size(properties, extent)
         + _waiting_size(properties, extent)
+        + attention_relay_hopper.scratch_size(properties, extent)
         + _distance_sums_size(properties, extent)
         + attention_distance.scratch_size(properties, extent)
     )
@@ -115,7 +118,7 @@ def attention_bits(block: Block, spec: Attention, tokens: int, bits: Array) -> N
 
 
 class _Backward(NamedTuple):
-    """One call of `attention_backward`, and its four ways to run."""
+    """One call of `attention_backward`, and its five ways to run."""
 
     block: Block
     dout: Array
@@ -139,7 +142,12 @@ class _Backward(NamedTuple):
         properties, extent = self.block.properties, self.extent
         wgmma = uses_wgmma(properties, features)
         joint = joint_fits(properties, features, extent) and joint_pays(properties.multiprocessors, extent)
-        if joint:
+        plain = features.group == 1 and features.window == NO_WINDOW and not features.distance_bias
+        if plain and attention_relay_hopper.pays(properties, extent):
+            self.relay(
+                choose("attention_relay", properties, features._replace(any_order=self.spec.any_order))
+            )
+        elif joint:
             run_joint = self.joint_on_wgmma if wgmma else self.joint
             run_joint(choose("attention_joint", properties, features))
         else:
@@ -191,6 +199,19 @@ class _Backward(NamedTuple):
             self._launch(
                 choice, _resident_blocks(self.block, choice, self.spec), arguments, products, passes=6
             )
+
+    def relay(self, main: Choice) -> None:
+        block, qkv, tiles = self.block, self.qkv, launch.grid(main, self.spec, 1)
+        gradients = self._gradients(main, self._wgmma_partial_rows(main))
+        structs = *self._attention(main), *gradients, *attention_relay_hopper.fields(block, self.extent)
+        maps = self._maps(main, (qkv, main.rows), (qkv, main.step), (self.dout, main.step))
+        start, finish = (
+            Entry(main.entry.variant, 2 * main.rows, f"attention_{name}_relay")
+            for name in ("start", "finish")
+        )
+        block.launch(start, tiles, self.out, self.dout, *structs)
+        self._launch(main, _resident_blocks(block, main, self.spec), (*maps, *structs), products=5, passes=8)
+        block.launch(finish, tiles, *structs, moved=[3 * self.out.nbytes])
 
     def _wgmma_partial_rows(self, choice: Choice) -> int:
         """One for each warpgroup of each tile."""

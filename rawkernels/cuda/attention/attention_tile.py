@@ -32,6 +32,7 @@ class Features(NamedTuple):
     distance_qk: bool = False
     rotary: bool = False  # whether backward's kernels turn dq and dk back themselves
     bias_sums: bool = False  # whether they sum dbias themselves
+    any_order: bool = False  # only for the relay
 
 
 class Tiling(NamedTuple):
@@ -56,6 +57,8 @@ _HOPPER_TILINGS = {
     ("attention_dkv", 128): Tiling(128, 64, 2, 2),
     ("attention_joint", 32): Tiling(128, 64, 8, 2),
     ("attention_joint", 64): Tiling(128, 64, 4, 2),
+    ("attention_relay", 32): Tiling(128, 64, 8, 2),
+    ("attention_relay", 64): Tiling(128, 64, 6, 2),
 }
 
 #: A window's tiles meet few keys, so shorter steps waste less, and the next tile must load beside this one.
@@ -151,10 +154,11 @@ def _choose_for_wgmma(source: Pass, features: Features, width: int, tile_heads: 
         "STAGES": stages,
         "TILE_BUFFERS": tile_buffers,
     }
-    threads = 2 * rows + 128
+    threads = 2 * rows + 128 * (2 if source in ("attention_joint", "attention_relay") else 1)
     if source == "attention_joint":
         constants |= {"LONGEST": JOINT_LONGEST, "GLOBAL_DQ_BYTES": joint_far_bytes(features.head)}
-        threads += 128
+    if source == "attention_relay":
+        constants["ANY_ORDER"] = features.any_order
     kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)
     return Choice(Entry(kernel, threads, shared=HOPPER_SHARED_BYTES), rows, step, width, tile_heads)
 

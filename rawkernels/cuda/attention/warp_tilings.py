@@ -6,7 +6,7 @@ from ..._dtypes import DType
 from ..common.multiplier import Multiplier, has_async_copies, matrix_bytes, multiplier_for
 from ..device import Properties
 
-Pass = Literal["attention", "attention_dq", "attention_dkv", "attention_joint"]
+Pass = Literal["attention", "attention_dq", "attention_dkv", "attention_joint", "attention_relay"]
 
 
 class WarpTiling(NamedTuple):

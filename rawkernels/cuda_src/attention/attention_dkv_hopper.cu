@@ -19,11 +19,7 @@ KERNEL __launch_bounds__(THREADS, 1)
     NoPartner partner;
 
     auto produce = [&](const Tile& tile) {
-        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, EVICT_NORMAL, sizeof(m.queries[0]),
-                  [&](const Tile& member, int step, Barrier& done) {
-                      load_bytes(m.queries[keys.stage.index], member.queries(g, step * STEP),
-                                 sizeof(m.queries[0]), done);
-                  });
+        keys.load_with_queries(tile, qkv_tiles, qkv_steps, dout_steps, g);
     };
     auto consume = [&](const Tile& tile) { keys.multiply(tile, g, partner); };
     run_roles(

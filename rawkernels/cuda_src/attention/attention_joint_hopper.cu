@@ -20,10 +20,8 @@
 // Constants
 //     LONGEST            the longest sequence that it takes
 //     GLOBAL_DQ_BYTES    a block's scratch for partial dq; 0 if shared memory holds it all
-#include "attention/attention_keys.cuh"
+#include "attention/attention_handover.cuh"
 
-static_assert(GROUP == 1 && ROWS == 2 * STEP && STEP == 64 && OVERLAP_STEPS);
-constexpr int QUERY_WARP = WARPS, PRODUCER_WARP = WARPS + 4, JOINT_THREADS = THREADS + 128;
 constexpr int KEY_REGISTERS = WIDTH == 32 ? 192 : 200, QUERY_REGISTERS = 80;
 constexpr int STEPS = LONGEST / STEP;
 constexpr int SHARED_STEPS = GLOBAL_DQ_BYTES ? 3 : STEPS;  // the steps whose dq shared memory has room for
@@ -64,7 +62,7 @@ static_assert(GLOBAL_DQ_BYTES == 0 || GLOBAL_DQ_BYTES == STEPS * sizeof(PartialD
 
 struct Memory : KeyMemory {
     StepOperand out[2];
-    SharedTile<STEP, ROWS> ds;
+    SharedGradient ds[1];
     PartialDq shared_dq[SHARED_STEPS];
     float lse[LONGEST], delta[LONGEST];
     float query_sums[2][WARPS][WIDTH];
@@ -92,7 +90,7 @@ struct DistanceSums {
         float right = 0, left = 0;
 #pragma unroll 8
         for (u32 query = 0; query < STEP; query++) {
-            float ds = m.ds.at(query, (first_key + query) % ROWS);
+            float ds = m.ds[0].at(query, (first_key + query) % ROWS);
             if (first_key + query < ROWS)
                 right += ds;
             else
@@ -205,40 +203,18 @@ DEVICE void supply_statistics(Memory& m, const Schedule& schedule) {
     });
 }
 
-// The keys' side of their dealings with the other roles.
-struct Handover {
-    static constexpr bool LATE_DELTA = true;
-
-    Memory& m;
-    PipelineState<1> ds_stage;
+// The keys also wait for the statistics' delta.
+struct LateHandover : Handover<Memory, 1> {
+    using Handover::Handover;
 
     DEVICE void await_delta(const Tile& tile, int step, PipelineState<STAGES> stage) {
         if (!tile.met_before(step)) m.delta_ready[stage.index].wait(stage.parity);
-    }
-
-    DEVICE void store(const Tile& tile, Packed& ds) {
-        if (tile.first_row() + ROWS > tile.length) {  // keys past the end may have any weight
-            __syncwarp();  // keeps this a branch, where selects would cost every step
-            UNROLL
-            for (int i = 0; i < SCORES / 2; i++)
-                if (tile.row(i % 2) >= tile.length) ds[i] = 0;
-        }
-        m.ds_ring.wait_until_free(ds_stage);
-        UNROLL
-        for (int n = 0; n < STEP; n += 16)
-            store_matrices_transposed(m.ds.transposed_address(n, 16 * tile.warp), ds + n / 4);
-    }
-
-    DEVICE void publish() {
-        fence_async();
-        m.ds_ring.full[0].arrive();
-        ds_stage.advance();
     }
 };
 
 DEVICE void multiply_keys(Memory& m, const Schedule& schedule, const Gradients& g) {
     KeyPipeline keys{m};
-    Handover handover{m};
+    LateHandover handover(m);
     schedule.for_each_tile([&](const Tile& tile) {
         tile.clear_spare_slot(g);
         keys.multiply(tile, g, handover);
@@ -282,13 +258,7 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
 
             Accumulator dq;
             m.ds_ring.wait(ds_stage);
-            begin_products();
-            UNROLL
-            for (int k = 0; k < ROWS; k += 16)
-                wgmma<N_CONTIGUOUS>(dq, m.ds.descriptor(0, k), m.k[buffer.index].descriptor(k, 0), k);
-            commit_products();
-            await_products<0>();
-            fence_operand(dq);
+            multiply_by_keys(dq, m.ds[0], m.k[buffer.index]);
             if (!DISTANCE_BIAS) m.ds_ring.release(0);
             PartialDq::add_to(dq, sums);
             if (DISTANCE_BIAS) {  // once `sums` has freed its registers

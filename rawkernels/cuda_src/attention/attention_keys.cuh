@@ -1,6 +1,6 @@
-// dk and dv for a tile of keys on wgmma and TMA, as both attention_dkv_hopper.cu and
-// attention_joint_hopper.cu compute them. Scores are transposed, so that they are the next products' left
-// operands as they lie in the registers. Dropout bits are stored by query: ldmatrix transposes them too.
+// dk and dv for a tile of keys on wgmma and TMA, as each of Hopper's backward kernels computes them. Scores
+// are transposed, so that they are the next products' left operands as they lie in the registers. Dropout
+// bits are stored by query: ldmatrix transposes them too.
 #pragma once
 #include "attention/attention_pipeline.cuh"
 
@@ -95,6 +95,16 @@ struct KeyPipeline {
 #pragma unroll 1
         for (int member = 0; member < GROUP; member++)
             load_queries(tile.for_member(member), qkv_steps, dout_steps, query_eviction, more_bytes, more);
+    }
+
+    // The same, where an earlier kernel has left lse and delta in `g.queries`.
+    DEVICE void load_with_queries(const Tile& tile, const TensorMap& qkv_tiles, const TensorMap& qkv_steps,
+                                  const TensorMap& dout_steps, const Gradients& g) {
+        load(tile, qkv_tiles, qkv_steps, dout_steps, EVICT_NORMAL, sizeof(m.queries[0]),
+             [&](const Tile& member, int step, Barrier& done) {
+                 load_bytes(m.queries[stage.index], member.queries(g, step * STEP), sizeof(m.queries[0]),
+                            done);
+             });
     }
 
     template <class Partner> DEVICE void multiply(const Tile& tile, const Gradients& g, Partner& partner) {

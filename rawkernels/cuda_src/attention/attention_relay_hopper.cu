@@ -1,0 +1,240 @@
+// Attention's backward in five products, for sequences too long to give a block a whole head. A block takes
+// a tile of keys, and adds its share of each step's dq to sums in L2. There it waits for its turn, which
+// comes after the tile before it, so the sums have a fixed order.
+//
+// `attention_start_relay` comes before the main kernel, and `attention_finish_relay` after it.
+//
+// Roles
+//     keys           warpgroups 0 and 1 compute dk and dv, and leave each step's ds in shared memory
+//     queries        warpgroup 2 adds ds k to the sums
+//     producer       one thread of warpgroup 3, which takes tiles and issues all loads
+// Barriers
+//     tiles          a ring of TILE_BUFFERS: a tile's place, k and v, from the producer to keys and queries
+//     steps          a ring of STAGES: q, dout, dropout bits, lse and delta
+//     ds_ring        a ring of DS_BUFFERS, from keys to queries
+//     named 1 + g    joins warpgroup g's four warps, before they reuse v or add up the bias sums
+//
+// Constants
+//     ANY_ORDER    whether tiles add to the sums as they come, so that dq's last bits vary
+#include "attention/attention_handover.cuh"
+
+constexpr int KEY_REGISTERS = 208, QUERY_REGISTERS = 64, PRODUCER_REGISTERS = 32;
+constexpr int DS_BUFFERS = 2;
+
+struct Place {
+    int sequence, head, index;  // a sequence of -1 says that no tile is left
+};
+
+struct Memory : KeyMemory {
+    SharedGradient ds[DS_BUFFERS];
+    Ring<DS_BUFFERS> ds_ring;
+    Place places[TILE_BUFFERS];
+};
+
+// The dq of 16 queries, as a warp's registers hold it.
+struct alignas(128) DqSums {
+    static constexpr int QUADS = WIDTH / 8;
+
+    float4 quads[QUADS][32];
+    u32 turn;  // the index of the tile that is to add next
+
+    DEVICE void write(const Accumulator& x) {
+        UNROLL
+        for (int n = 0; n < QUADS; n++) __stcg(&quads[n][lane_id()], reinterpret_cast<const float4*>(x)[n]);
+    }
+
+    DEVICE void add(const Accumulator& x) {
+        UNROLL
+        for (int n = 0; n < QUADS; n++)
+            asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
+                             __cvta_generic_to_global(&quads[n][lane_id()])),
+                         "f"(x[4 * n]), "f"(x[4 * n + 1]), "f"(x[4 * n + 2]), "f"(x[4 * n + 3])
+                         : "memory");
+    }
+
+    DEVICE void read(Accumulator& x) const {
+        UNROLL
+        for (int n = 0; n < QUADS; n++) reinterpret_cast<float4*>(x)[n] = __ldcs(&quads[n][lane_id()]);
+    }
+
+    DEVICE u32 read_turn() const {
+        u32 index;
+        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];"
+                     : "=r"(index)
+                     : "l"(__cvta_generic_to_global(&turn))
+                     : "memory");
+        return index;
+    }
+
+    DEVICE void set_turn(u32 index) {
+        if (lane_id() == 0)
+            asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(__cvta_generic_to_global(&turn)),
+                         "r"(index)
+                         : "memory");
+    }
+};
+
+struct Relay {
+    DqSums* sums;  // one for each of `Gradients::queries`
+    u32* taken;    // how many tiles
+    u32 band;      // heads whose tiles are taken in turn
+
+    DEVICE DqSums& of(const Tile& tile, const Gradients& g, int query) const {
+        return sums[tile.queries(g, query) - g.queries];
+    }
+
+    // A tile waits only for one that a running block has taken before, so there is no deadlock even if the
+    // card is shared. That one is `band` tiles ahead, and seldom keeps it waiting.
+    DEVICE Place take(const Attention& a) const {
+        u32 ticket = atomicAdd(taken, 1), heads = a.sequences * a.heads.value;
+        if (ticket >= heads * a.tiles.value) return {-1};
+        u32 first = ticket / (band * a.tiles.value) * band, width = min(band, heads - first);
+        u32 in_band = ticket - first * a.tiles.value, head;
+        u32 sequence = a.heads.divide(first + in_band % width, head);
+        return {int(sequence), int(head), int(in_band / width)};
+    }
+};
+
+DEVICE Tile tile_at(const Attention& a, Place place) {
+    Tile tile(a, place.sequence, place.head);
+    tile.index = place.index;
+    return tile;
+}
+
+// For a tile of queries: stores their lse and delta = dout . out, and prepares their sums.
+KERNEL __launch_bounds__(32 * WARPS)
+    attention_start_relay(const T* out, const T* dout, const __grid_constant__ Attention a,
+                          const __grid_constant__ Gradients g, const Relay relay) {
+    await_previous_kernel();
+    if (blockIdx.x == 0 && threadIdx.x == 0) *relay.taken = 0;
+    Tile tile(a, gridDim.x - 1 - blockIdx.x);
+    if (tile.empty()) return;
+    float dots[2] = {};
+    UNROLL
+    for (int i = 0; i < WIDTH / 16; i++) {
+        int r = i % 2, column = i / 2 * 32 + lane_id() % 4 * 8;
+        if (tile.row(r) >= tile.length || column >= HEAD) continue;
+        i64 at = i64(tile.start + tile.row(r)) * tile.hidden() + tile.head * HEAD + column;
+        auto x = load_once<8>(out + at), y = load<8>(dout + at);
+        UNROLL
+        for (int j = 0; j < 8; j++) dots[r] = fmaf(x[j], y[j], dots[r]);
+    }
+    QueryGradient(tile).set_delta(dots, tile, g);
+
+    DqSums& sums = relay.of(tile, g, tile.row(0));
+    alignas(16) Accumulator zeros = {};
+    if (ANY_ORDER)
+        sums.write(zeros);
+    else
+        sums.set_turn(0);
+}
+
+DEVICE void produce(Memory& m, const Attention& a, const Gradients& g, const Relay& relay,
+                    const TensorMap& qkv_tiles, const TensorMap& qkv_steps, const TensorMap& dout_steps) {
+    KeyPipeline keys{m};
+    while (true) {
+        m.rings.tiles.wait_until_free(keys.buffer);
+        Place place = m.places[keys.buffer.index] = relay.take(a);
+        if (place.sequence < 0) break;
+        keys.load_with_queries(tile_at(a, place), qkv_tiles, qkv_steps, dout_steps, g);  // unless it is empty
+    }
+    m.rings.tiles.full[keys.buffer.index].arrive();
+}
+
+// `visit` releases the tile, and advances `buffer`.
+template <class Visit>
+DEVICE void for_each_taken_tile(Memory& m, const Attention& a, const PipelineState<TILE_BUFFERS>& buffer,
+                                Visit visit) {
+    while (true) {
+        m.rings.tiles.wait(buffer);
+        Place place = m.places[buffer.index];
+        if (place.sequence < 0) return;
+        visit(tile_at(a, place));
+    }
+}
+
+// After it, the whole card sees this warp's additions, and the warp sees those that came before its turn.
+DEVICE void fence_sums() {
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    __syncwarp();
+}
+
+DEVICE void multiply_queries(Memory& m, const Attention& a, const Gradients& g, const Relay& relay) {
+    PipelineState<TILE_BUFFERS> buffer;
+    PipelineState<DS_BUFFERS> ds_stage;
+    for_each_taken_tile(m, a, buffer, [&](const Tile& tile) {
+        constexpr int NEXT = STEP / 16;
+        int first = tile.first_query_step(), end = tile.query_steps();
+        DqSums* sums = &relay.of(tile, g, first * STEP + tile.warp % 4 * 16);
+#pragma unroll 1
+        for (int step = first; step < end; step++, ds_stage.advance(), sums += NEXT) {
+            u32 turn = ANY_ORDER ? tile.index : sums->read_turn();
+            alignas(16) Accumulator dq;
+            m.ds_ring.wait(ds_stage);
+            multiply_by_keys(dq, m.ds[ds_stage.index], m.k[buffer.index]);
+            m.ds_ring.release(ds_stage.index);
+            if (!ANY_ORDER) {
+                while (turn != tile.index) turn = sums->read_turn();
+                // The last step's turn ends only now, when its additions have had time to arrive.
+                fence_sums();
+                if (step > first) sums[-NEXT].set_turn(tile.index + 1);
+            }
+            if (!ANY_ORDER && tile.index == 0)
+                sums->write(dq);
+            else
+                sums->add(dq);
+        }
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
+        if (!ANY_ORDER) {
+            fence_sums();
+            sums[-NEXT].set_turn(tile.index + 1);
+        }
+    });
+}
+
+KERNEL __launch_bounds__(JOINT_THREADS, 1)
+    attention_relay_hopper(const __grid_constant__ TensorMap qkv_tiles,
+                           const __grid_constant__ TensorMap qkv_steps,
+                           const __grid_constant__ TensorMap dout_steps, const __grid_constant__ Attention a,
+                           const __grid_constant__ Gradients g, const Relay relay) {
+    Memory& m = shared_memory<Memory>();
+    if (threadIdx.x == 0) {
+        m.rings.init(128);
+        m.ds_ring.init(128, 32 * WARPS);
+        publish_barriers();
+    }
+    __syncthreads();
+    await_previous_kernel();
+
+    int warp = warp_id();
+    if (warp < QUERY_WARP) {
+        grow_registers<KEY_REGISTERS>();
+        KeyPipeline keys{m};
+        Handover<Memory, DS_BUFFERS> handover(m);
+        for_each_taken_tile(m, a, keys.buffer, [&](const Tile& tile) { keys.multiply(tile, g, handover); });
+    } else if (warp < PRODUCER_WARP) {
+        shrink_registers<QUERY_REGISTERS>();
+        multiply_queries(m, a, g, relay);
+    } else {
+        shrink_registers<PRODUCER_REGISTERS>();
+        if (warp == PRODUCER_WARP && elect_one()) produce(m, a, g, relay, qkv_tiles, qkv_steps, dout_steps);
+    }
+}
+
+// For a tile of queries: from their sums to dqkv.
+KERNEL __launch_bounds__(32 * WARPS)
+    attention_finish_relay(const __grid_constant__ Attention a, const __grid_constant__ Gradients g,
+                           const Relay relay) {
+    await_previous_kernel();
+    Tile tile(a, gridDim.x - 1 - blockIdx.x);
+    tile.clear_spare_slot(g);
+    if (tile.empty()) return;
+    TurnBack turn_back(tile, g);
+    alignas(16) Accumulator dq;
+    relay.of(tile, g, tile.row(0)).read(dq);  // past the sequence's end it may hold anything
+    turn_back(dq);
+    tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY);
+    __shared__ float column_sums[WARPS][WIDTH];
+    if (BIAS_SUMS) tile.store_column_sums(dq, g, QUERY, column_sums, [] { __syncthreads(); });
+}
