@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._api.bert import Bert
 from .._data.batches import LabelledTexts
 from .._data.columns import Example
 from .._data.retrieval import QUERIES_AND_PASSAGES, by_query, check_relevant, ranked_examples, read_ranked
@@ -15,10 +16,12 @@ from .._data.tables import Table
 from .._hub.cross_encoder import CrossEncoderModel
 from .._hub.sentence import TextSettings
 from .._hub.tokenizer import Encoded
+from .._network.steps import Scores
 from . import _metrics as metrics
 from ._evaluator import Evaluator
+from ._settings import Settings
 from ._table_task import TableTask
-from ._task import Evaluation, Report
+from ._task import Data, Evaluation, Report
 
 _ACTIVATIONS: dict[str, Any] = {"sigmoid": metrics.sigmoid, "tanh": np.tanh, "identity": np.asarray}
 
@@ -53,6 +56,16 @@ class Rerank(TableTask):
     def dataset(self, examples: Sequence[Example]) -> LabelledTexts:
         targets = np.array([example.score for example in examples])
         return LabelledTexts(self.encode(examples), targets, self.tokens.with_types)
+
+    def start(self, bert: Bert, data: Data, settings: Settings) -> None:
+        """A new head starts at the share of relevant passages.
+
+        Its bias would move too slowly to get there, so the encoder would, by giving every pair one vector.
+        """
+        super().start(bert, data, settings)
+        assert isinstance(data.train, LabelledTexts)
+        if Scores.BIAS in bert.initialized and 0 < (share := data.train.labels.mean()) < 1:
+            bert.load_state_dict({Scores.BIAS: np.log([share / (1 - share)])}, strict=False)
 
     def judge(self, evaluator: Evaluator, evaluation: Evaluation) -> Report:
         logits, due = evaluator.outputs(evaluation.data)[:, 0], evaluation.data.labels
