@@ -20,6 +20,7 @@
 
 constexpr int KEY_REGISTERS = 208, QUERY_REGISTERS = 64, PRODUCER_REGISTERS = 32;
 constexpr int DS_BUFFERS = 2;
+constexpr int TURN_STEPS = 4;  // a turn needs a fence, which takes most of a step's time
 
 struct Place {
     int sequence, head, index;  // a sequence of -1 says that no tile is left
@@ -167,17 +168,19 @@ DEVICE void multiply_queries(Memory& m, const Attention& a, const Gradients& g, 
         int first = tile.first_query_step(), end = tile.query_steps();
         DqSums* sums = &relay.of(tile, g, first * STEP + tile.warp % 4 * 16);
 #pragma unroll 1
-        for (int step = first; step < end; step++, ds_stage.advance(), sums += NEXT) {
-            u32 turn = ANY_ORDER ? tile.index : sums->read_turn();
+        for (u32 step = first; step < end; step++, ds_stage.advance(), sums += NEXT) {
+            bool starts_turn = !ANY_ORDER && (step == first || step % TURN_STEPS == 0);
+            DqSums* leader = sums - step % TURN_STEPS * NEXT;  // whose counter stands for the turn's steps
+            u32 turn = starts_turn ? leader->read_turn() : 0;
             alignas(16) Accumulator dq;
             m.ds_ring.wait(ds_stage);
             multiply_by_keys(dq, m.ds[ds_stage.index], m.k[buffer.index]);
             m.ds_ring.release(ds_stage.index);
-            if (!ANY_ORDER) {
-                while (turn != tile.index) turn = sums->read_turn();
-                // The last step's turn ends only now, when its additions have had time to arrive.
+            if (starts_turn) {
+                while (turn != tile.index) turn = leader->read_turn();
+                // The last turn ends only now, when its additions have had time to arrive.
                 fence_sums();
-                if (step > first) sums[-NEXT].set_turn(tile.index + 1);
+                if (step > first) sums[-TURN_STEPS * NEXT].set_turn(tile.index + 1);
             }
             if (!ANY_ORDER && tile.index == 0)
                 sums->write(dq);
@@ -188,7 +191,7 @@ DEVICE void multiply_queries(Memory& m, const Attention& a, const Gradients& g, 
         buffer.advance();
         if (!ANY_ORDER) {
             fence_sums();
-            sums[-NEXT].set_turn(tile.index + 1);
+            sums[-((end - 1) % TURN_STEPS + 1) * NEXT].set_turn(tile.index + 1);
         }
     });
 }

@@ -5,12 +5,12 @@
 //     VECTOR     neighbouring values that a thread moves at once
 #include "linear/activation.cuh"
 
-// `out` may be `preactivation`.
+// `out` may be `preactivation`. Rows go from last to first, as in add_norm.cu.
 KERNEL __launch_bounds__(256) activation(const T* preactivation, T* out, i64 size) {
     await_previous_kernel();
-    i64 at = (i64(blockIdx.x) * 256 + threadIdx.x) * VECTOR;
+    i64 at = (i64(gridDim.x - 1 - blockIdx.x) * 256 + threadIdx.x) * VECTOR;
     if (at >= size) return;
-    auto in = load<VECTOR>(preactivation + at);
+    auto in = load_once<VECTOR>(preactivation + at);
     float values[VECTOR];
     UNROLL
     for (int i = 0; i < VECTOR; i++) values[i] = activate(in[i]).value;
