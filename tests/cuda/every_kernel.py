@@ -105,7 +105,10 @@ def main():
         linear.default_kernel = lambda properties, product, tile=tile: (
             str(tile) if tile in linear_mma.tiles(properties, product) else "cublaslt:0"
         )
-        train_layer(backend, "float32" if hopper else "float16", LayerConfig(72, 2, 264), (1, 150))
+        layers = NewerLayers(backend, "float32" if hopper else "float16", [150], 2, 32)
+        train_layer(backend, layers.dtype, LayerConfig(72, 2, 264), (1, 150))
+        layers.gated("silu")
+        layers.turned_product(normed=False)
     backend.time_kernels(lambda: None)
 
     launched = {entry.variant.source for entry in backend._gpu._kernels}

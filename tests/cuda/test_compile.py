@@ -35,6 +35,12 @@ FUSED_PRODUCTS = "forward 1x8x8 float16 bias gelu_erf extra", "grad_input 1x8x8 
 NEWER_SOURCES = {"gate", "heads", "prepare_distance_bias", "attention_diagonals"}
 NEWER_SOURCES |= {"attention_distance", "attention_distance_backward"}
 NEWER_HOPPER_SOURCES = {"linear_gated_hopper", "linear_grad_gated_hopper", "linear_rotary_hopper"}
+NEWER_MMA_SOURCES = {"linear_gated_mma", "linear_rotary_mma"}
+NEWER_PRODUCTS = (
+    "forward 1x16x8 float16 silu extra gated",
+    "grad_input 1x8x8 float16 gelu_erf extra gated",
+    "forward 1x192x8 float16 rotary:64",
+)
 ATTENTION_VARIANTS = [
     ("bfloat16", 32, {}),
     ("bfloat16", 128, {}),
@@ -135,9 +141,9 @@ def attention_entries(backend, monkeypatch, dtype, head=64, **options):
     return [entry for entry in backend.entries if entry.variant.source.startswith("attention")]
 
 
-def mma_entries(backend, dtype="float16"):
+def mma_entries(backend, dtype="float16", names=FUSED_PRODUCTS):
     properties = backend._gpu.properties
-    products = (Product.parse(name.replace("float16", dtype)) for name in FUSED_PRODUCTS)
+    products = (Product.parse(name.replace("float16", dtype)) for name in names)
     return [
         linear_mma._entry(properties, p, tile) for p in products for tile in linear_mma.tiles(properties, p)
     ]
@@ -162,7 +168,7 @@ def test_every_source(capability, monkeypatch):
     others = {"linear_mma"} if capability == 90 else {name for name in sources if name.endswith("_hopper")}
     assert {
         entry.variant.source for entry in backend.entries
-    } == sources - others - NEWER_SOURCES - NEWER_HOPPER_SOURCES - FP8_SOURCES
+    } == sources - others - NEWER_SOURCES - NEWER_HOPPER_SOURCES - NEWER_MMA_SOURCES - FP8_SOURCES
     assert_clean(backend)
 
 
@@ -259,11 +265,14 @@ def test_hopper_product_tiles(tile, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [(80, "float16"), (80, "float32"), (90, "float32"), (100, "float32")]
+    ("capability", "dtype"),
+    [(75, "float16"), (80, "float16"), (80, "float32"), (90, "float32"), (100, "float32")],
 )
 def test_mma_product_tiles(capability, dtype, monkeypatch):
     backend = DryBackend(capability, monkeypatch)
-    assert_clean(backend, mma_entries(backend, dtype))
+    entries = mma_entries(backend, dtype, FUSED_PRODUCTS + NEWER_PRODUCTS)
+    assert {entry.variant.source for entry in entries} == {"linear_mma", *NEWER_MMA_SOURCES}
+    assert_clean(backend, entries)
 
 
 @pytest.mark.parametrize(("capability", "dtype", "head"), [(120, "float32", 20), (75, "float16", 150)])

@@ -10,6 +10,7 @@ from support.closeness import assert_close
 from support.conformance import conform
 from support.dry_device import DryBackend
 
+from rawkernels._dtypes import as_dtype
 from rawkernels._records import FEATURES, Attention, Extent, HeadNorm
 from rawkernels.cuda.backend import CudaBackend
 from rawkernels.cuda.device import HOPPER, Properties, open_device
@@ -118,22 +119,27 @@ def test_every_tile(cuda, tile, size, monkeypatch):
     conform(cuda, np.dtype(np.float16), case)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 2456), (1301, 136, 520), (130, 4096, 72)], ids=str)
-@pytest.mark.parametrize(
-    ("architecture", "dtype", "tile"),
-    [
+@pytest.fixture(
+    params=[
         (75, "fp16", WIDE),
         *((*card, tile) for card in ((80, "bf16"), (86, "fp16")) for tile in (NARROW, WIDE)),
         (80, "fp32", NARROW),
     ],
-    indirect=["dtype"],
+    ids=str,
 )
-def test_every_mma_tile(cuda, architecture, dtype, tile, size, monkeypatch):
+def each_mma_tile(request, cuda, monkeypatch):
+    """A back end with another card's kernels, whose products all run in this tile, and their type."""
+    architecture, dtype, tile = request.param
     if cuda._gpu.properties.capability < architecture:
         pytest.skip("This GPU is older than those kernels")
     monkeypatch.setenv("RAWKERNELS_CUDA_ARCH", str(architecture))
     monkeypatch.setattr(linear, "default_kernel", lambda *_: tile)
+    return CudaBackend(open_device(cuda._index)), as_dtype(dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(1, 8, 8), (333, 200, 2456), (1301, 136, 520), (130, 4096, 72)], ids=str)
+def test_every_mma_tile(each_mma_tile, size):
     rows, inner, columns = size
 
     def case(rig):
@@ -148,7 +154,7 @@ def test_every_mma_tile(cuda, architecture, dtype, tile, size, monkeypatch):
         with rig.row_operations(rows, inner, columns) as ops:
             ops.linear_grad_activation(x, transposed, given, "gelu_tanh", dx_alone, added, True)
 
-    conform(CudaBackend(open_device(cuda._index)), dtype, case)
+    conform(*each_mma_tile, case)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +168,12 @@ def test_every_mma_tile(cuda, architecture, dtype, tile, size, monkeypatch):
         (80, "grad_input 16384x3072x768 float32 gelu_erf extra", NARROW, [NARROW]),
         (90, "forward 16384x3072x768 float32 bias gelu_erf", NARROW, [NARROW]),
         (86, "grad_input 16384x3072x768 float32 gelu_erf extra", "cublaslt:0", []),  # slow TF32
-        (80, "forward 16384x3072x768 bfloat16 silu gated", "cublaslt:0", []),
+        (80, "forward 16384x3072x768 bfloat16 silu gated", "cublaslt:0", [NARROW, WIDE]),
+        (80, "grad_input 16384x1152x768 bfloat16 silu extra gated", NARROW, [NARROW, WIDE]),
+        (80, "forward 16384x3080x768 bfloat16 silu gated", "cublaslt:0", []),  # halves of 1540
+        (80, "grad_input 16384x1152x768 bfloat16 silu dropout gated", "cublaslt:0", []),
+        (90, "forward 16384x2304x768 float32 rotary:64", NARROW, [NARROW]),
+        (80, "forward 16384x2304x768 bfloat16 norm rotary:64", "cublaslt:0", []),
         (80, "grad_input 16384x3076x768 float16 gelu_erf extra", "cublaslt:0", []),
         (80, "grad_input 16384x3072x768 float16", "cublaslt:0", []),
     ],
@@ -192,11 +203,7 @@ def each_tile(request, cuda, monkeypatch):
     monkeypatch.setattr(linear, "default_kernel", kernel)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [(1, 8, 8), (901, 200, 488)], ids=str)
-def test_gates_in_every_tile(cuda, each_tile, size):
-    rows, hidden, inner = size
-
+def gate_case(rows, hidden, inner):
     def case(rig):
         x, bias, given = rig.normal(rows, hidden), rig.normal(2 * inner), rig.normal(rows, 2 * inner)
         up, down = (rig.normal(*s, scale=hidden**-0.5) for s in ((2 * inner, hidden), (hidden, inner)))
@@ -206,12 +213,10 @@ def test_gates_in_every_tile(cuda, each_tile, size):
             ops.linear_gated(x, up, bias, "silu", None, pre, out)
             ops.linear_grad_gated(x, down, given, "silu", None, dpre, None, False, rebuilt)
 
-    conform(cuda, np.dtype(np.float16), case)
+    return case
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("head", "normed"), [(64, False), (32, True), (48, False)])
-def test_rotary_in_every_tile(cuda, each_tile, head, normed):
+def rotary_case(head, normed):
     """Three heads of q and one of k, so that tiles straddle the thirds."""
     rows, hidden = 901, 200
 
@@ -223,7 +228,34 @@ def test_rotary_in_every_tile(cuda, each_tile, head, normed):
         with rig.operations(Extent(rows, 2, rows, hidden, 3, 1, rig.dtype, head, FEATURES)) as ops:
             ops.linear_rotary(x, weight, rig.normal(5 * head), spec, qkv, norm, kept)
 
-    conform(cuda, np.dtype(np.float16), case)
+    return case
+
+
+gate_sizes = pytest.mark.parametrize("size", [(1, 8, 8), (901, 200, 488)], ids=str)
+
+
+@pytest.mark.gpu
+@gate_sizes
+def test_gates_in_every_tile(cuda, each_tile, size):
+    conform(cuda, np.dtype(np.float16), gate_case(*size))
+
+
+@pytest.mark.gpu
+@gate_sizes
+def test_gates_in_every_mma_tile(each_mma_tile, size):
+    conform(*each_mma_tile, gate_case(*size))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head", "normed"), [(64, False), (32, True), (48, False)])
+def test_rotary_in_every_tile(cuda, each_tile, head, normed):
+    conform(cuda, np.dtype(np.float16), rotary_case(head, normed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head", [16, 64])
+def test_rotary_in_every_mma_tile(each_mma_tile, head):
+    conform(*each_mma_tile, rotary_case(head, normed=False))
 
 
 @pytest.mark.gpu

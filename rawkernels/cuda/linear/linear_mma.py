@@ -1,7 +1,7 @@
-"""Launches linear_mma.cu."""
+"""Launches the products on linear_mma.cuh."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._dtypes import FLOAT32, DType, as_dtype
 from ..._records import Extent
@@ -29,9 +29,17 @@ _STEP_BYTES, _WARP_COLUMNS = 64, 64  # the first of each row
 _MOST_STAGES = 5
 
 
+def _has_epilogue(product: Product) -> bool:
+    """Without one there is nothing to gain over cuBLASLt."""
+    if product.rotary:
+        return product.rotary in (16, 32, 64) and not product.norm
+    halves = 2 if product.gated and product.kind == "forward" else 1
+    return product.activation is not None and not product.dropout and product.columns % (8 * halves) == 0
+
+
 def tiles(properties: Properties, product: Product) -> tuple[Tile, ...]:
-    """Those that can compute it. It must have an activation, and rows that are multiples of 16 bytes."""
-    if product.activation is None or product.gated or product.fp8 or product.columns % 8 or product.inner % 8:
+    """Those that can compute it. Rows must be multiples of 16 bytes."""
+    if not _has_epilogue(product) or product.fp8 or product.inner % 8:
         return ()
     if product.dtype == "float32":  # cuBLASLt has no split products, but multiply-adds and plain TF32
         splits = multiplier_for(properties, FLOAT32) == "SPLIT_TF32" and not properties.allow_tf32
@@ -74,12 +82,13 @@ def _entry(properties: Properties, product: Product, tile: Tile) -> Entry:
     blocks = 256 // threads  # each thread needs all the registers that it can have
     fitting = properties.shared_bytes(blocks) // stage if has_async_copies(properties, dtype) else 2
     stages = max(2, min(fitting, _MOST_STAGES))
+    activation = {"ACTIVATION": ACTIVATIONS[product.activation], "SECOND_OUTPUT": product.second_output}
     source = variant(
-        "linear_mma",
+        "linear_rotary_mma" if product.rotary else "linear_gated_mma" if product.gated else "linear_mma",
+        **({"HEAD": product.rotary} if product.rotary else activation),
         ELEMENT=ELEMENTS[dtype],
-        ACTIVATION=ACTIVATIONS[product.activation],
         BACKWARD=backward,
-        SECOND_OUTPUT=product.second_output,
+        PAIRED=product.gated and not backward,
         TILE_M=tile.rows,
         TILE_N=tile.columns,
         TILE_K=inner,
@@ -91,12 +100,20 @@ def _entry(properties: Properties, product: Product, tile: Tile) -> Entry:
     return Entry(source, threads, shared=stages * stage)
 
 
-def linear_mma(block: Block, product: Product, tile: Tile, x: Operands) -> None:
+def _results(block: Block, product: Product, x: Operands) -> tuple[Any, ...]:
+    """The fields of the source's `struct Results`."""
+    if x.heads is not None and x.heads.rotary is not None:
+        return x.out, *x.heads.rotary, (x.heads.heads + x.heads.kv_heads) * product.rotary
+    if product.gated:
+        return x.preactivation, x.rebuilt, x.out
     partial = None
     if product.kind == "grad_input":
         rows = ceil_div(product.rows, _warp_rows(x.out.dtype))
         partial = bias_partial(block, rows, product.columns, x.dbias, x.accumulate)
+    return x.preactivation, x.rebuilt, x.out, partial
+
+
+def linear_mma(block: Block, product: Product, tile: Tile, x: Operands) -> None:
     entry = _entry(block.properties, product._replace(rows=0, columns=0, inner=0), tile)
-    blocks = _blocks(product, tile)
-    arrays = x.a, x.b, x.bias, x.preactivation, x.rebuilt, x.out, partial
-    block.launch(entry, blocks, *arrays, product.rows, product.columns, product.inner, flops=product.flops)
+    arguments = x.a, x.b, x.bias, product.rows, product.columns, product.inner, *_results(block, product, x)
+    block.launch(entry, _blocks(product, tile), *arguments, flops=product.flops)
