@@ -1,6 +1,8 @@
 """Loading a model's folder for one task: its weights, and its tokenizer as the peer sets it up."""
 
+import functools
 import threading
+from pathlib import Path
 from typing import NamedTuple
 
 from rawkernels._backend import Backend
@@ -22,6 +24,22 @@ from .._tasks._task import Task, Tokens
 from .served import ServedBert
 
 
+class ModelFiles:
+    """A model's files, fetched when they are first needed, and all from one commit of the Hub's."""
+
+    def __init__(self, name_or_folder: PathLike) -> None:
+        self._name = name_or_folder
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """It may lack the weights."""
+        return model_folder(self._name, weights=False)
+
+    @functools.cached_property
+    def with_weights(self) -> Path:
+        return model_folder(self._name, revision=self.folder.name)
+
+
 class Loaded(NamedTuple):
     bert: ServedBert
     task: Task
@@ -39,29 +57,30 @@ class Loaded(NamedTuple):
         return Tokens(self.tokenizer, length, config)
 
 
-def task_of(name_or_folder: PathLike) -> str:
+def task_of(files: ModelFiles) -> str:
     """Several tasks may share a head. Where no run tells which, it is the one that is named after it."""
-    head, recorded = _head_of(name_or_folder), trained_on(name_or_folder).task
+    head, recorded = _head_of(files), trained_on(files.folder).task
     return recorded if recorded in TASK_NAMES and task_named(recorded).head == head else head
 
 
-def _head_of(name_or_folder: PathLike) -> str:
-    stored = read_json(model_folder(name_or_folder, weights=False) / CONFIG)
+def _head_of(files: ModelFiles) -> str:
+    stored = read_json(files.folder / CONFIG)
     family = family_of(config_from_json(stored, {}).model_type)
     head = stored_head(stored, family)
     # Some embedding models still name the class that they were pretrained in.
-    if head == "mlm" and not has_head(model_folder(name_or_folder), family, "masked_lm"):
+    if head == "mlm" and not has_head(files.with_weights, family, "masked_lm"):
         return "embed"
     return head or "embed"
 
 
-def load(name_or_folder: PathLike, task_name: str, backend: str | Backend | None, dtype: object) -> Loaded:
-    kind = task_named(task_name)
-    folder = model_folder(name_or_folder, weights=False)
+def load(files: ModelFiles, task_name: str, backend: str | Backend | None, dtype: object) -> Loaded:
+    kind, folder = task_named(task_name), files.folder
     config, text = BertConfig.from_pretrained(folder), kind.text_settings(folder)
     longer = family_of(config.model_type).lengthened(config, text.max_length)
     with explaining_memory("the model", "choose a smaller model or another --backend"):
-        bert = ServedBert.from_pretrained(name_or_folder, kind.head, backend=backend, dtype=dtype, **longer)
+        bert = ServedBert.from_pretrained(
+            files.with_weights, kind.head, backend=backend, dtype=dtype, **longer
+        )
     config, sentence = bert.config, bert._sentence or SentenceModel()
     tokenizer = Tokenizer.load(folder, text.tokenizer_settings)
     if text.lower_case:

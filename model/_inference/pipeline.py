@@ -28,7 +28,7 @@ from .._tasks import task_named
 from .._tasks._evaluator import Evaluator
 from .._tasks._settings import Settings, flag
 from .._tasks._task import Evaluation, Task
-from .loading import Loaded, load, task_of
+from .loading import Loaded, ModelFiles, load, task_of
 from .outputs import output_file, write_vectors
 from .predictions import Ranked, fields_of, prediction_of
 from .stream import Result, Stream, not_finite
@@ -55,6 +55,7 @@ class Pipeline:
         self, name_or_folder: PathLike, backend: str | Backend | None = None, dtype: object = "float32"
     ) -> None:
         self._name, self._backend, self._dtype = name_or_folder, backend, dtype
+        self._files = ModelFiles(name_or_folder)
         self._loaded: dict[str, Loaded] = {}
         self._loading = threading.Lock()
         self._load_first()
@@ -69,7 +70,7 @@ class Pipeline:
     @functools.cached_property
     def task(self) -> str:
         """As `train` names it. A model without a head has "embed"."""
-        return task_of(self._name)
+        return task_of(self._files)
 
     @functools.cached_property
     def _kind(self) -> type[Task]:
@@ -82,7 +83,7 @@ class Pipeline:
     def _model(self, task: str) -> Loaded:
         with self._loading:
             if task not in self._loaded:
-                self._loaded[task] = load(self._name, task, self._backend, self._dtype)
+                self._loaded[task] = load(self._files, task, self._backend, self._dtype)
             return self._loaded[task]
 
     def _own_model(self) -> Loaded:

@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 from support.tiny_bert import tiny_config
 
-from rawkernels.model import Bert, BertConfig
+from rawkernels.model import Bert, BertConfig, Pipeline
 from rawkernels.model._hub.folder import model_folder
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -130,6 +130,14 @@ def test_all_files_come_from_one_commit_though_the_branch_moves(hub):
     hub.moves = {"main": OLD}
     bert = load("our/model")
     assert (bert.config.num_hidden_layers, bert.source.name) == (2, NEW)
+
+
+def test_a_pipeline_keeps_to_one_commit_too(hub, monkeypatch):
+    vocabulary = b"[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ntext\n"
+    monkeypatch.setitem(hub.commits, NEW, hub.commits[NEW] | {"vocab.txt": vocabulary})
+    hub.moves = {"main": OLD}
+    vectors = Pipeline("our/model", "numpy").embed(["text"])
+    assert (vectors == Pipeline(model_folder("our/model", revision=NEW), "numpy").embed(["text"])).all()
 
 
 def test_a_mirror_that_names_a_commit_which_it_cannot_list(hub):
