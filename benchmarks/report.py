@@ -1,4 +1,4 @@
-"""Add results to the recorded ones, then redraw the table and the chart in the docs."""
+"""Add results to the recorded ones, then redraw the tables and the chart in the docs."""
 
 import argparse
 import re
@@ -9,21 +9,26 @@ from . import results
 from .cases import CASES
 
 ROOT = Path(__file__).parent.parent
-START, END = "<!-- gpu-results:start -->", "<!-- gpu-results:end -->"
+#: A page has a table wherever it names some groups of cases.
+START, END = "<!-- results: {} -->", "<!-- end of results -->"
+_SECTION = re.compile(f"{START.format('([^>]*)')}.*?{END}", re.DOTALL)
+SETTING = "setting"  # in place of groups, for the device and the versions
 CHART = "performance.svg"
 
 
-def table(recorded: results.Results) -> str:
+def table(recorded: results.Results, groups: Sequence[str]) -> str:
     """Figures alone: the targets are for those who run the benchmarks."""
+    cases = [case for group in groups for case in CASES if case.group == group]
     lines: list[tuple[str, ...]] = [results.HEADINGS[:4], ("---",) * 4]
-    lines += [figure.cells()[:4] for figure in results.figures(CASES, recorded)]
+    lines += [figure.cells()[:4] for figure in results.figures(cases, recorded)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def setting(recorded: results.Results) -> str:
     cases = recorded.values()
     devices, dates = (", ".join(sorted({case[key] for case in cases})) for key in ("device", "date"))
-    versions = ", ".join(
-        sorted({f"{name} {number}" for case in cases for name, number in case["versions"].items()})
-    )
-    rows = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-    return f"{rows}\n\nMeasured on {devices}, {dates}, with {versions}."
+    versions = {f"{name} {number}" for case in cases for name, number in case["versions"].items()}
+    return f"Measured on {devices}, {dates}, with {', '.join(sorted(versions))}."
 
 
 def draw(recorded: results.Results, path: Path) -> None:
@@ -66,15 +71,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not path.is_file():
             parser.error(f"{path} does not exist")
     page = options.page.read_text(encoding="utf-8")
-    section = re.search(f"{START}.*{END}", page, re.DOTALL)
-    if section is None:
-        parser.error(f"{options.page} lacks the lines {START} and {END}, between which the table goes")
-
     added = {name: case for path in options.files for name, case in results.load(path).items()}
+    placed = {group for groups in _SECTION.findall(page) for group in groups.split()}
+    if homeless := {case.group for case in CASES if case.name in added} - placed:
+        parser.error(f"{options.page} lacks the lines {START.format(' '.join(sorted(homeless)))} and {END}")
     recorded = results.merge(options.recorded, added)
+
+    def section(match: re.Match[str]) -> str:
+        text = setting(recorded) if match[1] == SETTING else table(recorded, match[1].split())
+        return f"{START.format(match[1])}\n\n{text}\n\n{END}"
+
     draw(recorded, options.page.with_name(CHART))
-    text = f"{START}\n\n![Speed-up over each peer]({CHART})\n\n{table(recorded)}\n\n{END}"
-    options.page.write_text(page[: section.start()] + text + page[section.end() :], encoding="utf-8")
+    options.page.write_text(_SECTION.sub(section, page), encoding="utf-8")
 
 
 if __name__ == "__main__":

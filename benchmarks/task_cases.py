@@ -39,7 +39,7 @@ _BANKING77 = Case(
         Row("Banking77, its 1,565 steps", "seconds"),
         faster("Banking77, a step", 1, *_MASKED),
         faster("Banking77, a step", 10, "eager", name="eager Transformers"),
-        Row("Banking77, accuracy", "score", at_least=0.92),
+        Row("Banking77, accuracy, mean of five seeds", "score", at_least=0.92),
     ),
     gigabytes=8,
     prepare_seconds=90,

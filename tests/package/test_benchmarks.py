@@ -94,11 +94,17 @@ def test_the_command_merges_cases_and_the_report_renders_them(tmp_path, monkeypa
     measured["adam-small"]["sides"] = {"ours": {"ms": 0.2}, "fused": {"ms": 5}}
     (tmp_path / "smoke.json").write_text(json.dumps(measured))
     page = tmp_path / "page.md"
-    page.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
-    report.main([str(tmp_path / "smoke.json"), "--recorded", str(tmp_path / "all.json"), "--page", str(page)])
+    words = [str(tmp_path / "smoke.json"), "--recorded", str(tmp_path / "all.json"), "--page", str(page)]
+    layer, adam = (f"{report.START.format(group)}\nstale\n{report.END}\n" for group in ("layer", "adam"))
+    page.write_text(layer)
+    with pytest.raises(SystemExit):
+        report.main(words)
+    assert "results: adam" in capsys.readouterr().err
+    page.write_text(f"before\n{layer}between\n{adam}after\n")
+    report.main(words)
     text = page.read_text(encoding="utf-8")
     assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text
-    assert "| 0.2 ms | 5 ms, PyTorch fused | 25× |\n" in text
+    assert "| 0.2 ms | 5 ms, PyTorch fused | 25× |\n" in text.split("between")[1]
     assert "25×" in (tmp_path / report.CHART).read_text(encoding="utf-8")
 
 
