@@ -137,7 +137,8 @@ class ModernBert(Family):
             gate_dropout=config.mlp_dropout or 0.0,
         )
         eps = config.layer_norm_eps
-        return Block(config.hidden_size, attention, feed_forward, True, eps, recompute(config), _norm(config))
+        again = recompute(config)._replace(first_norm=True)  # its many thin layers keep much for their work
+        return Block(config.hidden_size, attention, feed_forward, True, eps, again, _norm(config))
 
     def architecture(self, config: Config, head: Head) -> Architecture:
         shrunk = config.initializer_range / math.sqrt(2 * config.num_hidden_layers)

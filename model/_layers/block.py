@@ -56,6 +56,7 @@ class Recompute(NamedTuple):
     norms: bool = False  # their outputs, from their inputs
     inner: bool = False  # the input of the feed-forward's activation
     dropout_bits: bool = False  # attention's
+    first_norm: bool = False  # in 16 or 32 bits, attention's input even without `norms`
 
 
 class Block(NamedTuple):

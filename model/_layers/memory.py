@@ -71,7 +71,8 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
     else:
         keep_normed, activated = not block.recompute.norms, (tokens, feed_forward.inner)
         if block.norms_input:
-            add(Buffer("attn_in", narrow, dtype, ATTENTION, ATTENTION), keep_normed, rebuild=True)
+            keep_first = keep_normed and not block.recompute.first_norm
+            add(Buffer("attn_in", narrow, dtype, ATTENTION, ATTENTION), keep_first, rebuild=True)
         add(Buffer("ff_in", narrow, dtype, ATTENTION, FEED_FORWARD), keep_normed, rebuild=True)
         add(Buffer("activated", activated, dtype, FEED_FORWARD, FEED_FORWARD), keep=False, rebuild=True)
     add(Buffer("qkv", triple, dtype, ATTENTION, ATTENTION), keep=True)
