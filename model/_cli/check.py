@@ -1,11 +1,13 @@
 """`rawkernels check`: this machine's kernels against NumPy, and a step's time, as a report to send us."""
 
 import argparse
+import contextlib
 import functools
+import itertools
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -165,12 +167,24 @@ def _compare(case: Case, backend: Backend, dtype: DType, expected: Results) -> t
     return f"{worst:.1e}", None
 
 
+def _compile_side_by_side(backend: Backend, cases: Iterable[Case], dtypes: list[DType]) -> None:
+    def launch_all() -> None:
+        for case, dtype in itertools.product(cases, dtypes):
+            # No kernel runs, so the results are whatever memory held. An error will come again.
+            with contextlib.suppress(Exception), np.errstate(all="ignore"):
+                case(backend, dtype)
+
+    backend.compile_ahead(launch_all)
+
+
 def _table(backend: Backend, dtypes: list[DType], faults: list[str]) -> Iterator[str]:
     def row(title: str, cells: list[str]) -> str:
         return (f"{title:<24}" + "".join(f"{cell:<16}" for cell in cells)).rstrip()
 
     yield row("Error from NumPy", [dtype.name for dtype in dtypes])
-    for title, case in _cases(backend).items():
+    cases = _cases(backend)
+    _compile_side_by_side(backend, cases.values(), dtypes)
+    for title, case in cases.items():
         expected = case(get_backend("numpy"), FLOAT64)
         found = {dtype: _compare(case, backend, dtype, expected) for dtype in dtypes}
         faults += [f"{title}, {dtype.name}: {fault}" for dtype, (_, fault) in found.items() if fault]
