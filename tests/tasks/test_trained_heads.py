@@ -143,3 +143,15 @@ def test_freeze_layers_takes_the_embeddings_and_the_lowest(classifier, tmp_path,
 def test_freezing_a_model_from_scratch_is_warned_of(tmp_path, caplog):
     train(**task_run(tmp_path, "classify", freeze_layers=1, max_steps=1))
     assert "--freeze-layers keeps random weights" in caplog.text
+
+
+def test_a_new_reranker_starts_at_the_share_of_relevant_passages(tmp_path):
+    def bias_after(out, **changes):
+        train(**task_run(tmp_path, "rerank", lr=1e-30, max_steps=1, held_out=0, out=out, **changes))
+        return Bert.from_pretrained(out, "rerank", backend="numpy").state_dict()["head.out_b"].item()
+
+    assert bias_after(tmp_path / "new") == pytest.approx(np.log(1 / 2))  # one passage in three
+    rows = [(f"query {n // 2}", f"passage {n}", n % 2) for n in range(8)]
+    even = write_csv(tmp_path / "even.csv", ["query", "passage", "label"], rows)
+    kept = bias_after(tmp_path / "again", model=tmp_path / "new", config=None, data=even)
+    assert kept == pytest.approx(np.log(1 / 2))
