@@ -96,7 +96,7 @@ def main():
     train_newer_layers(backend)
     if backend.fp8_dtypes:
         train_in_fp8(backend)
-    attention_relay_hopper._SHORTEST = 200
+    attention_relay_hopper._SHORTEST, attention_relay_hopper.pays = 200, lambda *_: True
     for any_order in False, True:
         config = LayerConfig(128, 2, 8, stochastic_mode=any_order)
         train_layer(backend, "float16", config, (429,), lengths=[300, 0, 129])

@@ -160,8 +160,8 @@ def test_every_source(capability, monkeypatch):
         train_layer(backend, dtype)
     if capability == 90:  # short sequences take the other cards' attention
         attention_entries(backend, monkeypatch, dtype, length=64)
-        train_layer(backend, dtype, length=4096)
-        train_layer(backend, dtype, length=4096, attn_dropout=0, stochastic_mode=True)
+        train_layer(backend, dtype, length=4096, attn_dropout=0)
+        train_layer(backend, dtype, length=8192, stochastic_mode=True)
     if capability == 75:  # only the tuner chooses it there
         backend._gpu.load(mma_entries(backend))
     sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
@@ -242,6 +242,24 @@ def test_float32_attention(capability, monkeypatch):
 def test_attention_variants(capability, dtype, head, options, monkeypatch):
     backend = DryBackend(capability, monkeypatch)
     assert_clean(backend, attention_entries(backend, monkeypatch, dtype, head, **options))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "dropped", "options", "any_order"),
+    [
+        ([4096, 4096], False, {}, [False]),
+        ([4096, 4096], False, {"any_order": True}, [True]),
+        ([8192], True, {"any_order": True}, [True]),
+        ([8192], True, {}, []),
+        ([8192, 100, 100], False, {}, []),
+        ([8192], False, {"window": 64}, []),
+    ],
+)
+def test_when_backward_is_a_relay(lengths, dropped, options, any_order, monkeypatch):
+    layers = NewerLayers(DryBackend(90, monkeypatch), "bfloat16", lengths, 12)
+    layers.attention(dropout=layers.dropout if dropped else None, **options)
+    relays = (dict(v.constants) for v in layers.backend.variants if "relay" in v.source)
+    assert [constants["ANY_ORDER"] for constants in relays] == any_order
 
 
 @pytest.mark.parametrize("capability", CARDS)

@@ -175,6 +175,10 @@ def test_either_backward_in_few_blocks(backend, monkeypatch, name, joint, head_s
 def test_a_relay_of_tiles(
     backend, monkeypatch, multiprocessors, any_order, lengths, head_size, dropout, options
 ):
+    from rawkernels.cuda.attention import attention_relay_hopper
+
+    monkeypatch.setattr(attention_relay_hopper, "_SHORTEST", 2048)
+    monkeypatch.setattr(attention_relay_hopper, "pays", lambda *_: True)
     if multiprocessors:
         properties = backend._gpu.properties._replace(multiprocessors=multiprocessors)
         monkeypatch.setattr(backend._gpu, "properties", properties)

@@ -11,14 +11,14 @@ from ..device import HOPPER, Properties
 from ..kernel import Entry
 from ..linear.activation import column_sum
 from ..rows.heads import turn_heads
-from . import attention_distance, attention_relay_hopper
+from . import attention_distance
 from . import attention_launch as launch
+from . import attention_relay_hopper as relay
 from .attention_tile import (
     JOINT_HEAD,
     JOINT_LONGEST,
     KEY_BLOCK,
     NO_MASK,
-    NO_WINDOW,
     Choice,
     Features,
     accumulator_width,
@@ -75,7 +75,7 @@ def scratch_size(properties: Properties, extent: Extent) -> int:
         gradients
         + _far_size(properties, extent)
         + _waiting_size(properties, extent)
-        + attention_relay_hopper.scratch_size(properties, extent)
+        + relay.scratch_size(properties, extent)
         + _distance_sums_size(properties, extent)
         + attention_distance.scratch_size(properties, extent)
     )
@@ -142,8 +142,7 @@ class _Backward(NamedTuple):
         properties, extent = self.block.properties, self.extent
         wgmma = uses_wgmma(properties, features)
         joint = joint_fits(properties, features, extent) and joint_pays(properties.multiprocessors, extent)
-        plain = features.group == 1 and features.window == NO_WINDOW and not features.distance_bias
-        if plain and attention_relay_hopper.pays(properties, extent):
+        if relay.fits(properties, features, extent) and relay.pays(features, extent, self.spec.any_order):
             self.relay(
                 choose("attention_relay", properties, features._replace(any_order=self.spec.any_order))
             )
@@ -203,7 +202,7 @@ class _Backward(NamedTuple):
     def relay(self, main: Choice) -> None:
         block, qkv, tiles = self.block, self.qkv, launch.grid(main, self.spec, 1)
         gradients = self._gradients(main, self._wgmma_partial_rows(main))
-        structs = *self._attention(main), *gradients, *attention_relay_hopper.fields(block, self.extent)
+        structs = *self._attention(main), *gradients, *relay.fields(block, self.extent)
         maps = self._maps(main, (qkv, main.rows), (qkv, main.step), (self.dout, main.step))
         start, finish = (
             Entry(main.entry.variant, 2 * main.rows, f"attention_{name}_relay")

@@ -58,7 +58,7 @@ _HOPPER_TILINGS = {
     ("attention_joint", 32): Tiling(128, 64, 8, 2),
     ("attention_joint", 64): Tiling(128, 64, 4, 2),
     ("attention_relay", 32): Tiling(128, 64, 8, 2),
-    ("attention_relay", 64): Tiling(128, 64, 6, 2),
+    ("attention_relay", 64): Tiling(128, 64, 5, 2),
 }
 
 #: A window's tiles meet few keys, so shorter steps waste less, and the next tile must load beside this one.

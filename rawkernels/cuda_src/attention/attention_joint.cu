@@ -223,14 +223,21 @@ KERNEL __launch_bounds__(THREADS, BLOCKS)
                 UNROLL
                 for (int f = 0; f < FRAGMENTS; f++) ds[f].store(memory.ds(turn), fragment_start(f), first);
             };
-            if (FETCHES_EARLY) dq.fetch(tile, steps[turn]);
+            // Half the warps add a step's dq only after the next one's keys, so that two warps which share a
+            // scheduler are seldom both at their exponentials.
+            bool late = TWO_GRADIENTS && threadIdx.x >= THREADS / 2;
+            if (FETCHES_EARLY && turn >= late) dq.fetch(tile, steps[turn - late]);
             if (has_work(tile)) keys.add_step(operands, memory.records[turn % 2], tile, steps[turn], share);
             clear_absent_keys(memory.ds(turn), tile);
             if (!FETCHES_EARLY) dq.fetch(tile, steps[turn]);
+            if (late && turn)
+                dq.add(memory.ds(turn - 1), memory.operands.resident[0], tile, steps[turn - 1], g);
             if (turn + 1 < steps.count) finish_records(turn + 1);
             operands.await_step();
             start_turn(turn + 2);
-            dq.add(memory.ds(turn), memory.operands.resident[0], tile, steps[turn], g);
+            if (late && turn + 1 == steps.count) dq.fetch(tile, steps[turn]);
+            if (!late || turn + 1 == steps.count)
+                dq.add(memory.ds(turn), memory.operands.resident[0], tile, steps[turn], g);
             if (!TWO_GRADIENTS || turn + 1 == steps.count) __syncthreads();
         }
 

@@ -19,7 +19,7 @@
 #include "attention/attention_handover.cuh"
 
 constexpr int KEY_REGISTERS = 208, QUERY_REGISTERS = 64, PRODUCER_REGISTERS = 32;
-constexpr int DS_BUFFERS = 2;
+constexpr int DS_BUFFERS = 3;
 constexpr int TURN_STEPS = 4;  // a turn needs a fence, which takes most of a step's time
 
 struct Place {
