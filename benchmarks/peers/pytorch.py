@@ -140,12 +140,16 @@ def whole_step(
     ends = put_all(bench, ends, "float32")
     stack = put_all(bench, inputs.stack_weights(shape, "float32"), "float32")
     layers, parameters = formulas.split_layers(stack, shape.layers), [*ends.values(), *stack.values()]
+    return training_step(bench, kernel, parameters, formula, ends, layers, *arguments)
+
+
+def training_step(bench: Bench, kernel: str, parameters: list[Tensor], formula: Any, *arguments: Any) -> Loop:
     optimizer = fused_adamw(parameters, capturable=not bench.smoke)
     forward = compiled(bench, formula)
 
     def step() -> dict[str, Tensor]:
         with autocast(bench):
-            loss = forward(ends, layers, *arguments)
+            loss = forward(*arguments)
         update(loss, parameters, optimizer, inputs.MAX_GRAD_NORM)
         return {"loss": loss.detach()}
 

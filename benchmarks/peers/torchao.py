@@ -8,9 +8,8 @@ from .. import inputs
 from ..inputs import DROPOUT, Shape
 from ..worker import Bench, Loop
 from . import formulas
-from .pytorch import compiled, fused_adamw, graphed
+from .pytorch import training_step
 from .tensors import put, put_all, put_scored
-from .training import autocast, update
 
 
 def _converted(bench: Bench, weights: Mapping[str, Tensor]) -> nn.ModuleDict:
@@ -38,15 +37,4 @@ def masked_lm_step(bench: Bench, shape: Shape, kernel: str) -> Loop:
         norms = {name: tensor for name, tensor in weights.items() if name[:-1] not in linears}
         layers.append(norms | dict(linears))
         parameters += [*norms.values(), *linears.parameters()]
-    optimizer, forward = (
-        fused_adamw(parameters, capturable=not bench.smoke),
-        compiled(bench, formulas.masked_lm),
-    )
-
-    def step() -> dict[str, Tensor]:
-        with autocast(bench):
-            loss = forward(ends, layers, *arguments)
-        update(loss, parameters, optimizer, inputs.MAX_GRAD_NORM)
-        return {"loss": loss.detach()}
-
-    return graphed(bench, kernel, step)
+    return training_step(bench, kernel, parameters, formulas.masked_lm, ends, layers, *arguments)
