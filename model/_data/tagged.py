@@ -22,6 +22,7 @@ from .tag_marks import OUTSIDE, tag_parts
 
 MAX_TAGGED = 2**21  # characters in a raw text, all of whose words are kept
 TOO_LONG = f"a text has more than {MAX_TAGGED:,} characters, the limit for tagging; divide it"
+_TITLE_LINES = 20  # that may stand above a header
 _WORDS = Role("words", TEXT.flag, ("tokens",), ("words",))
 _TAGS = Role("tags", LABEL.flag, ("tags", "ner_tags"), ("labels", "label", "ner", "entities", "spans"))
 _ENTITIES = Role("entities", LABEL.flag, ("entities",), ("spans", "labels", "label"))
@@ -124,12 +125,14 @@ def _has_lists(file: TextFile, reading: Reading) -> bool:
     """Whether each row of a delimited file is a whole sentence."""
     if reading.names_columns or file.suffix not in DELIMITED_SUFFIXES:
         return reading.names_columns
-    header, _, rows = file.start().lstrip().partition("\n")
-    wanted = Wanted(_SCHEMA, reading)
-    separator, names = header_in(header, wanted) or (",", [])
-    cells = (cell for row in rows.split("\n") if row for cell in split_line(row, separator))
-    # Under such a header, a cell with several tags is a list or has spaces in it.
-    return wanted.recognised(names) > 1 and any(re.search(r"^\[.*]$|\S \S", cell) for cell in cells)
+    lines, wanted = [line for line in file.start().split("\n") if line.strip()], Wanted(_SCHEMA, reading)
+    for place, line in enumerate(lines[:_TITLE_LINES]):
+        separator, names = header_in(line, wanted) or (",", [])
+        if wanted.recognised(names) > 1:
+            # Under such a header, a cell with several tags is a list or has spaces in it.
+            cells = (cell for row in lines[place + 1 :] for cell in split_line(row, separator))
+            return any(re.search(r"^\[.*]$|\S \S", cell) for cell in cells)
+    return False
 
 
 def _columns(names: Sequence[str], reading: Reading) -> dict[str, int]:

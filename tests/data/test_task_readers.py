@@ -200,6 +200,10 @@ TAGGED = {
     "spans.jsonl": json.dumps({"text": 'Ada King #"', "entities": [{"start": 0, "end": 8, "label": "PER"}]})
     + '\n{"text": " in\\nRome", "entities": [[4, 8, "LOC"]]}',
 }
+TAGGED |= {
+    f"{name}.csv": above + TAGGED["spaces.csv"]
+    for name, above in (("title", "Our report,\n,\n"), ("sep", "sep=,\n"))
+}
 
 
 @pytest.mark.parametrize("name", TAGGED)
