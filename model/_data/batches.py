@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from rawkernels._rounding import ceil_div
 
+from .._core.ranges import tokens_of
 from .._hub.tokenizer import Encoded, Tokenizer
 
 UNSCORED = -100
@@ -121,13 +122,6 @@ class LabelledTokens:
         scored = np.add.reduceat(self.labels != UNSCORED, self._ends - self._lengths, dtype=np.int64)
         most_scored = max(int(np.sort(scored)[-sequences:].sum()), 1)
         return Room(len(longest), int(longest[-1]), most_scored, int(longest.sum()))
-
-
-def tokens_of(ends: Integers, lengths: Integers) -> Integers:
-    """Where the tokens lie of the sequences that have these ends and lengths."""
-    tokens = np.repeat(ends - np.cumsum(lengths), lengths)
-    tokens += np.arange(len(tokens))
-    return tokens
 
 
 class MaskedText:

@@ -13,9 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import models, normalizers, pre_tokenizers
 
+from .._core.ranges import Integers, tokens_of
 from .truncation import Encoded, Text, Truncation
-
-Integers = NDArray[np.integer[Any]]
 
 _MOST_KEPT = 1 << 25  # bytes, after which the words are forgotten
 _ENTRY = 150  # bytes that Python spends on a word, beside its characters
@@ -98,8 +97,8 @@ class Words:
             is_long, is_cut = is_long.reshape(-1, 2).any(axis=1) | is_cut, is_cut[:0]
         if is_cut.any():
             kept = np.minimum(lengths, room)
-            starts = lengths.cumsum() - (lengths if truncation.side == "right" else kept)
-            tokens, lengths = tokens[_ranges(starts, kept)], kept
+            ends = lengths.cumsum() - (lengths - kept if truncation.side == "right" else 0)
+            tokens, lengths = tokens[tokens_of(ends, kept)], kept
         encoded = frame.around(tokens, lengths.reshape(-1, width), int(is_cut.sum()))
         if not is_long.any():
             return encoded
@@ -113,10 +112,10 @@ class Words:
         numbers = np.fromiter(map(self._numbers.__getitem__, words), np.intp, len(words))
         if new := self._count_new():
             self._learn([*itertools.islice(reversed(self._numbers), new)][::-1])
-        starts = self._edges[numbers]
-        sizes = self._edges[numbers + 1] - starts
+        ends = self._edges[numbers + 1]
+        sizes = ends - self._edges[numbers]
         counts = np.array([text.count(" ") + 1 for text in texts])
-        return self._tokens[_ranges(starts, sizes)], np.add.reduceat(sizes, counts.cumsum() - counts)
+        return self._tokens[tokens_of(ends, sizes)], np.add.reduceat(sizes, counts.cumsum() - counts)
 
     def _count_new(self) -> int:
         """The words that have a number and no tokens yet."""
@@ -132,13 +131,6 @@ class Words:
         self._tokens = np.concatenate([self._tokens, tokens])
         self._edges = np.concatenate([self._edges, ends])
         self._size += sum(map(len, words)) + _ENTRY * len(words)
-
-
-def _ranges(starts: Integers, sizes: Integers) -> Integers:
-    """So many numbers from each start, end to end."""
-    ends = sizes.cumsum()
-    numbers: Integers = np.arange(ends[-1]) + (starts + sizes - ends).repeat(sizes)
-    return numbers
 
 
 def _joined(first: Encoded, second: Encoded) -> Encoded:
