@@ -87,7 +87,7 @@ def stored_weights(
         for key, rows in zip(keys, _rows_of_parts(shape[0], len(keys), config), strict=True):
             _check_tensor(folder, files, key, [rows, *shape[1:]])
         found[ours] = keys
-    if decoder and WORDS in found:
+    if decoder and WORDS in found and found[WORDS] != [decoder]:
         _check_tensor(folder, files, decoder, list(shapes[WORDS]))
         _check_tied(folder, files, decoder, found[WORDS][0])
 
