@@ -11,7 +11,7 @@ from .._dtypes import wide
 from .._fp8 import GROUP, Fp8
 from .arrays import Values, load, store
 
-_LEAST_EXPONENT = -100  # of a scale, so that the product of two is still a float32
+_LEAST_EXPONENT = -100  # of a scale, so that it and its reciprocal are normal float32 numbers
 
 
 class Format(NamedTuple):
