@@ -272,12 +272,14 @@ class Operations(Protocol):
         dshift: Array | None = None,
         dbias: Array | None = None,
         accumulate: bool = False,
+        rebuilt: Array | None = None,
     ) -> None:
         """dtotal = norm′(dout) + dskip;  dx = dropout(dtotal);  dbias = Σ rows of dx
 
         `norm`, `total`, `stats`, `dgain` and any `dshift` come together; without them norm′(dout) is dout.
         `dskip` is the gradient that reaches `total` past the norm. Absent outputs are not stored.
         With `dropout_last` the dropout followed the norm, as in `embed`, and so acts on `dout` instead.
+        `rebuilt` gets the norm's output again. Neither it nor `dx` beside it is FP8.
         """
 
     # Embeddings

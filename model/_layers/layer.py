@@ -137,21 +137,26 @@ def _first_half_backward(
     w.attention_output.grad_input(ops, d_out, d_context)
     attention.backward(ops, layer, w, tokens, d_context, accumulate)
     d_qkv = layer.to_operand(ops, "d_qkv", b["d_qkv"])
-    if norms_input:
-        attn_in = _normed(ops, layer, "attn_in", x, w.outer_norm.norm)
-    elif layer.block.needs_input_again:
-        attn_in = layer.to_operand(ops, "attn_in_again", x)
-    else:
-        attn_in = layer.fp8["attn_in"]
-    w.qkv.grad_weight(ops, d_qkv, attn_in, accumulate)
-
+    # The norm's backward reads what its output was made from, so it rebuilds that on the way.
+    rebuilt = b.get("attn_in_again") if norms_input and not layer.fp8 else None
+    if rebuilt is None:
+        w.qkv.grad_weight(ops, d_qkv, _attention_input(ops, layer, w, x), accumulate)
     if norms_input:
         w.qkv.grad_input(ops, d_qkv, b["d_branch"])
-        w.outer_norm.backward(
-            ops, b["d_branch"], x, b["outer_stats"], dskip=b["d_sum"], dtotal=dx, accumulate=accumulate
-        )
+        results: dict[str, Any] = {"dtotal": dx, "accumulate": accumulate, "rebuilt": rebuilt}
+        w.outer_norm.backward(ops, b["d_branch"], x, b["outer_stats"], dskip=b["d_sum"], **results)
     elif dx is not None:
         w.qkv.grad_input(ops, d_qkv, dx, add=b["d_sum"])
+    if rebuilt is not None:
+        w.qkv.grad_weight(ops, d_qkv, rebuilt, accumulate)
+
+
+def _attention_input(ops: Operations, layer: Layer, w: BlockWeights, x: Array) -> Array:
+    if layer.block.norms_input:
+        return _normed(ops, layer, "attn_in", x, w.outer_norm.norm)
+    if layer.block.needs_input_again:
+        return layer.to_operand(ops, "attn_in_again", x)
+    return layer.fp8["attn_in"]
 
 
 def _normed(ops: Operations, layer: Layer, name: str, total: Array, norm: Norm) -> Array:

@@ -58,10 +58,13 @@ def add_norm_backward(
     dshift: Values | None = None,
     dbias: Values | None = None,
     accumulate: bool = False,
+    rebuilt: Values | None = None,
 ) -> None:
     gradient = drop(load(dout), dropout if dropout_last else None)
     if norm is not None:
         assert total is not None and stats is not None
+        if rebuilt is not None:
+            add_norm(total, norm=norm, out=rebuilt)
         mean, inverse_deviation = stats[:, :1], stats[:, 1:]
         normed = (load(total) - mean) * inverse_deviation
         store(dgain, (gradient * normed).sum(axis=0), accumulate)

@@ -1,6 +1,7 @@
 """The gradients of LayerNorm, residual, dropout and bias."""
 
 from .._records import Array, Dropout, Extent, Norm
+from .add_norm import add_norm
 from .block import Block
 from .column_sum import finish, partial_sums, sums_size
 from .shapes import Shapes
@@ -27,7 +28,10 @@ def add_norm_backward(
     dshift: Array | None = None,
     dbias: Array | None = None,
     accumulate: bool = False,
+    rebuilt: Array | None = None,
 ) -> None:
+    if rebuilt is not None:
+        add_norm(block, total, norm=norm, out=rebuilt)
     rows, scratch, gradients = block.rows(*dout.shape), block.scratch(), (dgain, dshift, dbias)
     sums = [partial_sums(scratch, rows, gradient) for gradient in gradients]
     gain, centred = (None, True) if norm is None else (norm.gain, norm.centred)

@@ -57,6 +57,7 @@ def backward_case(rows, columns, parts):
             "dtotal": lambda: rig.output("dtotal", rows, columns),
             "dx": lambda: rig.output("dx", rows, columns),
             "dbias": lambda: gradient("dbias"),
+            "rebuilt": lambda: rig.output("rebuilt", rows, columns),
         }
         arguments |= {name: make() for name, make in makers.items() if name in names}
         with rig.row_operations(rows, columns) as ops:
@@ -101,6 +102,7 @@ def test_forward_with_parts_absent(backend, dtype, columns, parts):
         "norm dtotal",
         "norm dropout dropout_last dtotal",
         "norm dskip dtotal narrow",
+        "norm dskip dtotal rebuilt",
         "norm dtotal dx dbias accumulate",
         "norm dropout dtotal dx dbias accumulate narrow",
     ],

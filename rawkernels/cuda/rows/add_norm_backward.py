@@ -45,6 +45,7 @@ def add_norm_backward(
     dshift: Array | None = None,
     dbias: Array | None = None,
     accumulate: bool = False,
+    rebuilt: Array | None = None,
 ) -> None:
     rows, columns = dout.shape
     if isinstance(dx, Fp8) and columns > WIDEST_BAND:
@@ -81,14 +82,15 @@ def add_norm_backward(
         DROP_DOUT=dropout is not None and dropout_last,
         DROP_DX=dropout is not None and not dropout_last,
         BIAS=dbias is not None,
+        REBUILT=rebuilt is not None,
     )
     blocks = min(ceil_div(rows, BAND if fp8 else teams), resident * block.properties.multiprocessors)
     sums = [
         None if out is None else block.partial_sums(blocks, out, accumulate) for out in (dgain, dshift, dbias)
     ]
-    inputs = dout, total, stats, norm.gain if norm else None, dskip
+    inputs = dout, total, stats, *((norm.gain, norm.shift) if norm else (None, None)), dskip
     values, codes = (None, fp8_fields(block, dx, blocks)) if isinstance(dx, Fp8) else (dx, NO_FP8)
-    arguments = *inputs, dtotal, values, *sums, rows, *dropout_fields(dropout), *codes
+    arguments = *inputs, rebuilt, dtotal, values, *sums, rows, *dropout_fields(dropout), *codes
     block.launch(entry, blocks, *arguments, False)
     if fp8:
         launch_again(block, entry, blocks, arguments)

@@ -11,6 +11,7 @@
 //     DROP_DX      whether dx is dropped
 //     DROP_DOUT    whether dout is dropped first instead
 //     BIAS         whether dbias is summed
+//     REBUILT      whether the norm's output is stored again
 //     FP8          whether dx is written as codes
 //     RESIDENT     blocks on each multiprocessor
 #include "rows/row_codes.cuh"
@@ -38,11 +39,21 @@ DEVICE void store_partial(const Row& sums, float* partial) {
     }
 }
 
+// With the bits of `layer_norm`.
+DEVICE void store_output(const Row& normed, const Chunk (&gains)[CHUNKS], const T* shift, T* out, int row) {
+    FOR_CHUNKS (c) {
+        Chunk shifts = SHIFT ? load_chunk(shift, 0, c) : Chunk{};
+        float values[VECTOR];
+        FOR_VECTOR (i) values[i] = fmaf(normed[c][i], gains[c][i], shifts[i]);
+        store_chunk(out, row, c, values);
+    }
+}
+
 KERNEL __launch_bounds__(THREADS, RESIDENT)
-    add_norm_backward(const T* dout, const T* total, const float2* stats, const T* gain, const T* dskip,
-                      T* dtotal, T* dx, float* gain_partial, float* shift_partial, float* bias_partial,
-                      int rows, const __grid_constant__ Dropout dropout, const __grid_constant__ Fp8 dx_fp8,
-                      int again) {
+    add_norm_backward(const T* dout, const T* total, const float2* stats, const T* gain, const T* shift,
+                      const T* dskip, T* rebuilt, T* dtotal, T* dx, float* gain_partial, float* shift_partial,
+                      float* bias_partial, int rows, const __grid_constant__ Dropout dropout,
+                      const __grid_constant__ Fp8 dx_fp8, int again) {
     if (!FP8) await_previous_kernel();
     RowCodes<true> codes;
     if constexpr (FP8)
@@ -93,6 +104,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENT)
                     along_ones += d[c][i];
                     along_normed += d[c][i] * normed[c][i];
                 }
+            if (REBUILT && row >= 0) store_output(normed, gains, shift, rebuilt, row);
             float2 means = row_means(along_ones, along_normed, turn);
             if (!CENTRED) means.x = 0;
             FOR_CHUNKS (c)
