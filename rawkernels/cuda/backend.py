@@ -196,7 +196,7 @@ class CudaBackend:
     def describe(self) -> str:
         """The card and the libraries, for a bug report."""
         card, driver = self._gpu.properties, runtime.driverGetVersion()
-        tf32 = ", TF32 allowed" * self._gpu.cublas.allow_tf32
+        tf32 = ", TF32 allowed" * self._gpu.properties.allow_tf32
         return (
             f"sm_{card.capability} with {card.multiprocessors} multiprocessors, running the kernels for "
             f"sm_{card.architecture}; driver for CUDA {driver // 1000}.{driver % 1000 // 10}, "

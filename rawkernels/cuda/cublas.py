@@ -54,7 +54,7 @@ def _preference(any_split: bool) -> int:
 class _Plan:
     """cuBLASLt is column-major, so it is asked for the transposed result: outᵀ = op(b) op(a)."""
 
-    def __init__(self, handle: int, hopper: bool, product: Product, tf32: bool) -> None:
+    def __init__(self, handle: int, hopper: bool, tf32: bool, product: Product) -> None:
         rows, columns, inner = product.rows, product.columns, product.inner
         compute = _COMPUTE_TF32 if tf32 and product.dtype == "float32" else _COMPUTE_FLOAT32
         self.description = lt.matmul_desc_create(compute, _DATA_TYPES["float32"])
@@ -99,19 +99,18 @@ class _Plan:
 
 
 class Cublas:
-    def __init__(self, hopper: bool, allow_tf32: bool) -> None:
+    def __init__(self, hopper: bool, tf32: bool) -> None:
         self.version: int = lt.get_version()
-        self.allow_tf32 = allow_tf32
         try:
             self._handle = lt.create()
         except lt.cuBLASLtError as error:
             raise explained(error, "starting cuBLASLt") from error
-        self._plan = functools.lru_cache(maxsize=4096)(functools.partial(_Plan, self._handle, hopper))
+        self._plan = functools.lru_cache(maxsize=4096)(functools.partial(_Plan, self._handle, hopper, tf32))
 
     def algorithms(self, product: Product) -> int:
         """How many its heuristic offers, best guess first."""
         try:
-            return len(self._plan(product, self.allow_tf32).algorithms)
+            return len(self._plan(product).algorithms)
         except lt.cuBLASLtError as error:
             raise _failure(error, product) from error
 
@@ -120,7 +119,7 @@ class Cublas:
         out = x.out.data.ptr
         beta, add = (_ZERO, out) if x.add is None else (_ONE, x.add.data.ptr)
         try:
-            plan = self._plan(product, self.allow_tf32)
+            plan = self._plan(product)
             if x.bias is not None:
                 plan.set_bias(x.bias.data.ptr)
             if x.scales is not None:

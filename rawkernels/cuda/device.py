@@ -120,7 +120,7 @@ class Device:
 
     def __init__(self, properties: Properties, cublas: Cublas) -> None:
         self.properties, self.cublas = properties, cublas
-        library = f"cublasLt {cublas.version}" + " tf32" * cublas.allow_tf32
+        library = f"cublasLt {cublas.version}" + " tf32" * properties.allow_tf32
         self.allows_side_streams = _allows_side_streams(properties.capability, cublas.version)
         self.choices = Choices(f"{properties.name} sm_{properties.family} {library}")
         self.timeline: Timeline | None = None  # while a profile is taken

@@ -73,6 +73,11 @@ class Product(NamedTuple):
         return self.kind == "forward" and self.add
 
     @property
+    def unsized(self) -> "Product":
+        """What a kernel is compiled for."""
+        return self._replace(rows=0, columns=0, inner=0)
+
+    @property
     def flops(self) -> int:
         return 2 * self.rows * self.columns * self.inner
 

@@ -320,9 +320,9 @@ def test_tf32_is_opt_in(cuda, monkeypatch):
     x = np.random.default_rng(0).standard_normal((512, 512), np.float32)
     a, out, scratch = cuda.asarray(x), cuda.empty(x.shape), cuda.empty(40 << 20, np.uint8)
     errors = []
-    for allowed in (False, True):
-        monkeypatch.setattr(cuda._gpu.cublas, "allow_tf32", allowed)
-        with cuda.operations(scratch) as ops:
+    for setting in ("", "1"):
+        monkeypatch.setenv("RAWKERNELS_TF32", setting)
+        with CudaBackend(open_device(0)).operations(scratch) as ops:
             ops.linear(a, a, None, out)
         errors.append(np.abs(cuda.to_numpy(out) - x.astype(float) @ x.T).max())
     assert errors[0] < 2e-3 < errors[1] < 1

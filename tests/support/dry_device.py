@@ -17,7 +17,7 @@ from rawkernels.cuda.signature import Signature
 
 
 class DryCublas:
-    version, allow_tf32 = 0, False
+    version = 0
 
     def algorithms(self, product):
         return 1

@@ -8,7 +8,6 @@ from .attention_launch import slots
 from .attention_tile import JOINT_HEAD, KEY_BLOCK, NO_WINDOW, Features, accumulator_width
 
 _SHORTEST = 4096  # from which five products save more than the two small kernels cost
-_STEP = 64
 _LEAD = 12  # steps by which a tile starts after the one before it: three turns. More would only crowd L2
 _LINE = 128  # bytes, which a counter has to itself
 
@@ -38,7 +37,7 @@ def scratch_size(properties: Properties, extent: Extent) -> int:
     return _sums_size(extent) + _LINE if _may_run(properties, extent) else 0
 
 
-def fields(block: Block, extent: Extent) -> tuple[int, int, int]:
+def fields(block: Block, extent: Extent, step: int) -> tuple[int, int, int]:
     start = block.take(scratch_size(block.properties, extent))
-    band = ceil_div(_LEAD * block.properties.multiprocessors, ceil_div(extent.max_length, _STEP))
+    band = ceil_div(_LEAD * block.properties.multiprocessors, ceil_div(extent.max_length, step))
     return start, start + _sums_size(extent), band

@@ -9,7 +9,7 @@ from ..kernel import Entry
 from ..products import Operands, Product
 from .activation import ACTIVATIONS, bias_partial
 from .linear_hopper import partial_rows
-from .linear_pipeline import Tile, blocks_for, entry, matrix_map, product_fields, unsized
+from .linear_pipeline import Tile, blocks_for, entry, matrix_map, product_fields
 
 TILE = Tile(128, 128)
 _WARPS = 8
@@ -41,7 +41,7 @@ def linear_fp8_hopper(block: Block, product: Product, x: Operands) -> None:
         matrix_map(rebuilt, 64),
     )
     results = *maps, rebuilt_scale, partial, *fp8_fields(block, out, _WARPS * blocks)
-    kernel = _entry(unsized(product), out.codes is not None, out.transposed is not None)
+    kernel = _entry(product.unsized, out.codes is not None, out.transposed is not None)
     arguments = *product_fields(product, TILE, x), *results
     arrays = x.a, x.b, x.preactivation, rebuilt
     block.launch(kernel, blocks, *arguments, False, flops=product.flops, moved=arrays)

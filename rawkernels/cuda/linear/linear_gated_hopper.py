@@ -6,7 +6,7 @@ from ..block import Block
 from ..kernel import Entry
 from ..products import Operands, Product
 from .activation import ACTIVATIONS
-from .linear_pipeline import Tile, launch, outbox_entry, part_maps, unsized
+from .linear_pipeline import Tile, launch, outbox_entry, part_maps
 
 
 def fits(product: Product, tile: Tile) -> bool:
@@ -35,4 +35,4 @@ def linear_gated_hopper(block: Block, product: Product, tile: Tile, x: Operands)
     else:
         matrices = [(x.preactivation, 2), (x.out, 2), (x.rebuilt, 1)]
     maps = (one for matrix, parts in matrices for one in part_maps(matrix, parts, _subtile(product, tile)))
-    launch(block, _entry(unsized(product), tile), product, tile, x, *maps)
+    launch(block, _entry(product.unsized, tile), product, tile, x, *maps)

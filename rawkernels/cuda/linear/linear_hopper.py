@@ -11,7 +11,7 @@ from ..kernel import Entry
 from ..products import Operands, Product
 from . import linear_gated_hopper, linear_rotary_hopper
 from .activation import ACTIVATIONS, bias_partial
-from .linear_pipeline import Tile, entry, launch, matrix_map, pairs, unsized
+from .linear_pipeline import Tile, entry, launch, matrix_map, pairs
 
 TILES = Tile(128, 192), Tile(128, 128), Tile(64, 192), Tile(64, 128), Tile(64, 64)
 
@@ -95,5 +95,5 @@ def linear_hopper(block: Block, product: Product, tile: Tile, x: Operands) -> No
     if _has_slopes(product):
         rows = partial_rows(product.rows, tile.rows)
         partial = bias_partial(block, rows, product.columns, x.dbias, x.accumulate)
-    kernel, results = _entry(unsized(product), tile), (*maps, partial, *dropout_fields(x.dropout))
+    kernel, results = _entry(product.unsized, tile), (*maps, partial, *dropout_fields(x.dropout))
     launch(block, kernel, product, tile, x, *results, sums=partial is not None)

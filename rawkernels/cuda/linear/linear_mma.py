@@ -114,6 +114,6 @@ def _results(block: Block, product: Product, x: Operands) -> tuple[Any, ...]:
 
 
 def linear_mma(block: Block, product: Product, tile: Tile, x: Operands) -> None:
-    entry = _entry(block.properties, product._replace(rows=0, columns=0, inner=0), tile)
+    entry = _entry(block.properties, product.unsized, tile)
     arguments = x.a, x.b, x.bias, product.rows, product.columns, product.inner, *_results(block, product, x)
     block.launch(entry, _blocks(product, tile), *arguments, flops=product.flops)

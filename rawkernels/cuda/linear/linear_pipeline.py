@@ -29,11 +29,6 @@ def pairs(product: Product, tile: Tile) -> int:
     return ceil_div(product.rows, 2 * tile.rows) * ceil_div(product.columns, tile.columns)
 
 
-def unsized(product: Product) -> Product:
-    """What a kernel is compiled for."""
-    return product._replace(rows=0, columns=0, inner=0)
-
-
 def entry(source: str, product: Product, tile: Tile, staged_columns: int, **constants: object) -> Entry:
     """Each of eight warps stages 16 rows of `staged_columns`. The ring gets the rest of shared memory."""
     free = HOPPER_SHARED_BYTES - 8 * 16 * staged_columns * 2 - _BARRIER_BYTES

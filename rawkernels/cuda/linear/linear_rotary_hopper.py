@@ -6,7 +6,7 @@ from ..block import Block
 from ..kernel import Entry
 from ..products import Operands, Product
 from ..rows.heads import norm_fields
-from .linear_pipeline import Tile, launch, matrix_map, outbox_entry, unsized
+from .linear_pipeline import Tile, launch, matrix_map, outbox_entry
 
 
 def fits(product: Product, tile: Tile) -> bool:
@@ -27,4 +27,4 @@ def linear_rotary_hopper(block: Block, product: Product, tile: Tile, x: Operands
     first_value = first_key + x.heads.kv_heads * product.rotary
     maps = matrix_map(x.out), matrix_map(x.preactivation)
     results = *maps, *x.heads.rotary, *norm_fields(x.head_norm), first_key, first_value
-    launch(block, _entry(unsized(product), tile), product, tile, x, *results)
+    launch(block, _entry(product.unsized, tile), product, tile, x, *results)

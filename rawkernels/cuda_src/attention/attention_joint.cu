@@ -152,8 +152,7 @@ struct QueryPatch {
             dq, [&](int, int key) { return Left::load_transposed(ds, key, row()); },
             [&](int key, int n) { return Right::load(k, key, column() + n); });
 
-        int visible = CAUSAL ? min(tile.length, (step + 1) * STEP) : tile.length;
-        if (tile.first_row() + ROWS >= visible) {
+        if (tile.meets_last(step)) {
             Tile rows = tile;  // as if the head were one tile of queries
             rows.index = 0;
             rows.warp = (step * STEP + row()) / 16;
