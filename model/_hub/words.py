@@ -1,9 +1,11 @@
-"""BERT's tokenizer a word at a time, so that a word which has come before costs one look-up.
+"""BERT's tokenizer a word at a time, so that most words cost one look-up.
 
-No stage of that tokenizer looks across a space, so a text's tokens are those of its words, end to end.
-New words go through `tokenizers`, and so do very long texts and pairs that must be cut.
+No stage of that tokenizer looks across a space or a punctuation mark, so a text's tokens are those of its
+words, end to end. A word that the vocabulary lacks goes through `tokenizers` once, and is remembered.
+Very long texts, and pairs that must be cut, go through it whole.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 from .._core.ranges import Integers, tokens_of
 from .truncation import Encoded, Text, Truncation
+from .whole_words import MISSING, WholeWords
 
 _MOST_KEPT = 1 << 25  # bytes, after which the words are forgotten
 _ENTRY = 150  # bytes that Python spends on a word, beside its characters
@@ -38,15 +41,14 @@ class _Frame(NamedTuple):
         """`lengths` has a row for each sequence: the tokens of its text, or of its two texts."""
         counts = np.ones((len(lengths), len(self.ids)), np.int32)
         counts[:, self.is_text] = lengths
-        places = (np.arange(counts.size) % len(self.ids)).repeat(counts.reshape(-1))
-        ids = self.ids[places]
-        ids[self.is_text[places]] = tokens
-        return Encoded(ids, self.types[places], counts.sum(axis=1, dtype=np.int32), cut)
+        ids, types, is_text = (np.tile(each, len(lengths)).repeat(counts.reshape(-1)) for each in self)
+        ids[is_text] = tokens
+        return Encoded(ids, types, counts.sum(axis=1, dtype=np.int32), cut)
 
 
 class Words:
-    def __init__(self, pipeline: Any, single: _Frame, pair: _Frame) -> None:
-        self._pipeline, self._single, self._pair = pipeline, single, pair
+    def __init__(self, pipeline: Any, added: list[str], single: _Frame, pair: _Frame) -> None:
+        self._pipeline, self._added, self._single, self._pair = pipeline, added, single, pair
         self.forget()
 
     @classmethod
@@ -60,16 +62,21 @@ class Words:
         ):
             return None
         added = [token.content for token in pipeline.get_added_tokens_decoder().values()]
-        if any(" " in text + pipeline.normalizer.normalize_str(text) for text in added):
+        added += [pipeline.normalizer.normalize_str(text) for text in added]
+        if any(" " in text for text in added):
             return None
         pipeline.no_truncation()
         single, pair = pipeline.encode("a"), pipeline.encode("a", "a")
         order = [text for sample in (single, pair) for text in sample.sequence_ids if text is not None]
-        return cls(pipeline, _Frame.of(single), _Frame.of(pair)) if order == [0, 0, 1] else None
+        return cls(pipeline, added, _Frame.of(single), _Frame.of(pair)) if order == [0, 0, 1] else None
+
+    @functools.cached_property
+    def _whole_words(self) -> WholeWords:
+        return WholeWords(self._pipeline, self._added)
 
     def forget(self) -> None:
         # Word n has the tokens from edge n to the next. Looking a new word up gives it the next number.
-        self._numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+        self._numbers: defaultdict[bytes, int] = defaultdict(itertools.count().__next__)
         self._edges: Integers = np.zeros(1, np.int64)
         self._tokens: Integers = np.zeros(0, np.int32)
         self._size = 0
@@ -106,16 +113,25 @@ class Words:
 
     def _tokenized(self, texts: list[str]) -> tuple[Integers, Integers]:
         """Their tokens end to end, and how many each has."""
+        data, starts, ends, ids, edges = self._whole_words.split(texts)
+        (missing,) = (ids == MISSING).nonzero()
+        spans = zip(starts[missing].tolist(), ends[missing].tolist(), strict=True)
+        sizes = np.ones(len(ids), np.intp)
+        pieces, sizes[missing] = self._remembered([data[start:end] for start, end in spans])
+        tokens = ids.repeat(sizes)
+        tokens[tokens == MISSING] = pieces
+        return tokens, np.diff(np.append(0, sizes.cumsum())[edges])
+
+    def _remembered(self, words: list[bytes]) -> tuple[Integers, Integers]:
+        """The same for words."""
         if self._size > _MOST_KEPT or self._count_new():  # the second, if the last call failed
             self.forget()
-        words = " ".join(texts).split(" ")
         numbers = np.fromiter(map(self._numbers.__getitem__, words), np.intp, len(words))
         if new := self._count_new():
-            self._learn([*itertools.islice(reversed(self._numbers), new)][::-1])
+            self._learn([word.decode() for word in itertools.islice(reversed(self._numbers), new)][::-1])
         ends = self._edges[numbers + 1]
         sizes = ends - self._edges[numbers]
-        counts = np.array([text.count(" ") + 1 for text in texts])
-        return self._tokens[tokens_of(ends, sizes)], np.add.reduceat(sizes, counts.cumsum() - counts)
+        return self._tokens[tokens_of(ends, sizes)], sizes
 
     def _count_new(self) -> int:
         """The words that have a number and no tokens yet."""

@@ -1,11 +1,13 @@
 """A word at a time, BERT's tokenizer gives what the library gives for whole texts."""
 
 import random
+import string
+from unittest import mock
 
 import numpy as np
 import pytest
 from support.tiny_tokenizers import AWKWARD, tiny_pipeline
-from tokenizers import AddedToken, normalizers, processors
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from rawkernels.model._data.columns import Example
 from rawkernels.model._hub import words
@@ -46,13 +48,50 @@ def test_the_tokens_are_the_librarys(brackets, side, monkeypatch):
             assert found.cut == expected.cut and type(found.cut) is int
 
 
+def _spelling(vocabulary, longest=100, **rules):
+    """A pipeline that has these words whole, and spells out any other."""
+    letters = [*string.ascii_letters, *string.digits]
+    tokens = dict.fromkeys(["[UNK]", *vocabulary, *letters, *(f"##{each}" for each in letters), *"_-<>.'#;"])
+    numbers = {token: number for number, token in enumerate(tokens)}
+    pipeline = Tokenizer(models.WordPiece(numbers, unk_token="[UNK]", max_input_chars_per_word=longest))
+    pipeline.normalizer = normalizers.BertNormalizer(**rules)
+    pipeline.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return pipeline
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_whole_words_are_found_only_where_the_library_finds_them(seed):
+    draw = random.Random(seed)
+    vocabulary = ["cat", "Cat", "cats", "a-b", "a\0", "é", "xcatx"]
+    vocabulary += [("long" * 5)[:size] for size in (7, 8, 9, 15, 16, 17)]
+    pipeline = _spelling(
+        vocabulary, draw.choice([8, 100]), lowercase=draw.random() < 0.5, clean_text=draw.random() < 0.7
+    )
+    added = draw.sample(["cat", "CAT", "ät", "a-b", "<x>", "s.", "a\u037eb", "'", "ongl"], seed % 4)
+    flags = "single_word", "lstrip", "rstrip", "normalized", "special"
+    pipeline.add_tokens([AddedToken(each, **{flag: draw.random() < 0.5 for flag in flags}) for each in added])
+    parts = [*vocabulary, *added * 3, "a;b", "CATS", "\u0301", *"   \t\n_-."] * 4 + [*map(chr, range(161))]
+    examples = [Example(1, "".join(draw.choices(parts, k=draw.randrange(7)))) for _ in range(1000)]
+    library = Truncation(pipeline, 200, "right", 8)
+    found, expected = Words.of(pipeline).encode(examples, library), library.encode(examples)
+    np.testing.assert_array_equal(found.lengths, expected.lengths)
+    np.testing.assert_array_equal(found.ids, expected.ids)
+
+
+def test_only_words_that_the_vocabulary_lacks_reach_the_library():
+    pipeline = _spelling(["where", "is", "my", "internationally"])
+    ours = Words.of(pipeline)
+    ours.encode([Example(1, "Where is\tMY card, internationally.")] * 2, Truncation(pipeline, 50, "right", 8))
+    assert list(ours._numbers) == [b"card", b","]
+
+
 def test_the_words_that_are_kept_are_bounded(monkeypatch):
     monkeypatch.setattr(words, "_MOST_KEPT", 2000)
     pipeline = tiny_pipeline("WordPiece")
     ours = Words.of(pipeline)
     for number in range(100):
-        ours.encode([Example(1, f"the {number}")] * 2, Truncation(pipeline, 8, "right", 8))
-        assert 1 < len(ours._numbers) < 16
+        ours.encode([Example(1, f"the zz{number}")] * 2, Truncation(pipeline, 8, "right", 8))
+        assert 0 < len(ours._numbers) < 16
 
 
 @pytest.mark.parametrize("token", ["lazy dog", "a東b", "x\ty"])
@@ -66,10 +105,11 @@ def test_so_are_other_kinds_of_tokenizer():
     assert Words.of(tiny_pipeline("BPE")) is None and Words.of(tiny_pipeline("Unigram")) is None
 
 
-def test_a_call_that_fails_spoils_no_later_one():
+def test_a_call_that_fails_spoils_no_later_one(monkeypatch):
     pipeline = tiny_pipeline("WordPiece")
     ours, library = Words.of(pipeline), Truncation(pipeline, 8, "right", 8)
-    with pytest.raises(TypeError):
-        ours.encode([Example(1, "the \ud800 fox")] * 2, library)
-    examples = [Example(1, "fox the dog")] * 2
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ours, "_learn", mock.Mock(side_effect=KeyboardInterrupt))
+        ours.encode([Example(1, "the foxes")] * 2, library)
+    examples = [Example(1, "dogs the foxes")] * 2
     np.testing.assert_array_equal(ours.encode(examples, library).ids, library.encode(examples).ids)
