@@ -16,7 +16,7 @@ MISSING = -1
 
 _SPACE, _LETTER, _MARK = range(3)
 _KEY = np.dtype("S16")  # a word's first bytes, with zeros after its end
-_HALVES = np.dtype((np.uint64, 2))  # of a key
+_HALVES: np.dtype[Any] = np.dtype((np.uint64, 2))  # of a key
 _MASKS = np.array([b"\xff" * size for size in range(_KEY.itemsize + 1)], _KEY)
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 _SLOTS_FOR_A_WORD = 8
@@ -66,7 +66,8 @@ class WholeWords:
 
     def _slots(self, keys: NDArray[np.uint64]) -> Integers:
         mixed = keys[:, 0] * _MIXERS[0] + keys[:, 1] * _MIXERS[1]
-        return (mixed >> np.uint64(64 - self._bits)).view(np.int64)
+        slots: Integers = (mixed >> np.uint64(64 - self._bits)).view(np.int64)
+        return slots
 
     def split(self, texts: Sequence[str]) -> Split:
         parts = [text.encode() for text in texts]

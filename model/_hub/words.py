@@ -41,9 +41,13 @@ class _Frame(NamedTuple):
         """`lengths` has a row for each sequence: the tokens of its text, or of its two texts."""
         counts = np.ones((len(lengths), len(self.ids)), np.int32)
         counts[:, self.is_text] = lengths
-        ids, types, is_text = (np.tile(each, len(lengths)).repeat(counts.reshape(-1)) for each in self)
-        ids[is_text] = tokens
-        return Encoded(ids, types, counts.sum(axis=1, dtype=np.int32), cut)
+
+        def spread(values: NDArray[Any]) -> NDArray[Any]:
+            return np.tile(values, len(lengths)).repeat(counts.reshape(-1))
+
+        ids = spread(self.ids)
+        ids[spread(self.is_text)] = tokens
+        return Encoded(ids, spread(self.types), counts.sum(axis=1, dtype=np.int32), cut)
 
 
 class Words:
