@@ -6,24 +6,23 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from .._core.messages import InputError
 from .columns import MAX_COLUMNS, Record, Wanted, listed
 from .files import MAX_CHARACTERS, TOO_LONG, TextFile
-from .grid import HEAD_ROWS, Header, Line, check_width, find_header, grid_records, trimmed
+from .grid import HEAD_ROWS, Cells, Header, check_width, find_header, grid_records, trimmed
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are then part of the text
 _NAME_LINES = 5  # that a name in a header may span
-_Rows = Iterator[tuple[int, list[str]]]
+_Lines: TypeAlias = Sequence[tuple[int, str]]
+_Rows: TypeAlias = Iterator[Cells]
 
 
 def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    filled = (
-        (n, line[: 1 << 20]) for n, line in enumerate(file.lines(), 1) if line.strip(f" \n{_SEPARATORS}")
-    )
-    lines = list(itertools.islice(filled, HEAD_ROWS))
+    lines = first_lines(file, HEAD_ROWS)
     separators = "\t,;|" if file.suffix == ".tsv" else _SEPARATORS
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0][1], re.IGNORECASE)):  # Excel's
         separators, lines = hint[1], lines[1:]
@@ -31,28 +30,30 @@ def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
         separators = " "
     elif lines and wanted.reading.header:
         separators = _best_separator(file, lines, separators, wanted)
-    head = list(_head(lines, separators, joins=not wanted.reading.header))
-    header = find_header(file, head, wanted)
-    numbered = not wanted.reading.header and _has_row_names(lines, head, header)
-    if numbered:
+    joined = lines if wanted.reading.header else list(_joined(lines, separators))
+    heads = {each: [(number, split(text, each)) for number, text in joined] for each in separators}
+    header = find_header(file, heads, wanted)
+    head = heads[header.separator]
+    if numbered := not wanted.reading.header and _has_row_names(lines, head, header):
         header = header._replace(names=["", *header.names])
     separator = header.separator if len(header.names) > 1 else _NO_SEPARATOR
-    rows = functools.partial(
-        _rows, file, header, separator, numbered or separator == " ", wanted.schema.spaces
-    )
-    quoted = separator != "\t" or _quotes_are_syntax(
-        file, rows, len(header.names), wanted.reading.first_rules
-    )
-    spaced = any(f"{separator} " in line for number, line in lines if number == header.line)
+    from_r = numbered or separator == " "
+    rows = functools.partial(_rows, file, header, separator, from_r, wanted.schema.spaces)
+    quoted = separator != "\t" or _quotes_are_syntax(file, rows, len(header.names), wanted)
+    spaced = f"{separator} " in dict(lines).get(header.line, "")
     warned = False
     for line, names, cells in grid_records(file, head, header, rows(quoted), wanted):
         if not warned and (warned := _holds_rows(cells, separator, spaced)):
-            file.warn(
-                line,
-                "a quoted cell starts here whose lines look like rows; they are read as one text. "
-                'If its quote is part of a text, put the text in quotes and write that one as ""',
-            )
+            note = "a quoted cell starts here whose lines look like rows; they are read as one text"
+            advice = 'If its quote is part of a text, put the text in quotes and write that one as ""'
+            file.warn(line, f"{note}. {advice}")
         yield line, names, cells
+
+
+def first_lines(file: TextFile, count: int) -> _Lines:
+    """Of those that hold more than separators, each with its number."""
+    filled = ((n, line) for n, line in enumerate(file.lines(), 1) if line.strip(f" \n{_SEPARATORS}"))
+    return [(number, line[: 1 << 20]) for number, line in itertools.islice(filled, count)]
 
 
 def header_in(line: str, wanted: Wanted, separators: str = _SEPARATORS) -> tuple[str, list[str]] | None:
@@ -94,19 +95,17 @@ def _rows(file: TextFile, header: Header, separator: str, from_r: bool, spaces: 
         raise file.error(line, TOO_LONG if "limit" in str(error) else cause) from None
 
 
-def _head(lines: Sequence[tuple[int, str]], separators: str, joins: bool) -> Iterator[Line]:
+def _joined(lines: _Lines, separators: str) -> Iterator[tuple[int, str]]:
     """A name in a header may hold a line break too. A joined row takes the number of its last line."""
-    start = 0
-    while start < len(lines):
-        texts, span = [line for _, line in lines[start : start + _NAME_LINES]], 1
-        for separator in separators if joins and '"' in texts[0] else "":
+    while lines:
+        texts, span = [line for _, line in lines[:_NAME_LINES]], 1
+        for separator in separators:
             reader = csv.reader([*texts, ""], delimiter=separator, skipinitialspace=True)
             next(reader)
             if reader.line_num <= len(texts):  # or else its quote never closes
                 span = max(span, reader.line_num)
-        text = " ".join(line.rstrip("\n") for line in texts[:span])
-        start += span
-        yield Line(lines[start - 1][0], {separator: split(text, separator) for separator in separators})
+        yield lines[span - 1][0], " ".join(line.rstrip("\n") for line in texts[:span])
+        lines = lines[span:]
 
 
 def marks(text: str, separator: str) -> int:
@@ -116,18 +115,17 @@ def marks(text: str, separator: str) -> int:
     return text.count(separator) - in_prose - in_numbers
 
 
-def _best_separator(file: TextFile, lines: Sequence[tuple[int, str]], separators: str, wanted: Wanted) -> str:
+def _best_separator(file: TextFile, lines: _Lines, separators: str, wanted: Wanted) -> str:
     """For a file with no header: the one that gives most lines as many cells as --header has names."""
-    width = len(listed(wanted.reading.header or ""))
+    width, corrects = len(listed(wanted.reading.header or "")), not wanted.reading.first_rules
 
     def rank(separator: str) -> tuple[int, int]:
         # A tab is no part of prose, so a line with one too many is a faulty row of that kind.
-        most = MAX_COLUMNS if separator == "\t" and not wanted.reading.first_rules else width
+        most = MAX_COLUMNS if separator == "\t" and corrects else width
         fitting = [line for _, line in lines if width <= len(trimmed(split(line, separator))) <= most]
-        marked = sum(marks(line, separator) >= width - 1 for line in fitting)
-        return len(fitting), 0 if wanted.reading.first_rules else marked
+        return len(fitting), sum(marks(line, separator) >= width - 1 for line in fitting if corrects)
 
-    if file.suffix != ".csv" and not wanted.reading.first_rules:
+    if file.suffix != ".csv" and corrects:
         separators = "\t,;|"
     best, second = sorted(separators, key=rank, reverse=True)[:2]
     if width > 1 and best != "\t" and rank(best) == rank(second) > (0, 0):
@@ -141,11 +139,11 @@ def _is_r_header(line: str) -> bool:
     return re.fullmatch(r'"[^",;|\t]+"( "[^",;|\t]+")+\n?', line[:4096]) is not None
 
 
-def _has_row_names(lines: Sequence[tuple[int, str]], head: Sequence[Line], header: Header) -> bool:
+def _has_row_names(lines: _Lines, head: Sequence[Cells], header: Header) -> bool:
     """R starts each row with a name of its own, and gives that column no name in the header."""
     starts = [text[0] for number, text in lines if number >= header.line][:2]
-    rows = [line.splits[header.separator] for line in head if line.number > header.line]
-    rows = [cells for cells in rows if len(cells) >= len(header.names)]  # not the later lines of a text
+    # Narrower ones are the later lines of a text.
+    rows = [cells for number, cells in head if number > header.line and len(cells) >= len(header.names)]
     wider = [cells[0] for cells in rows if len(cells) > len(header.names) and cells[-1]]
     if not wider or len(set(wider)) < len(wider):
         return False
@@ -154,7 +152,7 @@ def _has_row_names(lines: Sequence[tuple[int, str]], head: Sequence[Line], heade
     return len(header.names) > 1 and wider == [str(number) for number in range(1, len(rows) + 1)]
 
 
-def _quotes_are_syntax(file: TextFile, rows: Callable[[bool], _Rows], width: int, first_rules: bool) -> bool:
+def _quotes_are_syntax(file: TextFile, rows: Callable[[bool], _Rows], width: int, wanted: Wanted) -> bool:
     """Spreadsheets quote cells in TSV files; most other programs leave quotes as part of the text."""
     if any(0 < len(cells) < width or any(cells[width:]) for _, cells in rows(False)):
         return True
@@ -168,7 +166,7 @@ def _quotes_are_syntax(file: TextFile, rows: Callable[[bool], _Rows], width: int
                     joined = joined or (line, column, cell.count("\n"), '"' in cell)
     except InputError:
         return False
-    if joined is None or first_rules:
+    if joined is None or wanted.reading.first_rules:
         return joined is None
     # Both readings give whole rows. The quotes are stray if what they would take in is like its column.
     line, column, breaks, has_doubled_quotes = joined

@@ -3,23 +3,16 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .._core.messages import InputError, counted, log
 from .columns import MAX_COLUMNS, ColumnError, Record, Wanted, listed, plain
 from .files import Origin
 
 HEAD_ROWS = 30  # the header is looked for among these
-# Markdown and SQL clients draw a line under the header, and the clients count the rows at the end.
-_RULE = re.compile(r":?--[-+:]*")
-_ROW_COUNT = re.compile(r"\(\d+ row(s|\(s\))?( affected)?\)")
 
-
-class Line(NamedTuple):
-    """One of the first rows that are not blank."""
-
-    number: int
-    splits: Mapping[str, list[str]]  # its cells under each separator, the likeliest separator first
+#: A row's line and its cells. A table's "head" is the first of them that are not blank.
+Cells: TypeAlias = tuple[int, list[str]]
 
 
 class Header(NamedTuple):
@@ -34,12 +27,13 @@ def trimmed(cells: Sequence[str]) -> list[str]:
     return list(cells[: max(filled, 2)])
 
 
-def find_header(origin: Origin, head: Sequence[Line], wanted: Wanted) -> Header:
-    """The first line that reads as a header, under the separator that suits it best."""
+def find_header(origin: Origin, heads: Mapping[str, Sequence[Cells]], wanted: Wanted) -> Header:
+    """The first line that reads as a header. `heads` has the head under each separator, likeliest first."""
+    separator, head = next(iter(heads.items()))
     if not head:
         raise InputError(f"{origin.name} is empty")
     if wanted.reading.header:
-        return Header(head[0].number - 1, next(iter(head[0].splits)), listed(wanted.reading.header))
+        return Header(head[0][0] - 1, separator, listed(wanted.reading.header))
 
     def rank(header: Header) -> tuple[int, int]:
         return wanted.recognised(header.names), len(header.names)
@@ -48,8 +42,8 @@ def find_header(origin: Origin, head: Sequence[Line], wanted: Wanted) -> Header:
         return plain(wanted.reading.text or "text") in (plain(name[:1000]) for name in header.names)
 
     readings = [
-        max((Header(line.number, s, trimmed(cells)) for s, cells in line.splits.items()), key=rank)
-        for line in head
+        max((Header(line, each, trimmed(heads[each][i][1])) for each in heads), key=rank)
+        for i, (line, _) in enumerate(head)
     ]
     header = next((reading for reading in readings if rank(reading)[0]), readings[0])
     if sum(map(bool, header.names)) == 1 and (wanted.schema.labelled or not names_the_text(header)):
@@ -65,11 +59,7 @@ def find_header(origin: Origin, head: Sequence[Line], wanted: Wanted) -> Header:
 
 
 def grid_records(
-    origin: Origin,
-    head: Sequence[Line],
-    header: Header,
-    rows: Iterable[tuple[int, list[str]]],
-    wanted: Wanted,
+    origin: Origin, head: Sequence[Cells], header: Header, rows: Iterable[Cells], wanted: Wanted
 ) -> Iterator[Record]:
     """The `rows` under the header, but for blank ones, which have no cells, and repeats of the header."""
     names, corrects = header.names, not wanted.reading.first_rules
@@ -79,14 +69,13 @@ def grid_records(
     except ColumnError as error:
         advice = "" if wanted.recognised(names) else ". If there is no header, pass --header"
         raise origin.error(max(header.line, 1), f"{error}{advice}") from None
-    split = [(line.number, line.splits[header.separator]) for line in head]
-    below = [(number, cells) for number, cells in split if number > header.line]
-    _pass_over_titles(origin, [each for each in split if each[0] < header.line], header, positions)
+    below = [row for row in head if row[0] > header.line]
+    _pass_over_titles(origin, [row for row in head if row[0] < header.line], header, positions)
     if corrects and not wanted.reading.header:
         _doubt_header(origin, header, below, positions[0], wanted)
         _doubt_marks(origin, header, positions)
     # Some programs end every row with a separator.
-    usual = max(len(dict(split).get(header.line, names)), min((len(cells) for _, cells in below), default=0))
+    usual = max(len(dict(head).get(header.line, names)), min((len(cells) for _, cells in below), default=0))
     keys, blank, gap = list(map(plain, names)), 0, 0
     whole = [cells for _, cells in below if len(cells) == usual]
     filled = [i for i, key in enumerate(keys) if key in wanted.known and all(cells[i] for cells in whole)]
@@ -98,16 +87,12 @@ def grid_records(
     def is_name(cell: str) -> bool:
         return len(cell) < longest and plain(cell) in words
 
-    def is_decoration(line: int, cells: Sequence[str]) -> bool:
-        if line == header.line + 1 and not wanted.reading.header:
-            return any(cells) and all(map(_RULE.fullmatch, filter(None, cells)))
-        return len(cells) == 1 and _ROW_COUNT.fullmatch(cells[0]) is not None
-
     for line, cells in rows:
         if not cells:
             gap += 1
             continue
-        if corrects and len(keys) > 1 and is_decoration(line, cells):
+        is_first = line == header.line + 1 and not wanted.reading.header
+        if corrects and len(keys) > 1 and _is_decoration(cells, is_first):
             origin.warn(line, f"passed over {max(cells)!r:.40}, which is no row of data")
             continue
         blank, gap = blank + gap, 0
@@ -122,21 +107,24 @@ def grid_records(
                 last = max(map(keys.index, needed))
                 continue
             if wanted.recognised(cells) > 1 or words.issuperset(found) or found == ["".join(keys)]:
-                origin.warn(
-                    line, "this looks like a second header, but is read as a row; remove it if it is one"
-                )
+                note = "this looks like a second header, but is read as a row; remove it if it is one"
+                origin.warn(line, note)
         # A separator in a text pushes the later cells along, which an empty last cell would hide.
         pushed = corrects and len(cells) > usual and any(cells[last + len(cells) - usual :])
         if pushed or any(cells[len(names) :]):
-            advice = (
-                f"put quotes around a text that holds {header.separator!r}"
-                if header.separator
-                else "name them all"
-            )
-            raise origin.error(line, f"{len(cells)} cells under a header of {len(names)}; {advice}")
+            advice = f"put quotes around a text that holds {header.separator!r}"
+            cause = f"{len(cells)} cells under a header of {len(names)}"
+            raise origin.error(line, f"{cause}; {advice if header.separator else 'name them all'}")
         yield line, names, cells
     if blank and not wanted.schema.labelled:  # results no longer line up with the file's rows
         log.warning(f"{origin.name}: passed over {counted(blank, 'blank row')}")
+
+
+def _is_decoration(cells: Sequence[str], under_header: bool) -> bool:
+    """Markdown and SQL clients draw a line under the header, and the clients count the rows at the end."""
+    if under_header:
+        return any(cells) and all(re.fullmatch(r":?--[-+:]*", cell) for cell in cells if cell)
+    return len(cells) == 1 and re.fullmatch(r"\(\d+ row(s|\(s\))?( affected)?\)", cells[0]) is not None
 
 
 def check_width(origin: Origin, line: int, cells: Sequence[object]) -> None:
@@ -144,19 +132,14 @@ def check_width(origin: Origin, line: int, cells: Sequence[object]) -> None:
         raise origin.error(line, f"{len(cells):,} cells, but the limit for a row is {MAX_COLUMNS:,}")
 
 
-def _pass_over_titles(
-    origin: Origin, above: Sequence[tuple[int, list[str]]], header: Header, positions: list[int]
-) -> None:
+def _pass_over_titles(origin: Origin, above: Sequence[Cells], header: Header, positions: list[int]) -> None:
     """Sorting a file, or joining two, puts rows above its header. They must not be taken for titles."""
     width, numbers = len(header.names), [*(number for number, _ in above), header.line]
     # A first line with a blank one under it is a title, even if it has a comma.
     set_apart = len(numbers) > 1 and numbers[1] > numbers[0] + 1
     for number, cells in above[set_apart:]:
-        if (
-            len(cells) >= width
-            and sum(map(bool, cells)) >= min(width, 2)
-            and all(cells[i] for i in positions)
-        ):
+        is_full = len(cells) >= width and sum(map(bool, cells)) >= min(width, 2)
+        if is_full and all(cells[i] for i in positions):
             raise origin.error(
                 number,
                 f"this could be a row of data, but {origin.unit} {header.line} reads as the header; "
@@ -168,7 +151,7 @@ def _pass_over_titles(
 
 
 def _doubt_header(
-    origin: Origin, header: Header, below: Sequence[tuple[int, list[str]]], position: int, wanted: Wanted
+    origin: Origin, header: Header, below: Sequence[Cells], position: int, wanted: Wanted
 ) -> None:
     """In a file with no header, a label such as "question" can pass for the name of the texts' column."""
     name, others = header.names[position], header.names[:position] + header.names[position + 1 :]
@@ -187,20 +170,15 @@ def _doubt_header(
     recur = 0 < 2 * len(set(filter(None, column.values()))) <= sum(map(bool, column.values()))
     like_a_row = any(len(other.split(maxsplit=3)) > 2 or other.isdecimal() for other in others)
     if others and (recur or (like_labels and like_a_row)):
-        origin.warn(
-            header.line, f"took this for the header, and the words under {name!r} for the texts; {advice}"
-        )
+        note = f"took this for the header, and the words under {name!r} for the texts"
+        origin.warn(header.line, f"{note}; {advice}")
 
 
 def _doubt_marks(origin: Origin, header: Header, positions: Sequence[int]) -> None:
     """Names are matched without their punctuation, which may be another dialect's and stay in every cell."""
     for name in (header.names[position] for position in positions):
+        note = f"the cells of {name!r:.60} keep the marks that its name has"
         if name.endswith((",", ";", "|")):  # as when a spreadsheet with another separator saves a CSV file
-            advice = f"remove the {name[-1]!r} that pad the rows"
-        elif name.startswith("'") and name.endswith("'"):
-            advice = 'only " quotes a cell, so save the file with those'
-        else:
-            continue
-        return origin.warn(
-            header.line, f"the cells of {name!r:.60} keep the marks that its name has; {advice}"
-        )
+            return origin.warn(header.line, f"{note}; remove the {name[-1]!r} that pad the rows")
+        if name.startswith("'") and name.endswith("'"):
+            return origin.warn(header.line, f'{note}; only " quotes a cell, so save the file with those')

@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -99,12 +98,12 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each value with its line. JSONL streams; from the first line that is no object, all is read at once."""
     with file.open() as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS), ""), 1):
-            is_whole = len(line) < MAX_CHARACTERS  # programs write a whole table on one line
-            if is_whole and (record := _object_in(line)) is not None:
+            if (record := _object_in(line)) is not None:
                 yield number, record
-            elif not (is_whole and line.isspace()):
-                yield from _values_from(file, number)
-                return
+            elif not line.isspace():
+                # In blocks, since one read would take memory for all that it may return.
+                blocks = itertools.islice(iter(lambda: text.read(1 << 20), ""), (MAX_DOCUMENT >> 20) + 1)
+                yield from _values_in("".join([line, *blocks]), file, number)
 
 
 def _object_in(line: str) -> Any:
@@ -115,14 +114,11 @@ def _object_in(line: str) -> Any:
         return None
 
 
-def _values_from(file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
-    with file.open() as lines:
-        deque(itertools.islice(lines, line - 1), maxlen=0)
-        text = "".join(itertools.islice(iter(lambda: lines.read(1 << 20), ""), (MAX_DOCUMENT >> 20) + 1))
+def _values_in(text: str, file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
+    """The `json` module reads each value, but gives no lines, and stops at a second one or a last comma."""
     if len(text) > MAX_DOCUMENT:
-        raise file.error(
-            line, f"more than {MAX_DOCUMENT:,} characters of JSON; write one record on each line"
-        )
+        cause = f"more than {MAX_DOCUMENT:,} characters of JSON"
+        raise file.error(line, f"{cause}; write one record on each line")
     start = end = unclosed = 0
     while gap := _GAP.match(text, end):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
@@ -132,9 +128,8 @@ def _values_from(file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
         try:
             value, end = JSON.raw_decode(text, start)
         except RecursionError:
-            raise file.error(
-                line, "this record is nested too deeply; the limit is about 900 levels"
-            ) from None
+            cause = "this record is nested too deeply; the limit is about 900 levels"
+            raise file.error(line, cause) from None
         except json.JSONDecodeError as error:
             cause = f"{error.msg}, at column {error.colno}"
             at = line + text.count("\n", start, error.pos) if text[start] == "[" else line

@@ -13,10 +13,8 @@ from .._core.messages import InputError, counted, log
 from .cells import as_written
 from .columns import Reading, Record, Wanted
 from .files import MAX_CHARACTERS, Origin, TextFile, text_suffix
-from .grid import HEAD_ROWS, Line, find_header, grid_records
+from .grid import HEAD_ROWS, Cells, find_header, grid_records
 
-PARQUET_SUFFIXES = (".parquet", ".pq")
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 _TEXT_SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".eml")
 
 
@@ -43,7 +41,7 @@ def frame_records(frame: Any, origin: Origin) -> Iterator[Record]:
         yield from _mappings(frame, origin)
 
 
-def parquet_records(path: Path, origin: Origin) -> Iterator[Record]:
+def _parquet_records(path: Path, origin: Origin, _: Wanted) -> Iterator[Record]:
     parquet = _library("pyarrow.parquet", "parquet", path)
     with _opening(path, "Parquet"), parquet.ParquetFile(path) as file:
         about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
@@ -77,11 +75,11 @@ def _named(value: Any, names: Sequence[str]) -> Any:
     return names[value] if isinstance(value, int) and 0 <= value < len(names) else value
 
 
-def workbook_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Record]:
+def _workbook_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Record]:
     """The rows of the visible sheet that has the best header. Formulas give their saved values."""
     openpyxl = _library("openpyxl", "xlsx", path)
 
-    def rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    def rows(sheet: Any, width: int) -> Iterator[Cells]:
         sheet.reset_dimensions()  # some programs write wrong ones
         with _opening(path, "xlsx"):
             for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
@@ -90,27 +88,28 @@ def workbook_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Rec
                 cells = [cell if wanted.schema.spaces and cell.strip() else cell.strip() for cell in cells]
                 while cells and not cells[-1]:
                     cells.pop()
-                yield line, cells
+                yield line, cells and cells + [""] * (width - len(cells))
 
-    def head(sheet: Any) -> list[Line]:
-        return list(itertools.islice((Line(n, {"": cells}) for n, cells in rows(sheet) if cells), HEAD_ROWS))
+    def head(sheet: Any, width: int = 0) -> list[Cells]:
+        return list(itertools.islice((row for row in rows(sheet, width) if row[1]), HEAD_ROWS))
 
     with _opening(path, "xlsx"), warnings.catch_warnings(action="ignore"):  # of styles that it does not know
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     with closing(book):
-        heads = {s: lines for s in book.worksheets if s.sheet_state == "visible" and (lines := head(s))}
-        if not heads:
+        heads = {sheet: head(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+        headers = {sheet: find_header(origin, {"": lines}, wanted) for sheet, lines in heads.items() if lines}
+        if not headers:
             raise InputError(f"{path} is empty")
-        headers = {sheet: find_header(origin, lines, wanted) for sheet, lines in heads.items()}
-        sheet = max(heads, key=lambda sheet: min(wanted.recognised(headers[sheet].names), 2))
-        if others := [repr(other.title) for other in heads if other is not sheet]:
+        sheet = max(headers, key=lambda sheet: min(wanted.recognised(headers[sheet].names), 2))
+        if others := [repr(other.title) for other in headers if other is not sheet]:
             log.warning(f"{path}: read the sheet {sheet.title!r}, and passed over {', '.join(others)}")
         header, width = headers[sheet], len(headers[sheet].names)
-        below = (
-            (n, cells and cells + [""] * (width - len(cells))) for n, cells in rows(sheet) if n > header.line
-        )
-        padded = [Line(n, {"": cells[""] + [""] * (width - len(cells[""]))}) for n, cells in heads[sheet]]
-        yield from grid_records(origin, padded, header, below, wanted)
+        below = itertools.islice(rows(sheet, width), header.line, None)
+        yield from grid_records(origin, head(sheet, width), header, below, wanted)
+
+
+READERS = dict.fromkeys((".parquet", ".pq"), _parquet_records)
+READERS |= dict.fromkeys((".xlsx", ".xlsm"), _workbook_records)
 
 
 class LabelFolders(Origin):
@@ -120,9 +119,7 @@ class LabelFolders(Origin):
         super().__init__(folder, "file")
         self._folder = folder
         inside = (path for child in sorted(folder.iterdir()) for path in (child, *sorted(child.rglob("*"))))
-        found = [
-            p for p in inside if p.is_file() and not any(x[0] == "." for x in p.relative_to(folder).parts)
-        ]
+        found = [p for p in inside if p.is_file() and "/." not in f"/{p.relative_to(folder).as_posix()}"]
         # Texts that are numbered, such as "cv000.12", have no suffix to speak of.
         self._paths = [
             path
@@ -130,10 +127,8 @@ class LabelFolders(Origin):
             if path.parent != folder and (text_suffix(path) in _TEXT_SUFFIXES or path.suffix[1:].isdecimal())
         ]
         if not self._paths:
-            advice = "name one file, or for a corpus without labels pass --task mlm"
-            raise InputError(
-                f"{folder} is a folder, but has no sub-folder of .txt files for each label; {advice}"
-            )
+            cause = f"{folder} is a folder, but has no sub-folder of .txt files for each label"
+            raise InputError(f"{cause}; name one file, or for a corpus without labels pass --task mlm")
         if others := sorted(set(found) - set(self._paths)):
             files = counted(len(others), "file")
             log.warning(f"{folder}: passed over {files} of other kinds or of no label, as {others[0]}")
@@ -153,9 +148,8 @@ def _library(module: str, extra: str, path: Path) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError(
-            f'{path}: reading it needs the {extra} extra; pip install "rawkernels[{extra}]"'
-        ) from None
+        advice = f'pip install "rawkernels[{extra}]"'
+        raise InputError(f"{path}: reading it needs the {extra} extra; {advice}") from None
 
 
 @contextmanager

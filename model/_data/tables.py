@@ -79,7 +79,7 @@ class Table:
             self.origin = sources.LabelFolders(path)
             return
         self._path = regular_file(path)
-        if path.suffix.lower() in (*sources.PARQUET_SUFFIXES, *sources.WORKBOOK_SUFFIXES):
+        if path.suffix.lower() in sources.READERS:
             self.origin = Origin(path, "row")
         else:
             self.origin = TextFile(path, reading.encoding, reading.first_rules)
@@ -127,9 +127,7 @@ class Table:
         if not self._path:
             return sources.frame_records(self._source, origin)
         if not isinstance(origin, TextFile):
-            if self._path.suffix.lower() in sources.PARQUET_SUFFIXES:
-                return sources.parquet_records(self._path, origin)
-            return sources.workbook_records(self._path, origin, wanted)
+            return sources.READERS[self._path.suffix.lower()](self._path, origin, wanted)
         if is_json(origin):
             return json_records(origin, wanted)
         if wanted.schema.labelled or self.reading.names_columns or is_table(origin, self.reading):

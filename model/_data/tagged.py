@@ -11,9 +11,10 @@ from .._core.messages import InputError, counted
 from .cells import as_list, as_name, as_text, as_written
 from .columns import LABEL, TEXT, ColumnError, Reading, Role, Schema, Wanted, plain
 from .conll import conll_sentences
-from .delimited import header_in
+from .delimited import first_lines, header_in
 from .delimited import split as split_line
 from .files import TextFile
+from .grid import HEAD_ROWS
 from .labelled import label_names
 from .lines import DELIMITED_SUFFIXES, is_json
 from .split import HeldOut, Split, read_split
@@ -22,7 +23,6 @@ from .tag_marks import OUTSIDE, tag_parts
 
 MAX_TAGGED = 2**21  # characters in a raw text, all of whose words are kept
 TOO_LONG = f"a text has more than {MAX_TAGGED:,} characters, the limit for tagging; divide it"
-_TITLE_LINES = 20  # that may stand above a header
 _WORDS = Role("words", TEXT.flag, ("tokens",), ("words",))
 _TAGS = Role("tags", LABEL.flag, ("tags", "ner_tags"), ("labels", "label", "ner", "entities", "spans"))
 _ENTITIES = Role("entities", LABEL.flag, ("entities",), ("spans", "labels", "label"))
@@ -125,8 +125,8 @@ def _has_lists(file: TextFile, reading: Reading) -> bool:
     """Whether each row of a delimited file is a whole sentence."""
     if reading.names_columns or file.suffix not in DELIMITED_SUFFIXES:
         return reading.names_columns
-    lines, wanted = [line for line in file.start().split("\n") if line.strip()], Wanted(_SCHEMA, reading)
-    for place, line in enumerate(lines[:_TITLE_LINES]):
+    lines, wanted = [line[:4096] for _, line in first_lines(file, 2 * HEAD_ROWS)], Wanted(_SCHEMA, reading)
+    for place, line in enumerate(lines[:HEAD_ROWS]):
         separator, names = header_in(line, wanted) or (",", [])
         if wanted.recognised(names) > 1:
             # Under such a header, a cell with several tags is a list or has spaces in it.

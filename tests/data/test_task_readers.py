@@ -9,6 +9,7 @@ import pytest
 from rawkernels.model._core.messages import InputError
 from rawkernels.model._data.cells import as_list
 from rawkernels.model._data.columns import Reading
+from rawkernels.model._data.grid import HEAD_ROWS
 from rawkernels.model._data.multilabel import multilabel_examples, read_multilabel
 from rawkernels.model._data.retrieval import embedding_examples, ranked_examples, read_embedding, read_ranked
 from rawkernels.model._data.scores import read_scored, scored_examples
@@ -202,7 +203,12 @@ TAGGED = {
 }
 TAGGED |= {
     f"{name}.csv": above + TAGGED["spaces.csv"]
-    for name, above in (("title", "Our report,\n,\n"), ("sep", "sep=,\n"))
+    for name, above in {
+        "title": "Our report,\n,\n",
+        "sep": "sep=,\n",
+        "most-titles": "Our report\n,\n" * (HEAD_ROWS - 1),
+        "long-titles": ("Our report " * 100 + "\n") * 5,
+    }.items()
 }
 
 
