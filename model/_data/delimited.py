@@ -1,5 +1,6 @@
 """Records from CSV and TSV files: which separator they have, and what their quotes mean."""
 
+import contextlib
 import csv
 import functools
 import itertools
@@ -48,6 +49,8 @@ def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
             advice = 'If its quote is part of a text, put the text in quotes and write that one as ""'
             file.warn(line, f"{note}. {advice}")
         yield line, names, cells
+    if separator in ",;":
+        _doubt_spaces(file, header, wanted)
 
 
 def first_lines(file: TextFile, count: int) -> _Lines:
@@ -100,9 +103,9 @@ def _joined(lines: _Lines, separators: str) -> Iterator[tuple[int, str]]:
     while lines:
         texts, span = [line for _, line in lines[:_NAME_LINES]], 1
         for separator in separators:
-            reader = csv.reader([*texts, ""], delimiter=separator, skipinitialspace=True)
-            next(reader)
-            if reader.line_num <= len(texts):  # or else its quote never closes
+            reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
+            with contextlib.suppress(csv.Error):  # a title may have a quote that no cell's end closes
+                next(reader)
                 span = max(span, reader.line_num)
         yield lines[span - 1][0], " ".join(line.rstrip("\n") for line in texts[:span])
         lines = lines[span:]
@@ -170,10 +173,10 @@ def _quotes_are_syntax(file: TextFile, rows: Callable[[bool], _Rows], width: int
         return joined is None
     # Both readings give whole rows. The quotes are stray if what they would take in is like its column.
     line, column, breaks, has_doubled_quotes = joined
-    if has_doubled_quotes:  # only a program that quotes cells writes those
+    if has_doubled_quotes or not breaks:  # only a program that quotes cells writes those, or a tab in one
         return True
     later = (_kinds(cells) for number, cells in rows(False) if number >= line)
-    first, *middle, last = [*itertools.islice(later, breaks + 1), []][: max(breaks + 1, 2)]
+    first, *middle, last = itertools.islice(later, breaks + 1)
     taken = {*first[column + 1 :], *itertools.chain(*middle), *last[:column]}
     seen = Counter(kind for _, cells in rows(False) for kind in _kinds(cells) if kind in taken)
     if stray := max(seen.values(), default=0) > 1:
@@ -184,6 +187,24 @@ def _quotes_are_syntax(file: TextFile, rows: Callable[[bool], _Rows], width: int
 def _kinds(cells: Sequence[str]) -> list[tuple[int, str]]:
     """Each cell with its column. Codes and numbers, such as card_lost or A17, count as alike."""
     return [(i, "0" if re.fullmatch(r"\S*[\d_]\S*", cell[:40]) else cell) for i, cell in enumerate(cells)]
+
+
+def _doubt_spaces(file: TextFile, header: Header, wanted: Wanted) -> None:
+    """A row that leaves out its last cell has room for a text's comma, of which a space is the only sign."""
+    separator, width, found = header.separator, len(header.names), wanted.locate(header.names)
+    after = [found[role] + 1 for role in ("text", "pair") if role in found]
+    if width - 1 in found.values():
+        return
+    first = balance = 0  # of the separators with a space after them, against those without
+    for number, line in itertools.islice(enumerate(file.lines(), 1), max(header.line - 1, 0), None):
+        if '"' in line:  # its writer quotes what needs it
+            return
+        balance += 2 * line.count(f"{separator} ") - line.count(separator)
+        if not first and f"{separator} " in line and len(cells := line.split(separator)) == width:
+            first = number if any(re.match(r" +\S", cells[i]) for i in after) else 0
+    if first and balance < 0:
+        note = f"a text ends at a {separator!r} with a space after it, unlike the others"
+        file.warn(first, f"{note}; if that is part of the text, put the text in quotes")
 
 
 def _holds_rows(cells: Sequence[str], separator: str, spaced: bool) -> bool:

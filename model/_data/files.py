@@ -101,7 +101,8 @@ class TextFile(Origin):
                     raise self.error(line, f"this is not valid {name}; name the encoding with --encoding")
                 if guessed and not block.isascii() and (word := _ACCENTED_WORD.search(block)):
                     note = f"not UTF-8, so read as {name}: {word[0]!r}. If that is wrong, pass --encoding"
-                    self.warn(line + block.count("\n", 0, word.start()), note)
+                    western = "" if name == "cp1252" else " (cp1252 for Western text)"
+                    self.warn(line + block.count("\n", 0, word.start()), note + western)
                     guessed = False
                 line += block.count("\n")
 

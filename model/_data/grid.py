@@ -75,7 +75,8 @@ def grid_records(
         _doubt_header(origin, header, below, positions[0], wanted)
         _doubt_marks(origin, header, positions)
     # Some programs end every row with a separator.
-    usual = max(len(dict(head).get(header.line, names)), min((len(cells) for _, cells in below), default=0))
+    narrowest = min((len(cells) for _, cells in below), default=0)
+    usual = max(len(names), len(dict(head).get(header.line, ())), narrowest)
     keys, blank, gap = list(map(plain, names)), 0, 0
     whole = [cells for _, cells in below if len(cells) == usual]
     filled = [i for i, key in enumerate(keys) if key in wanted.known and all(cells[i] for cells in whole)]

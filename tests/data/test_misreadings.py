@@ -122,6 +122,13 @@ def test_a_spreadsheets_tsv_cell_may_hold_tabs_and_line_breaks(read):
     assert texts(read('id\ttext\n1\t"Stop\n2\tnow"\n', "a.tsv", False)) == ['"Stop', 'now"']
     assert texts(read('text\tlabel\n"a ""b""\tx\nc"\tx\n', "a.tsv")) == ['a "b"\tx\nc']
     assert len(read(content, "a.tsv", first_rules=True)) == 2
+    assert texts(read('text\tid\tlabel\tnote\na\t1\tx\t\n"b\tc1"\t2\tx\t\n', "a.tsv")) == ["a", "b\tc1"]
+
+
+@pytest.mark.parametrize("first_rules", [False, True])
+def test_a_quote_in_a_title_does_not_take_in_the_header(read, first_rules):
+    content = '"Export of tickets\n\n"label","text"\n"pos","good"\n"neg","bad"\n'
+    assert rows(read(content, first_rules=first_rules)) == TWO
 
 
 @pytest.mark.parametrize(
@@ -202,6 +209,35 @@ def test_an_empty_last_cell_hides_no_extra_one(read):
 
 
 @pytest.mark.parametrize(
+    ("content", "reading"),
+    [
+        ("text,label,note\ngood,pos,x\nbad, really,neg", {}),
+        ("Title\ntext;label;note\nbad; really;neg\ngood;pos", {}),
+        ("id,text,note\n1,good\n2,bad, really", {"labelled": False}),
+        ("label,text,text_pair,note\npos,a,b\nneg,a,bad, really", {}),
+        ("good,pos\nfine,pos\nbad, really,neg", {"header": "text,label,note"}),
+    ],
+)
+def test_a_missing_last_cell_hides_no_comma_of_a_sentence(read, content, reading, caplog):
+    read(content, **reading)
+    assert "line 3: a text ends at a" in caplog.text and "put the text in quotes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text, label, note\ngood, pos, x\nbad, neg",
+        "text,label,note\ngood, pos, x\nbad, neg, y",
+        "text,label\ngood,pos\nbad, neg",
+        "id,text,label,note\n1, good,pos,\n2,bad,neg, y",
+        'text,label,note\ngood, pos,x\nbad,neg,"a, b"',
+    ],
+)
+def test_other_spaces_after_commas_get_no_note(read, content, caplog):
+    assert rows(read(content)) == TWO and not caplog.text
+
+
+@pytest.mark.parametrize(
     ("text", "encoding", "guess"),
     [
         ("Děkuji", "cp1250", "cp1250"),
@@ -213,6 +249,30 @@ def test_an_empty_last_cell_hides_no_extra_one(read):
 def test_a_guessed_encoding_is_named(read, text, encoding, guess, caplog):
     assert texts(read(f'text,label\n"{text}",x\n'.encode(encoding))) == [text]
     assert f"line 2: not UTF-8, so read as {guess}" in caplog.text and "--encoding" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "La carte n’est pas arrivée",
+        "Die Gebühr ist zu groß",
+        "¿Cuándo llegará mañana?",
+        "Perché non funziona più?",
+        "Não recebi o cartão",
+        "Jag förstår inte, tack ändå",
+        "I paid €20 – not £5…",
+        "It was 25°C in the café",
+    ],
+)
+def test_one_row_of_western_text_is_enough(read, text):
+    assert texts(read(f'text,label\n"{text}",x\n'.encode("cp1252"))) == [text]
+
+
+@pytest.mark.parametrize("text", ["Il campo è vuoto", "crème brûlée", "geïnstalleerd", "ÇA VA ÉTÉ"])
+def test_western_bytes_that_spell_another_language_come_with_the_flag(read, text, caplog):
+    content = f"text,label\n{text},x\n".encode("cp1252")
+    assert texts(read(content)) == [text] or "--encoding (cp1252 for Western text)" in caplog.text
+    assert texts(read(content, encoding="cp1252")) == texts(read(content, first_rules=True)) == [text]
 
 
 @pytest.mark.parametrize("word", ["così", "crème", "naïve", "señor", "£5", "it’s"])
@@ -333,6 +393,14 @@ def test_a_lone_record_is_a_row_whatever_it_holds(read, record):
     assert texts(read(json.dumps(record), "a.jsonl", False)) == ["good"]
 
 
+@pytest.mark.parametrize("layout", ["{}\n{}", "{},\n{},\n", "[{}, {},]", "[{}]\n\ufeff[{}]"])
+@pytest.mark.parametrize("indent", ["", "\n"])
+def test_json_that_strict_parsers_refuse(read, layout, indent):
+    first = f'{{{indent}"text": "a\tb\\ud83d", "label": 1.10, "n": NaN}}'
+    found = read(layout.format(first, '{"text": "c", "label": 1e3}'), "a.json")
+    assert rows(found) == [("a\tb\ufffd", "1.10"), ("c", "1e3")]
+
+
 def test_a_gap_in_an_array_of_texts_keeps_its_place(read):
     assert texts(read('["good", null, "bad"]', "a.json", False)) == ["good", "", "bad"]
 
@@ -352,6 +420,12 @@ def test_tables_that_r_writes(read, name, separator):
     assert rows(read(content, name)) == [('a "good" one', "pos"), ("bad", "0")]
     assert texts(read(content, name, False)) == ['a "good" one', "bad"]
     assert rows(read("text\tlabel\n1\tgood\tpos\n2\tbad\tneg\n", name)) == TWO
+
+
+def test_a_text_that_r_writes_may_have_line_breaks(read):
+    content = '"text" "label"\n"1" "very\ngood" "pos"\n"2" "bad" "neg"\n'
+    assert rows(read(content)) == [("very\ngood", "pos"), ("bad", "neg")]
+    assert texts(read(content, labelled=False)) == ["very\ngood", "bad"]
 
 
 @pytest.fixture
