@@ -41,7 +41,7 @@ def frame_records(frame: Any, origin: Origin) -> Iterator[Record]:
         yield from _mappings(frame, origin)
 
 
-def _parquet_records(path: Path, origin: Origin, _: Wanted) -> Iterator[Record]:
+def _parquet_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Record]:
     parquet = _library("pyarrow.parquet", "parquet", path)
     with _opening(path, "Parquet"), parquet.ParquetFile(path) as file:
         about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
