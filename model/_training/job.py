@@ -77,7 +77,7 @@ class Job:
 
 def prepare(settings: Settings, backend: Backend) -> Job:
     """Read and check everything. Nothing but the cache is written."""
-    with Pool(1, "rawkernels-prepare") as beside:
+    with Pool(2, "rawkernels-prepare") as beside:
         return _prepare(settings, backend, beside)
 
 
@@ -92,6 +92,8 @@ def _prepare(settings: Settings, backend: Backend, beside: Executor) -> Job:
     if name:  # its weights are fetched last, once everything else is known to be in order
         settings = dataclasses.replace(settings, model=model_folder(name, weights=False))
     config = _architecture(settings)
+    is_local = bool(name) and Path(str(name)).expanduser().is_dir()
+    weights = beside.submit(_digest_weights, Path(str(settings.model))) if is_local else None
     if settings.freeze_layers is not None:
         as_integer("--freeze-layers", settings.freeze_layers, 0, config.num_hidden_layers)
     if settings.tokenizer and Path(settings.tokenizer).is_file():
@@ -131,9 +133,8 @@ def _prepare(settings: Settings, backend: Backend, beside: Executor) -> Job:
     for option in "keep_best", "patience":
         if getattr(settings, option) and not data.held_out:
             raise InputError(f"{flag(option)}: expected data to evaluate on; see --eval and --held-out")
-    if name and settings.model:  # the hub's folder is named for its commit, which must not change now
-        model_folder(name, revision=Path(settings.model).name)
-    weights = beside.submit(digest_files, _weight_files(Path(settings.model))) if settings.model else None
+    if name and not is_local:  # the hub's folder is named for its commit, which must not change now
+        weights = beside.submit(_digest_weights, model_folder(name, revision=Path(str(settings.model)).name))
     batches = task.batches(data.train, settings.batch_size, settings.seed)
     epochs = settings.epochs or (math.inf if settings.max_steps else 1 if kind.pretrains else 5)
     steps = batches.steps(epochs, settings.max_steps or math.inf)
@@ -162,8 +163,8 @@ def _check_options(settings: Settings, kind: type[Task]) -> None:
         summary_writer()
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors")) or [folder / PICKLED]
+def _digest_weights(folder: Path) -> str:
+    return digest_files(sorted(folder.glob("*.safetensors")) or [folder / PICKLED])
 
 
 def _identity_of(config: BertConfig) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 from rawkernels._checks import as_integer, as_number
 from rawkernels._rounding import ceil_div
+from rawkernels._threads import Pool
 
 from .._core.messages import TrainingError, log
 from .._hub.folder import NotFiniteError
@@ -297,17 +298,21 @@ class Loop:
             "dtype": job.bert.dtype.name,
             "ranks": self.team.size,
         }
-        with self.folder.finishing(metrics) as staged:
+        with self.folder.finishing(metrics) as staged, Pool(1, "rawkernels-report") as beside:
+            reported = beside.submit(self._report, staged, report)  # saving mostly waits for the disk
             try:
                 job.task.save(job.bert, staged)
             except NotFiniteError:
                 raise self._weights_diverged() from None
-            self._plot(staged)
-            if report:
-                write_json(staged / REPORT, report.as_json())
-            if report and job.task.draws_confusions:
-                plot_confusions(staged / CONFUSIONS, report)
+            reported.result()
         return metrics
+
+    def _report(self, folder: Path, report: Report | None) -> None:
+        self._plot(folder)
+        if report:
+            write_json(folder / REPORT, report.as_json())
+        if report and self.job.task.draws_confusions:
+            plot_confusions(folder / CONFUSIONS, report)
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
