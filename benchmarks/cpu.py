@@ -1,4 +1,4 @@
-"""Time the SYCL back end's CPU device against its peers on the same cores, in fp32."""
+"""Time the SYCL back end's CPU device against its peers on the same cores."""
 
 import argparse
 import os
@@ -14,6 +14,9 @@ from .plan import Case, Row, Settings, Side, faster, ours, peer
 
 ADAM_VALUES = 50_000_000
 
+_BATCH_SIZES = {"short": (16, 32, 64), "paragraphs": (1, 2, 4)}  # a peer's. They divide the sample's runs
+_BFLOAT16 = "-bf16"
+
 
 def _case(name: str, arguments: dict[str, object], row: Row) -> Case:
     sides = {
@@ -27,16 +30,24 @@ def _speed_up(work: str, peer: str, target: float | None, fact: str = "ms") -> R
     return Row(work, fact, "ours", ("pytorch",), peer, "speed-up", at_least=target)
 
 
-def _embed(texts: str, work: str, target: float, *sizes: int) -> Case:
-    """The peer's batch `sizes` divide the runs of the sample."""
+def _embed(texts: str, work: str, target: float, bfloat16: bool = False) -> Case:
+    function, name = (
+        ("sentence:embed_sample", "PyTorch") if bfloat16 else ("onnx_runtime:embed", "ONNX Runtime")
+    )
+    sizes = _BATCH_SIZES[texts]
     peers = {
-        f"batch {size}": peer("onnx_runtime:embed", texts=texts, size=size, is_reference=size == sizes[0])
+        f"batch {size}": peer(function, texts=texts, size=size, is_reference=size == sizes[0])
         for size in sizes
     }
-    sides = {"ours": ours("pipeline:embed_sample", texts=texts), **peers}
-    return Case(
-        f"embed-{texts}", "cpu", sides, (faster(work, target, *peers, name="ONNX Runtime"),), gigabytes=1
-    )
+    our = ours("pipeline:embed_sample", texts=texts, dtype="bfloat16" if bfloat16 else "float32")
+    row = faster(work, target, *peers, name=name)
+    return Case(f"embed-{texts}" + _BFLOAT16 * bfloat16, "cpu", {"ours": our, **peers}, (row,), gigabytes=1)
+
+
+def _usual_cases() -> list[str]:
+    """Without bfloat16 instructions, PyTorch takes many times as long in that type."""
+    has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return [case.name for case in CASES if has_bfloat16 or not case.name.endswith(_BFLOAT16)]
 
 
 CASES = (
@@ -50,8 +61,10 @@ CASES = (
         (Row("Workspace, sequence 4096", "kept_mb", "4096", ("512",), "sequence 512", "ratio", at_most=8.5),),
         gigabytes=1,
     ),
-    _embed("short", "Embedding short texts", 1.1, 16, 32, 64),
-    _embed("paragraphs", "Embedding paragraphs", 1.3, 1, 2, 4),
+    _embed("short", "Embedding short texts", 1.1),
+    _embed("paragraphs", "Embedding paragraphs", 1.3),
+    _embed("short", "Embedding short texts, bf16", 1.1, bfloat16=True),
+    _embed("paragraphs", "Embedding paragraphs, bf16", 1.1, bfloat16=True),
     Case(
         "banking77",
         "cpu",
@@ -72,14 +85,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 1 if a side failed or gave a wrong result. A missed target is only reported."""
     known = [case.name for case in CASES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"cases (default: all): {' '.join(known)}")
+    parser.add_argument(
+        "names", nargs="*", help=f"cases (default: all that suit this processor): {' '.join(known)}"
+    )
     parser.add_argument("--data", type=Path, help="folder with banking77/ and wikitext2/")
     parser.add_argument("--models", type=Path, help="folder with all-MiniLM-L6-v2/")
     parser.add_argument("--smoke", action="store_true", help="toy sizes, to try the benchmarks themselves")
     options = parser.parse_args(arguments)
     if unknown := set(options.names) - set(known):
         parser.error(f"no case is called {', '.join(sorted(unknown))}; --help lists them")
-    cases = [case for case in CASES if case.name in (options.names or known)]
+    cases = [case for case in CASES if case.name in (options.names or _usual_cases())]
     settings = Settings(options.smoke, data=options.data, models=options.models, timeout=3600, cpu=True)
 
     print(f"{os.cpu_count()} cores, with a load of {os.getloadavg()[0]:.1f} at the start")

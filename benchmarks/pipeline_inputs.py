@@ -56,6 +56,8 @@ def tokenizer(bench: Bench) -> Tokenizer:
 def sample(bench: Bench, kind: str) -> list[str]:
     """Few enough for a CPU. A peer that sorts them by length pads no more than it would on all the texts."""
     strings, (run, every) = texts(bench, kind), SAMPLES[kind]
+    if bench.smoke:
+        return strings
     lengths = [len(each.ids) for each in tokenizer(bench).encode_batch_fast(strings)]
     order = sorted(range(len(strings)), key=lengths.__getitem__)
     chosen = sorted(i for rank, i in enumerate(order) if rank // run % every == every // 2)

@@ -53,13 +53,13 @@ def embed(bench: Bench, texts: str, dtype: str) -> Job:
     return Job(finish)
 
 
-def embed_sample(bench: Bench, texts: str) -> Loop:
-    pipeline, strings = _embedder(bench, "float32"), given.sample(bench, texts)
+def embed_sample(bench: Bench, texts: str, dtype: str = "float32") -> Loop:
+    pipeline, strings = _embedder(bench, dtype), given.sample(bench, texts)
 
     def step() -> NDArray[Any]:
         return np.asarray(_afresh(pipeline).embed(strings, progress=False))
 
-    return Loop(step, wait=lambda: None, finish=lambda: _check_vectors(bench, step(), "float32"))
+    return Loop(step, wait=lambda: None, finish=lambda: _check_vectors(bench, step(), dtype))
 
 
 def query(bench: Bench) -> Loop:

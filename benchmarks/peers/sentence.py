@@ -44,6 +44,14 @@ def embed(bench: Bench, texts: str, dtype: str) -> Job:
     return _at_its_best(bench, functools.partial(model.half().encode, strings), [128, 256, 512, 1024], 1)
 
 
+def embed_sample(bench: Bench, texts: str, size: int, is_reference: bool) -> Loop:
+    """In bfloat16. `encode` sorts the texts by length."""
+    model, strings = _load(bench, SentenceTransformer, given.model(bench)), given.sample(bench, texts)
+    if is_reference:
+        np.save(given.reference(bench), model.encode(strings))
+    return Loop(functools.partial(model.bfloat16().encode, strings, batch_size=size), wait=lambda: None)
+
+
 def query(bench: Bench) -> Loop:
     model, queries = _load(bench, SentenceTransformer, given.model(bench)), given.queries(bench)
     first = list(itertools.islice(queries, given.WARM_UP_QUERIES))

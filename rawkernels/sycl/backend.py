@@ -42,6 +42,7 @@ from . import (
     prepare_mask,
 )
 from .block import Block
+from .onemkl import uses_bfloat16_instructions
 from .pages import ask_for_huge_pages
 from .shapes import cpu_shapes, gpu_shapes
 from .stream import Stream
@@ -99,7 +100,8 @@ class SyclBackend:
         """`as_gpu` chooses the GPU's kernels, shapes and ordering, which a CPU can run too, slowly."""
         self.device: str = device.name.strip()
         self.spec = spec
-        self.stream = Stream(device, gpu_shapes(device) if as_gpu else cpu_shapes(device), on_host=not as_gpu)
+        shapes = gpu_shapes(device) if as_gpu else cpu_shapes(device, uses_bfloat16_instructions())
+        self.stream = Stream(device, shapes, on_host=not as_gpu)
         self._queue = self.stream.queue
 
     def __repr__(self) -> str:

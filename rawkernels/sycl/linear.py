@@ -1,9 +1,9 @@
 """Matrix products in float32: our own kernel, or oneMKL and then a pass for bias, activation and rounding.
 
-dpnp has no product for bfloat16, so 16-bit operands are first widened into scratch, which is exact.
+16-bit operands are first widened into scratch, which is exact, unless the CPU multiplies bfloat16 itself.
 """
 
-from .._dtypes import FLOAT32
+from .._dtypes import BFLOAT16, FLOAT32
 from .._records import Activation, Array, Dropout, Extent, Norm
 from .activation_backward import activation_backward
 from .add_norm import add_norm
@@ -50,11 +50,14 @@ def wide_product(
     is_free = out.dtype == FLOAT32 and not (finish and finish.add is out)
     product = out if is_free else scratch.take(*out.shape)
     finish = finish or Finish(product)
-    if block.shapes.own_products and transpose_b:  # backward's products are as fast in oneMKL
+    if block.shapes.bfloat16_products and a.dtype == b.dtype == BFLOAT16:
+        multiply(block.stream, a, b, product, transpose_a, transpose_b)
+    elif block.shapes.own_products and transpose_b:  # backward's products are as fast in oneMKL
         own_product(block, widened(a), b, product, finish)
+        return product
     else:
         multiply(block.stream, widened(a), widened(b), product, transpose_a, transpose_b)
-        finish_product(block, product, finish)
+    finish_product(block, product, finish)
     return product
 
 

@@ -16,12 +16,13 @@ class Shapes(NamedTuple):
     tiles: tuple[int, ...]  # attention's tile sizes, best first
     resident_teams: int  # teams that keep the device busy, where each needs scratch of its own
     own_products: bool  # product.cpp takes the place of oneMKL in forward
+    bfloat16_products: bool  # oneMKL takes bfloat16 operands as they are
 
     def run(self, rows: int) -> int:
         return max(self.least_run, ceil_div(rows, self.most_teams))
 
 
-def cpu_shapes(device: Any) -> Shapes:
+def cpu_shapes(device: Any, bfloat16_products: bool) -> Shapes:
     """Few, long pieces: enough to balance the cores, and each worth its scheduling."""
     return Shapes(
         target="cpu",
@@ -34,6 +35,7 @@ def cpu_shapes(device: Any) -> Shapes:
         tiles=(64, 32, 16),
         resident_teams=2 * device.max_compute_units,
         own_products="AMD" in device.name,  # the vendor that a device names is its driver's
+        bfloat16_products=bfloat16_products,
     )
 
 
@@ -51,4 +53,5 @@ def gpu_shapes(device: Any) -> Shapes:
         tiles=(32, 16),
         resident_teams=min(device.max_compute_units, 128),
         own_products=False,
+        bfloat16_products=False,
     )

@@ -1,20 +1,22 @@
-"""Both ways to multiply on a CPU, whichever this one would choose."""
+"""Every way to multiply on a CPU, whichever this one would choose."""
 
 import itertools
 
 import numpy as np
 import pytest
-from support.closeness import assert_same_bits
+from support.closeness import assert_close, assert_same_bits
 from support.conformance import conform
 from support.sycl_devices import open_sycl
 
-from rawkernels._dtypes import as_dtype
+from rawkernels import get_backend
+from rawkernels._dtypes import BFLOAT16, as_dtype
+from rawkernels.model import LayerConfig, TransformerLayer
 
 
 @pytest.fixture
 def cpu(monkeypatch):
     def choose(**changes):
-        backend = open_sycl("cpu")
+        backend, changes = open_sycl("cpu"), {"bfloat16_products": False} | changes
         monkeypatch.setattr(backend.stream, "shapes", backend.stream.shapes._replace(**changes))
         return backend
 
@@ -27,10 +29,11 @@ def cpu(monkeypatch):
     "changes",
     [
         {"own_products": False},
+        {"bfloat16_products": True},
         {"own_products": True},
         {"own_products": True, "local_bytes": 2**15, "resident_teams": 64},
     ],
-    ids=["onemkl", "own", "own in small pieces"],
+    ids=["onemkl", "onemkl in bfloat16", "own", "own in small pieces"],
 )
 def test_several_slabs_bands_and_runs_with_ragged_ends(cpu, changes, size, kind):
     rows, inputs, outputs = size
@@ -46,6 +49,57 @@ def test_several_slabs_bands_and_runs_with_ragged_ends(cpu, changes, size, kind)
             ops.linear_grad_input(dy, weight, dx, x)
 
     conform(cpu(**changes), as_dtype(kind), case)
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_a_layer_is_right_with_the_product_that_was_chosen(cpu, monkeypatch, chosen):
+    backend, types = cpu(bfloat16_products=chosen), []
+    from rawkernels.sycl import linear, onemkl
+
+    def noting(stream, a, *others):
+        types.append(a.dtype.name)
+        onemkl.multiply(stream, a, *others)
+
+    def results(backend):
+        layer = TransformerLayer(LayerConfig(hidden_size=64, num_heads=2), backend=backend, dtype="bf16")
+        x, dy = np.random.default_rng(0).standard_normal((2, 3, 19, 64), np.float32).astype(BFLOAT16)
+        arrays = {"y": layer.train().forward(x), "dx": layer.backward(dy), **layer.grads}
+        return {name: backend.to_numpy(array) for name, array in arrays.items()}
+
+    monkeypatch.setattr(linear, "multiply", noting)
+    found = results(backend)
+    for name, expected in results(get_backend("numpy")).items():
+        assert_close(name, found[name], expected, 1e-2)
+    assert types == ["bfloat16"] * 12 if chosen else set(types) == {"float32"}
+
+
+AVX512 = "Intel(R) Advanced Vector Extensions 512 (Intel(R) AVX-512)"
+BOOST = "with support of Intel(R) Deep Learning Boost (Intel(R) DL Boost)"
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [
+        ("Intel(R) Architecture processors", False),  # any of AMD's
+        ("Intel(R) Advanced Vector Extensions 2 (Intel(R) AVX2) enabled processors", False),
+        (f"{AVX512} {BOOST}", False),
+        (f"{AVX512} {BOOST} and bfloat16", True),
+        (
+            f"{AVX512} with support for INT8, BF16, FP16 (limited) instructions, and "
+            "Intel(R) Advanced Matrix Extensions (Intel(R) AMX) with INT8 and BF16",
+            True,
+        ),
+    ],
+    ids=["amd", "avx2", "cascade lake", "cooper lake", "sapphire rapids"],
+)
+def test_bfloat16_is_kept_only_where_onemkl_has_instructions_for_it(cpu, monkeypatch, name, chosen):
+    device = cpu().stream.queue.sycl_device
+    from rawkernels.sycl import backend, onemkl
+
+    assert onemkl.instruction_set().startswith("Intel(R) A")
+    monkeypatch.setattr(onemkl, "instruction_set", lambda: name)
+    assert backend.SyclBackend(device, "sycl:cpu", as_gpu=False).stream.shapes.bfloat16_products == chosen
+    assert not backend.SyclBackend(device, "sycl:0", as_gpu=True).stream.shapes.bfloat16_products
 
 
 def test_a_rows_bits_do_not_depend_on_its_batch(cpu):
