@@ -12,6 +12,7 @@ from .task_cases import TASK_CASES
 
 BASE = Shape(32, 512)
 LONG = Shape(2, 8192)
+LARGE = Shape(48, 512, 1024, 16, 24)
 MEMORY_FLAGS = dict.fromkeys(("normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint"), True)
 
 UNMASKED = ("cudnn", "flash")
@@ -34,6 +35,13 @@ def _layer(name: str, shape: Shape, target: float, uneven: bool = False) -> Case
     other = "best PyTorch, padded" if uneven else "best PyTorch"
     row = faster(f"Layer, {size}, hidden {shape.hidden}", target, *kernels, name=other)
     return Case(f"layer-{name}", "layer", sides, (row,), 4 + shape.tokens // 4096, prepare_seconds=40)
+
+
+def _layer_without_dropout(name: str, shape: Shape, target: float, stochastic_mode: bool = False) -> Case:
+    sides = {"ours": ours("layers:layer", shape=shape, dropout=0.0, stochastic_mode=stochastic_mode)}
+    sides |= _pytorch("layer", UNMASKED, shape=shape, dropout=0.0)
+    row = faster(f"Layer without dropout, {shape}" + ", stochastic_mode" * stochastic_mode, target, *UNMASKED)
+    return Case(f"layer-{name}", "layer", sides, (row,), 8, prepare_seconds=40)
 
 
 def _attention(name: str, shape: Shape) -> Case:
@@ -87,7 +95,7 @@ _STEP_BASE = Case(
         **_pytorch("masked_lm_step", UNMASKED, 3, shape=BASE),
     },
     (
-        faster(f"BERT-base step, {BASE}", 1.4, *UNMASKED),
+        faster(f"BERT-base step, {BASE}", 1.55, *UNMASKED),
         faster("BERT-base step, over 20 s", 1.4, *UNMASKED, fact="sustained_ms"),
         Row("BERT-base step, peak memory", "peak_gb", "ours", UNMASKED, "best PyTorch", "ratio", at_most=0.9),
         Row("Warm step, allocations", "allocations", at_most=0),
@@ -134,10 +142,14 @@ _STEP_EMBED_PARTS = Case(
 _STEP_LARGE = Case(
     "step-large",
     "step",
-    {"ours": ours("steps:masked_lm_step", shape=Shape(48, 512, 1024, 16, 24), fp32_twin=False)},
-    (Row("BERT-large step, 48 × 512", at_most=99),),
-    gigabytes=27,
-    prepare_seconds=30,
+    # A second peer would not fit the card.
+    {
+        "ours": ours("steps:masked_lm_step", shape=LARGE, fp32_twin=False),
+        **_pytorch("masked_lm_step", ("cudnn",), 3, shape=LARGE),
+    },
+    (faster(f"BERT-large step, {LARGE}", 1.4, "cudnn", name="compiled PyTorch with cuDNN"),),
+    gigabytes=58,
+    prepare_seconds=200,
 )
 
 _START = Case(
@@ -277,11 +289,13 @@ _WIKITEXT2 = Case(
 )
 
 CASES = (
-    _layer("base", BASE, 1.33),
+    _layer("base", BASE, 1.57),
     _layer("large", Shape(16, 512, 1024, 16), 1.3),
     _layer("short", Shape(64, 128), 1.3),
     _layer("long", LONG, 1.3),
     _layer("small", Shape(8, 128), 1.2),
+    _layer_without_dropout("plain", BASE, 1.42),
+    _layer_without_dropout("stochastic", LONG, 1.2, stochastic_mode=True),
     _layer("uneven", BASE, 2, uneven=True),
     _LAYER_PACKED,
     _LAYER_VARIANTS,

@@ -58,7 +58,14 @@ def _capture(
     return replay, outputs
 
 
-def layer(bench: Bench, shape: Shape, kernel: str, uneven: bool = False, dtype: str = "bfloat16") -> Loop:
+def layer(
+    bench: Bench,
+    shape: Shape,
+    kernel: str,
+    uneven: bool = False,
+    dtype: str = "bfloat16",
+    dropout: float = DROPOUT,
+) -> Loop:
     shape = shape.scaled(bench.smoke)
     weights = put_all(bench, inputs.layer_weights(shape, dtype), dtype)
     x = put(bench, inputs.activations(shape, dtype, 0), dtype, grad=True)
@@ -66,7 +73,7 @@ def layer(bench: Bench, shape: Shape, kernel: str, uneven: bool = False, dtype: 
     keys = put(bench, inputs.uneven_mask(shape)) if uneven else None
     forward, leaves = compiled(bench, formulas.layer), weights | {"x": x}
     return graphed(
-        bench, kernel, lambda: with_gradients(forward(weights, x, shape.heads, DROPOUT, keys), dy, leaves)
+        bench, kernel, lambda: with_gradients(forward(weights, x, shape.heads, dropout, keys), dy, leaves)
     )
 
 
