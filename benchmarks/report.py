@@ -1,9 +1,10 @@
-"""Add results to the recorded ones, then redraw the tables and the chart in the docs."""
+"""Add results to the recorded ones, then redraw the tables and the charts in the docs."""
 
 import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from . import results
 from .cases import CASES
@@ -13,7 +14,12 @@ ROOT = Path(__file__).parent.parent
 START, END = "<!-- results: {} -->", "<!-- end of results -->"
 _SECTION = re.compile(f"{START.format('([^>]*)')}.*?{END}", re.DOTALL)
 SETTING = "setting"  # in place of groups, for the device and the versions
-CHART = "performance.svg"
+CURVES = "curves"  # likewise, for the held-out losses of pretraining with and without FP8
+CHART, CURVES_CHART = "performance.svg", "fp8-curves.svg"
+
+
+def _markdown(lines: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def table(recorded: results.Results, groups: Sequence[str]) -> str:
@@ -21,7 +27,7 @@ def table(recorded: results.Results, groups: Sequence[str]) -> str:
     cases = [case for group in groups for case in CASES if case.group == group]
     lines: list[tuple[str, ...]] = [results.HEADINGS[:4], ("---",) * 4]
     lines += [figure.cells()[:4] for figure in results.figures(cases, recorded)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return _markdown(lines)
 
 
 def setting(recorded: results.Results) -> str:
@@ -31,9 +37,37 @@ def setting(recorded: results.Results) -> str:
     return f"Measured on {devices}, {dates}, with {', '.join(sorted(versions))}."
 
 
+def _save(figure: Any, path: Path) -> None:
+    from matplotlib import rc_context
+
+    with rc_context({"svg.hashsalt": "rawkernels"}):  # equal results give an equal file
+        figure.savefig(path, metadata={"Date": None})
+
+
+def curves(recorded: results.Results, path: Path) -> str:
+    """Draws them, and gives the picture's link with their figures."""
+    from matplotlib.figure import Figure
+
+    sides = recorded.get("fp8-wikitext2", {}).get("sides", {})
+    runs = {"bf16": sides.get("bf16", {}), "FP8": sides.get("ours", {})}
+    if any("error" in run or not run.get("curve") for run in runs.values()):
+        return "The curves have not been measured."
+    losses = {name: dict(run["curve"]) for name, run in runs.items()}
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "Step", "ylabel": "Held-out loss on WikiText-2"})
+    for (name, curve), style in zip(losses.items(), ("o-", "x--"), strict=True):
+        axes.plot(list(curve), list(curve.values()), style, label=name)
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    _save(figure, path)
+    steps = [step for step in losses["bf16"] if step in losses["FP8"]]
+    lines = [["Step", *(f"{step:,}" for step in steps)], ["---"] * (1 + len(steps))]
+    lines += [[name, *(f"{curve[step]:.3f}" for step in steps)] for name, curve in losses.items()]
+    return f"![Held-out loss in bf16 and in FP8]({path.name})\n\n{_markdown(lines)}"
+
+
 def draw(recorded: results.Results, path: Path) -> None:
     """A bar for each speed-up."""
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     found = [
@@ -57,8 +91,7 @@ def draw(recorded: results.Results, path: Path) -> None:
     axes.set_xlabel("Speed-up over the peer, timed in the same run")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.hashsalt": "rawkernels"}):  # equal results give an equal file
-        figure.savefig(path, metadata={"Date": None})
+    _save(figure, path)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -78,7 +111,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     recorded = results.merge(options.recorded, added)
 
     def section(match: re.Match[str]) -> str:
-        text = setting(recorded) if match[1] == SETTING else table(recorded, match[1].split())
+        if match[1] == SETTING:
+            text = setting(recorded)
+        elif match[1] == CURVES:
+            text = curves(recorded, options.page.with_name(CURVES_CHART))
+        else:
+            text = table(recorded, match[1].split())
         return f"{START.format(match[1])}\n\n{text}\n\n{END}"
 
     draw(recorded, options.page.with_name(CHART))

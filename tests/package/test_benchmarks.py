@@ -108,6 +108,16 @@ def test_the_command_merges_cases_and_the_report_renders_them(tmp_path, monkeypa
     assert "25×" in (tmp_path / report.CHART).read_text(encoding="utf-8")
 
 
+def test_the_report_shows_both_curves_or_none(tmp_path):
+    chart = tmp_path / report.CURVES_CHART
+    sides = {"bf16": {"curve": [[500, 7.0], [1000, 6.25]]}, "ours": {"curve": [[500, 7.5], [1000, 6.3]]}}
+    for broken in {}, {"fp8-wikitext2": {"sides": sides | {"ours": sides["ours"] | {"error": "crashed"}}}}:
+        assert "not been measured" in report.curves(broken, chart) and not chart.exists()
+    text = report.curves({"fp8-wikitext2": {"sides": sides}}, chart)
+    assert f"({chart.name})" in text and text.endswith("| bf16 | 7.000 | 6.250 |\n| FP8 | 7.500 | 6.300 |")
+    assert all(name in chart.read_text(encoding="utf-8") for name in ("bf16", "FP8"))
+
+
 @pytest.mark.parametrize("words", [["no-such-case"], ["--no-check"]])
 def test_bad_arguments_are_refused(words, capsys):
     with pytest.raises(SystemExit):
