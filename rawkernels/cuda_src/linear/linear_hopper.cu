@@ -13,9 +13,8 @@
 //     SECOND_OUTPUT    whether it is stored
 #include "linear/activation.cuh"
 #include "common/dropout.cuh"
-#include "linear/linear_pipeline.cuh"
+#include "linear/linear_subtiles.cuh"
 
-constexpr int SUBTILES = HALVES * PANELS;      // of 16 x 64 values, in a warp's share of a tile
 constexpr int PIECE = SUBTILES > 4 ? 32 : 64;  // columns of a subtile that the spare registers can work on
 constexpr bool SLOPES = BACKWARD && ACTIVATION != identity, SECOND_INPUT = SLOPES || ADD;
 
@@ -61,8 +60,6 @@ struct Epilogue {
         }
     }
 
-    // A rolled loop, in which each subtile moves to the first one's registers. Unrolled, the compiler
-    // would work far ahead of the stores and spill.
     DEVICE void run(Accumulators& sums) {
         float column_sums[2] = {};
 #pragma unroll 1
@@ -110,16 +107,9 @@ struct Epilogue {
                 commit_stores();
                 if (SECOND_INPUT && i + 2 < SUBTILES) fetch(i + 2, count + 2);
             }
-            if (SLOPES && i % HALVES == HALVES - 1) flush_column_sums(column_sums, subtile_column(i));
-
-            // Registers cannot be indexed by `i`, for which the compiler would trade an equal `next`.
-            UNROLL
-            for (int next = 1; next < SUBTILES; next++)
-                if (opaque(next) == i + 1) {
-                    __syncwarp();  // keeps this a branch, where selects would move every subtile every time
-                    UNROLL
-                    for (int j = 0; j < 32; j++) sums[0][j] = sums[next % HALVES][next / HALVES * 32 + j];
-                }
+            if (SLOPES && i % HALVES == HALVES - 1)
+                flush_column_sums(column_sums, results.partial, p, row, subtile_column(i));
+            bring_next_subtile(sums, i);
         }
     }
 
@@ -162,15 +152,6 @@ private:
         arrived[number % 2].expect(sizeof(Subtile));
         load_box(&subtiles.second_input(number), results.second_input, arrived[number % 2], subtile_column(i),
                  subtile_row(i));
-    }
-
-    DEVICE void flush_column_sums(float (&sums)[2], int first) const {
-        float* partial = results.partial + i64(row / TILE_M * 4 + warp_id() % 4) * p.columns;
-        UNROLL
-        for (int group = 0; group < 2; group++) {
-            if (int at = first + 32 * group + summed_column(); at < p.columns) partial[at] = sums[group];
-            sums[group] = 0;
-        }
     }
 };
 
