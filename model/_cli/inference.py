@@ -89,7 +89,8 @@ def run_evaluate(
     with _source(texts, options, is_table=True) as source:
         if out is not None:
             out = output_file(out, (".json",), overwrite, source)
-        report = json.dumps(evaluate(model, source, **options), indent=2, ensure_ascii=False) + "\n"
+        metrics = evaluate(model, source, progress=not quiet, **options)
+    report = json.dumps(metrics, indent=2, ensure_ascii=False) + "\n"
     for place in (out, None) if out else (None,):
         with _output(place) as file:
             file.write(escaped(report) if file.isatty() else report)

@@ -89,9 +89,10 @@ def evaluate(
     backend: str | Backend | None = None,
     dtype: object = "float32",
     threshold: float | None = None,
+    progress: bool = True,
     **reading: str | None,
 ) -> dict[str, Any]:
     """The metrics of the model's task on `data`. See `Pipeline.evaluate`."""
     return LazyPipeline(model, backend, dtype).evaluate(
-        data, batch_size=batch_size, max_length=max_length, threshold=threshold, **reading
+        data, batch_size=batch_size, max_length=max_length, threshold=threshold, progress=progress, **reading
     )

@@ -240,6 +240,7 @@ class Pipeline:
         batch_size: int | None = None,
         max_length: int | None = None,
         threshold: float | None = None,
+        progress: bool = True,
         **reading: str | None,
     ) -> dict[str, Any]:
         """What a run writes to report.json: the task's metrics, and for labels `labels` and `confusions`.
@@ -247,7 +248,7 @@ class Pipeline:
         `reading` also takes `label_column` and `label_separator`. Those, `threshold` and `batch_size`, on
         which the losses of "embed" and "mlm" depend, are by default those of the run that made the model.
         """
-        trained = self._trained
+        trained, progress = self._trained, as_flag("progress", progress)
         asked = reading_of(reading, (*TEXT_KEYWORDS, *LABEL_KEYWORDS), trained.columns)
         size = _checked_size(batch_size) or trained.batch_size or Settings.batch_size
         model = self._own_model()
@@ -260,10 +261,9 @@ class Pipeline:
         deque(_noting_pairs(iter(evaluation.examples), trained.pairs), maxlen=0)
         _warn_of_cuts(task)
         explaining = explaining_memory(counted(size, "text"), "lower --batch-size or --max-length")
+        tokens = 0 if batch_size else model.bert.batch_tokens
         with explaining, np.errstate(all="ignore"):
-            report = task.judge(
-                Evaluator(model.bert, size, tokens=0 if batch_size else model.bert.batch_tokens), evaluation
-            )
+            report = task.judge(Evaluator(model.bert, size, tokens=tokens, progress=progress), evaluation)
         if not all(map(math.isfinite, report.metrics.values())):
             raise not_finite("the result for some text", model.bert)
         return report.as_json()

@@ -6,7 +6,6 @@ Only tokenizing has a thread of its own, and the device works through its queue 
 in the caller's thread, so an error or Ctrl-C unwinds as in any generator, and at most five chunks exist.
 """
 
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
@@ -20,13 +19,13 @@ from rawkernels._rounding import ceil_div
 from rawkernels._threads import Pool
 
 from .._core.messages import InputError, counted, explaining_memory
+from .._core.progress import progress_bar
 from .._data.columns import Example
 from .._hub.tokenizer import Encoded
 from .served import ServedBert
 from .texts import Chunk, Feed, chunks
 
 _TOKENIZED_AHEAD = 2
-_LONG_JOB = 2  # seconds
 
 
 Download = Callable[[], NDArray[Any]]
@@ -48,7 +47,10 @@ class Stream(NamedTuple):
 
     def results(self, feed: Feed, max_length: int, progress: bool) -> Iterator[Result]:
         results = self._computed(chunks(feed, self.bert.batch_tokens, max_length, self.batch_size))
-        return _with_bar(results, feed.total) if progress and feed.total != 1 else results
+        with closing(results), progress_bar(progress and feed.total != 1, feed.total, "texts") as advance:
+            for result in results:
+                advance(len(result.examples))
+                yield result
 
     def _tokenized(self, chunks: Iterator[Chunk]) -> Generator[tuple[Chunk, Encoded], None, None]:
         ahead: deque[tuple[Chunk, Future[Encoded]]] = deque()
@@ -125,19 +127,3 @@ def not_finite(what: str, bert: ServedBert) -> InputError:
     if bert.dtype.name == "float16":
         advice = "its values may pass that type's range, so try --dtype bf16 or fp32"
     return InputError(f"{what} is not finite with --dtype {bert.dtype.name}; {advice}")
-
-
-def _with_bar(results: Generator[Result, None, None], total: int | None) -> Iterator[Result]:
-    """For a long job on a terminal."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield from results
-        return
-    from tqdm import tqdm
-
-    with (
-        closing(results),
-        tqdm(total=total, unit=" texts", unit_scale=True, delay=_LONG_JOB, leave=False) as bar,
-    ):
-        for result in results:
-            bar.update(len(result.examples))
-            yield result

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._api.bert import Bert
+from .._core.progress import progress_bar
 from .._data.batches import UNSCORED, Batch, Dataset, in_order, joined
 
 
@@ -25,9 +26,11 @@ class Share(NamedTuple):
 class Evaluator:
     """Every rank gets the whole result. The model must be in evaluation mode."""
 
-    def __init__(self, bert: Bert, batch_size: int, share: Share | None = None, tokens: int = 0) -> None:
+    def __init__(
+        self, bert: Bert, batch_size: int, share: Share | None = None, tokens: int = 0, progress: bool = False
+    ) -> None:
         """Where the result does not depend on the batches, they run together up to so many `tokens`."""
-        self._tokens = tokens
+        self._tokens, self._progress = tokens, progress
         self._bert, self.batch_size, self._share = bert, batch_size, share or Share()
 
     def _own_parts(self, data: Dataset) -> Iterator[tuple[int, Batch]]:
@@ -52,16 +55,18 @@ class Evaluator:
     def outputs(self, data: Dataset) -> NDArray[Any]:
         """The head's, in order: for each sequence, or for each token that has a label."""
         bert, own = self._bert, []
-        for group, numbers in self.groups(data):
-            with np.errstate(all="ignore"):  # the caller reports what is not finite
-                logits = bert.logits(
-                    group.ids,
-                    lengths=group.lengths,
-                    token_type_ids=group.types,
-                    prompt_lengths=group.prompt_lengths,
-                )
-            rows = bert.backend.to_numpy(logits)
-            own.append((numbers, rows[group.labels != UNSCORED] if group.by_token else rows))
+        with progress_bar(self._progress, len(data), "sequences") as advance:
+            for group, numbers in self.groups(data):
+                with np.errstate(all="ignore"):  # the caller reports what is not finite
+                    logits = bert.logits(
+                        group.ids,
+                        lengths=group.lengths,
+                        token_type_ids=group.types,
+                        prompt_lengths=group.prompt_lengths,
+                    )
+                rows = bert.backend.to_numpy(logits)
+                own.append((numbers, rows[group.labels != UNSCORED] if group.by_token else rows))
+                advance(len(group.lengths))
         everyones = [block for blocks in self._share.gather(own) for block in blocks]
         batch_numbers, outputs = map(np.concatenate, zip(*everyones, strict=True))
         ordered: NDArray[Any] = outputs[batch_numbers.argsort(kind="stable")]
@@ -70,9 +75,13 @@ class Evaluator:
     def mean_loss(self, data: Dataset) -> float:
         """Over the tokens that have a label, for a head whose outputs are too wide to fetch."""
         total, scored = 0.0, 0
-        for _, part in self._own_parts(data):
-            if part.scored:
-                loss = self._bert.evaluate(part.ids, None, part.labels, lengths=part.lengths, loss_weight=1.0)
-                total, scored = total + float(loss), scored + part.scored
+        with progress_bar(self._progress, len(data), "sequences") as advance:
+            for _, part in self._own_parts(data):
+                if part.scored:
+                    loss = self._bert.evaluate(
+                        part.ids, None, part.labels, lengths=part.lengths, loss_weight=1.0
+                    )
+                    total, scored = total + float(loss), scored + part.scored
+                advance(len(part.lengths))
         total, scored = np.sum(self._share.gather((total, scored)), axis=0)
         return float(total / max(scored, 1))

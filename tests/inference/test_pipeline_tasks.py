@@ -69,6 +69,19 @@ def test_evaluate_gives_the_runs_own_report(trained, backend, tmp_path, capsys, 
     assert run("evaluate", folder, data, "--out", out) == 1 and "--overwrite" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("task", ["classify", "mlm"])
+def test_a_long_evaluation_counts_up_to_its_total_on_a_terminal(trained, tmp_path, monkeypatch, task):
+    folder, data, ends = trained(task), task_file(tmp_path, task, 21), []
+    monkeypatch.setattr("rawkernels.model._core.progress._LONG_JOB", 0)
+    monkeypatch.setattr("tqdm.tqdm.__exit__", lambda bar, *_: ends.append((bar.n, bar.total)) or bar.close())
+    monkeypatch.setattr("sys.stderr", screen := io.StringIO())
+    screen.isatty = lambda: True
+    assert run("evaluate", folder, data, "--quiet") == 0 and not ends
+    assert run("evaluate", folder, data, "--batch-size", 2) == 0
+    ((done, total),) = ends
+    assert done == total > 2 and "sequences" in screen.getvalue()
+
+
 def test_a_task_that_shares_a_head_gives_its_own_answers(trained, tmp_path, monkeypatch):
     class Grade(task_named("regress")):
         fields = ("grade",)

@@ -194,7 +194,7 @@ def test_a_long_job_shows_a_bar_on_a_terminal_alone(folder, small_batches, monke
         embed(folder, TEXTS, backend="numpy", **options)
         return screen.getvalue()
 
-    monkeypatch.setattr("rawkernels.model._inference.stream._LONG_JOB", 1e6)
+    monkeypatch.setattr("rawkernels.model._core.progress._LONG_JOB", 1e6)
     assert not shown(True)
-    monkeypatch.setattr("rawkernels.model._inference.stream._LONG_JOB", 0)
+    monkeypatch.setattr("rawkernels.model._core.progress._LONG_JOB", 0)
     assert "/150" in shown(True) and not shown(False) and not shown(True, progress=False)
