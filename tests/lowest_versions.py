@@ -16,7 +16,10 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PROJECT = SETTINGS["project"]
+# The lowest PyTorch brings CUDA 12, which cannot share a process with CUDA 13.
+EXTRAS = "transformers,jax,cuda12,sycl,parquet,sentencepiece,xlsx,tensorboard"
 
 
 def requirements(*extras):
@@ -34,13 +37,14 @@ def lowest(requirement):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
-    parser.add_argument(
-        "--extras", default="transformers,jax,compile,sycl,parquet,sentencepiece,xlsx,tensorboard"
-    )
+    parser.add_argument("--extras", default=EXTRAS)
     parser.add_argument("--environment", type=Path, default=ROOT / "build" / "lowest")
     options, pytest_arguments = parser.parse_known_args()
     extras = options.extras.split(",") if options.extras else []
-    pins = [lowest(each) for each in PROJECT["dependencies"] + requirements(*extras)]
+    needed = SETTINGS["build-system"]["requires"] + PROJECT["dependencies"] + requirements(*extras)
+    pins = [lowest(each) for each in needed]
+    if "cuda12" in extras:  # that file counts registers as NVRTC 13 uses them, and on cards that 12.4 lacks
+        pytest_arguments.append("--ignore=tests/cuda/test_compile.py")
     tools = [re.split("[<>=]", each)[0] for each in requirements("test")]
 
     programs = options.environment.absolute() / "bin"

@@ -59,6 +59,7 @@ def gradients_of(bert, peer):
     ],
 )
 def test_loss_and_every_gradient(backend, tmp_path, folder, kind, matryoshka):
+    needs("sentence_transformers", "6" if folder == "modules" else None)
     start = sentence_folder(tmp_path / "start", **FOLDERS[folder])
     ids, mask, _ = random_batch("embed", LENGTHS)
     rows = np.arange(len(ids))

@@ -33,7 +33,7 @@ def compilations(tmp_path, monkeypatch):
 
 def append(name, text):
     path = compiler.source_folder() / name
-    path.write_text(path.read_text() + text)
+    path.write_text(path.read_text("utf-8") + text, "utf-8")
 
 
 def test_a_second_use_compiles_nothing(compilations):

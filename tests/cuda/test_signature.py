@@ -56,7 +56,8 @@ def test_the_compiler_agrees_on_every_argument_struct():
         "Axes",
         "Product",
     )
-    text = "\n".join(path.read_text() for path in sorted(compiler.source_folder().glob("*/*")))
+    # NVRTC 12.4 leaves a thread that has compiled in the "C" locale.
+    text = "\n".join(path.read_text("utf-8") for path in sorted(compiler.source_folder().glob("*/*")))
     text = re.sub("//.*", "", text)
     lines = ['#include "common/common.cuh"', "struct TensorRow; struct Queries;"]
     for name in ("TensorMap", "Sum", "Rotary", *names):

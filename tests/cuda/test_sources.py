@@ -35,7 +35,7 @@ def test_a_comma_operator_is_noticed(statement):
 
 def test_one_statement_does_one_thing():
     paths = *compiler.SOURCES.glob("*/*"), *compiler.SOURCES.with_name("sycl_src").glob("*.?pp")
-    found = {path.name: chained_statements(path.read_text()) for path in paths}
+    found = {path.name: chained_statements(path.read_text("utf-8")) for path in paths}
     assert {name: chains for name, chains in found.items() if chains} == {}
 
 

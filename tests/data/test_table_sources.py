@@ -75,7 +75,7 @@ def test_a_workbook_is_read_as_people_lay_it_out(tmp_path, caplog):
 
 
 def test_a_data_sets_classes_have_their_names(tmp_path):
-    datasets = needs("datasets")
+    datasets = needs("datasets", "4")
     names = datasets.ClassLabel(names=["O", "B-LOC"])
     columns = {"text": ["a"], "label": [1], "tokens": [["in", "Rome"]], "ner_tags": [[0, 1]]}
     data = (

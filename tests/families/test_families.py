@@ -10,7 +10,7 @@ import transformers
 from safetensors.numpy import save_file
 from support.closeness import assert_close
 from support.conformance import needs_features
-from support.peers import in_transformers, peer_class, peer_gradients
+from support.peers import in_transformers, needs_peer, peer_class, peer_gradients
 from support.tiny_bert import (
     LABELS,
     NEWER_TYPES,
@@ -84,6 +84,7 @@ each_head = pytest.mark.parametrize(("model_type", "head"), CASES)
 
 
 def published(folder, model_type, head, attention=None, **changes):
+    needs_peer(model_type)
     torch.manual_seed(0)
     settings = {"vocab_size": VOCABULARY, "max_position_embeddings": 110, "num_labels": LABELS}
     config = transformers.AutoConfig.for_model(model_type, **settings | CONFIGS[model_type] | changes)
@@ -244,6 +245,7 @@ def test_a_tied_decoder_may_be_stored_under_either_name_but_not_with_other_value
 
 @each_family
 def test_settings_that_a_file_leaves_out_are_transformers_defaults(tmp_path, model_type):
+    needs_peer(model_type)
     needed = V3 if model_type == "deberta-v2" else {}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **needed}))
     ours, family = BertConfig.from_pretrained(tmp_path), family_of(model_type)

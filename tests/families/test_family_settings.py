@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from support.closeness import assert_close
+from support.peers import needs_peer
 from support.tiny_bert import random_batch, tiny_bert, tiny_config
 
 from rawkernels.model import Bert, BertConfig
@@ -111,6 +112,7 @@ def test_old_and_new_spellings_are_read_as_transformers_reads_them(tmp_path, sto
     config = config_from_json(stored, {})
     assert {name: getattr(config, name) for name in expected} == expected
     (tmp_path / "config.json").write_text(json.dumps(stored))
+    needs_peer(config.model_type)
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     family = family_of(config.model_type)
     assert family.to_json(BertConfig.from_pretrained(tmp_path)) == family.to_json(config)

@@ -14,11 +14,12 @@ from support.conformance import needs_features
 from support.hardships import guarded, poisoned
 from support.layer_reference import MEMORY_FLAGS
 from support.packages import needs
-from support.peers import peer_class
+from support.peers import needs_peer, peer_class
 from support.task_runs import crash_after, task_file, task_run
 from support.tiny_bert import NEWER_TYPES, features_of, gradients, random_batch, tiny_bert
 from support.tiny_tokenizers import tokenizer_folder
 from support.training_runs import assert_same_run, losses, small_run, weights
+from support.transformers_models import IS_VERSION_4
 
 from rawkernels.model import Bert, Pipeline, evaluate, predict, train
 from rawkernels.model._tasks import TASK_NAMES
@@ -69,6 +70,8 @@ def peer_outputs(folder, head, *texts):
     peer, report = peer_class(head).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     batch = transformers.AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="pt")
+    if IS_VERSION_4:  # whose tokenizers give them unless a folder says otherwise
+        batch.pop("token_type_ids", None)
     with torch.no_grad():
         return peer(**batch)[0].numpy(), batch["input_ids"].numpy(), batch["attention_mask"].numpy()
 
@@ -86,6 +89,7 @@ def test_each_task_trains_saves_and_answers_as_transformers_does(backend, run_of
     for name, weight in before.items():
         assert name.startswith("head.") or (trained[name] != weight).any(), name
 
+    needs_peer(model_type)
     texts = [TEXTS, TEXTS[::-1]] if task == "rerank" else [TEXTS]
     expected, ids, mask = peer_outputs(settings["out"], task, *texts)
     pipeline = Pipeline(settings["out"], backend=backend)

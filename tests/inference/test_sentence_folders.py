@@ -58,6 +58,7 @@ FOLDERS = {
 
 @pytest.mark.parametrize("name", FOLDERS)
 def test_vectors_are_the_peers(tmp_path, name):
+    needs("sentence_transformers", "6" if name == "many steps" else None)
     peer, _ = assert_peers_vectors(sentence_folder(tmp_path / "written", **FOLDERS[name]))
     if name in ("many steps", "prompt left out", "processing_kwargs"):
         peer.save(str(tmp_path / "saved"), create_model_card=False)

@@ -6,6 +6,6 @@ import os
 import pytest
 
 
-def needs(module):
-    """The module. Without it a test is skipped, except in CI, which must run them all."""
-    return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)
+def needs(module, version=None):
+    """The module, of that version or a later one. Otherwise a test is skipped, but CI must run them all."""
+    return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module, version)

@@ -5,6 +5,7 @@ import transformers
 
 from rawkernels.model._api.heads import HEADS
 from rawkernels.model._families import family_of
+from support.packages import needs
 
 AUTO = {
     None: "AutoModel",
@@ -14,12 +15,17 @@ AUTO = {
 }
 
 
+def needs_peer(model_type):
+    needs("transformers", "5" if model_type == "eurobert" else None)
+
+
 def peer_class(head):
     return getattr(transformers, AUTO[HEADS[head].kind])
 
 
 def in_transformers(bert, folder, **options):
     """In float64. It must miss no weight, and find none that it does not expect."""
+    needs_peer(bert.config.model_type)
     bert.save_pretrained(folder)
     model, report = peer_class(bert.head).from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report

@@ -58,6 +58,7 @@ def peer_loss(peer, loss, columns, prompts, labels=None):
 
 
 def test_the_first_loss_the_saved_vectors_and_the_metrics_are_the_peers(backend, tmp_path):
+    needs("sentence_transformers", "6")
     start, rows = sentence_folder(tmp_path / "start", PROMPTED), rows_of_texts(8, 3)
     settings = from_folder(tmp_path, start, ["anchor", "positive", "negative_1"], rows, backend=backend)
     settings |= {"held_out": None, "eval": settings["data"], "max_steps": 2, "lr": 1e-4}
@@ -90,6 +91,7 @@ def test_the_first_loss_the_saved_vectors_and_the_metrics_are_the_peers(backend,
 
 
 def test_scored_pairs_train_every_module_and_save_their_length(backend, tmp_path):
+    needs("sentence_transformers", "6")
     start, pairs = sentence_folder(tmp_path / "start", later=MANY_STEPS), rows_of_texts(8, 2)
     scores = torch.tensor([0.0, 4, 2, 2, 5, 1, 0, 3.5])
     rows = [[*pair, score] for pair, score in zip(pairs, scores.tolist(), strict=True)]

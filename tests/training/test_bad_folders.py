@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from support.packages import needs
 from support.training_runs import losses, words
 
 import rawkernels as rk
@@ -199,8 +200,11 @@ def test_a_full_disk_names_the_output(refusal, monkeypatch):
     assert "cannot write to run (No space left on device); the last checkpoint is whole" in refusal(RESUME)
 
 
-def test_offline_a_model_that_is_not_cached_is_named(refusal, monkeypatch):
+def test_offline_a_model_that_is_not_cached_is_named(refusal, monkeypatch, request):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    if reset := getattr(needs("huggingface_hub.utils"), "reset_sessions", None):
+        reset()  # before 1.0 the client reads the setting once
+        request.addfinalizer(reset)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "hub")
     line = refusal(words(RUN | {"model": None, "overwrite": True}))
     assert "all-MiniLM-L6-v2" in line and "HF_HUB_OFFLINE" in line
