@@ -5,7 +5,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +41,22 @@ def frame_records(frame: Any, origin: Origin) -> Iterator[Record]:
         yield from _mappings(frame, origin)
 
 
+@contextmanager
+def _library(module: str, extra: str, path: Path) -> Iterator[Any]:
+    """These libraries raise errors of many kinds for a damaged file."""
+    try:
+        yield importlib.import_module(module)
+    except ImportError:
+        advice = f'pip install "rawkernels[{extra}]"'
+        raise InputError(f"{path}: reading it needs the {extra} extra; {advice}") from None
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{path} cannot be read as {extra} ({str(error).strip()[:200]})") from None
+
+
 def _parquet_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Record]:
-    parquet = _library("pyarrow.parquet", "parquet", path)
-    with _opening(path, "Parquet"), parquet.ParquetFile(path) as file:
+    with _library("pyarrow.parquet", "parquet", path) as parquet, parquet.ParquetFile(path) as file:
         about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
         rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
         yield from _mappings(rows, origin, about.get("info", {}).get("features"))
@@ -77,25 +90,23 @@ def _named(value: Any, names: Sequence[str]) -> Any:
 
 def _workbook_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Record]:
     """The rows of the visible sheet that has the best header. Formulas give their saved values."""
-    openpyxl = _library("openpyxl", "xlsx", path)
 
     def rows(sheet: Any, width: int) -> Iterator[Cells]:
         sheet.reset_dimensions()  # some programs write wrong ones
-        with _opening(path, "xlsx"):
-            for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-                cells = [openpyxl.utils.escape.unescape(as_written(value)) for value in values]
-                cells = [cell.replace("\r\n", "\n") for cell in cells]
-                cells = [cell if wanted.schema.spaces and cell.strip() else cell.strip() for cell in cells]
-                while cells and not cells[-1]:
-                    cells.pop()
-                yield line, cells and cells + [""] * (width - len(cells))
+        for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+            cells = [openpyxl.utils.escape.unescape(as_written(v)).replace("\r\n", "\n") for v in values]
+            cells = [cell if wanted.schema.spaces and cell.strip() else cell.strip() for cell in cells]
+            while cells and not cells[-1]:
+                cells.pop()
+            yield line, cells and cells + [""] * (width - len(cells))
 
     def head(sheet: Any, width: int = 0) -> list[Cells]:
         return list(itertools.islice((row for row in rows(sheet, width) if row[1]), HEAD_ROWS))
 
-    with _opening(path, "xlsx"), warnings.catch_warnings(action="ignore"):  # of styles that it does not know
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    with closing(book):
+    with _library("openpyxl", "xlsx", path) as openpyxl, ExitStack() as stack:
+        with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        stack.callback(book.close)
         heads = {sheet: head(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
         headers = {sheet: find_header(origin, {"": lines}, wanted) for sheet, lines in heads.items() if lines}
         if not headers:
@@ -142,22 +153,3 @@ class LabelFolders(Origin):
             with TextFile(path, reading.encoding).open() as file:
                 text = file.read(MAX_CHARACTERS + 1)
             yield line, ("text", "label", "file"), (text, name.parts[0], name.as_posix())
-
-
-def _library(module: str, extra: str, path: Path) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        advice = f'pip install "rawkernels[{extra}]"'
-        raise InputError(f"{path}: reading it needs the {extra} extra; {advice}") from None
-
-
-@contextmanager
-def _opening(path: Path, kind: str) -> Iterator[None]:
-    """These libraries raise errors of many kinds for a damaged file."""
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"{path} cannot be read as {kind} ({str(error).strip()[:200]})") from None
