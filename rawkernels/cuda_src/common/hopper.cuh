@@ -142,13 +142,14 @@ template <int N> struct Ring {
 };
 
 // L2's priority for what a copy reads.
-enum Eviction { EVICT_NORMAL, EVICT_FIRST };
+enum Eviction { EVICT_NORMAL, EVICT_FIRST, EVICT_LAST };
 
 DEVICE u64 cache_policy(Eviction eviction) {
-    u64 normal, first;
+    u64 normal, first, last;
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    return eviction == EVICT_FIRST ? first : normal;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(last));
+    return eviction == EVICT_FIRST ? first : eviction == EVICT_LAST ? last : normal;
 }
 
 // Coordinates come innermost first. What lies outside the tensor loads as zeros and is not stored.
@@ -168,11 +169,12 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int4 at, Evi
 }
 
 // One read from L2 lands at the same place in both blocks of a cluster, and signals both.
-DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y) {
+DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y,
+                              Eviction eviction) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(done.address()), "r"(x), "r"(y), "h"(u16(3))
+        ".L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5, %6;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(done.address()), "r"(x), "r"(y), "h"(u16(3)), "l"(cache_policy(eviction))
         : "memory");
 }
 

@@ -85,6 +85,8 @@ template <class Memory> DEVICE void produce(Memory& m, const Product& p) {
     int half = blockIdx.x % 2;
     for (int i = 0; tiles.has(i); i++) {
         int row = tiles.row(i), column = tiles.column(i);
+        // Wide results would push the weights out of L2. The last tile asks for no favour that outlasts it.
+        Eviction eviction = !tiles.wide && tiles.has(i + 1) ? EVICT_LAST : EVICT_NORMAL;
         for (int k = 0; k < p.inner; k += TILE_K, stage.advance()) {
             Barrier& done = m.ring.acquire(stage, sizeof(m.x[0]) + sizeof(m.weight[0]));
             auto& weight = m.weight[stage.index].panels;
@@ -93,10 +95,10 @@ template <class Memory> DEVICE void produce(Memory& m, const Product& p) {
                 UNROLL
                 for (int n = 0; n < PANELS; n++)
                     load_box_for_pair(weight[n][half * TILE_K / 2], p.weight, done, column + 64 * n,
-                                      k + half * TILE_K / 2);
+                                      k + half * TILE_K / 2, eviction);
             } else {
                 load_box_for_pair(weight[0][half * TILE_N / 2], p.weight, done, k,
-                                  result_column(p, column, half * TILE_N / 2));
+                                  result_column(p, column, half * TILE_N / 2), eviction);
             }
         }
     }
