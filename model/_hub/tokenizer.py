@@ -46,11 +46,12 @@ class Tokenizer:
         self._first_rules = False
         self._pipeline.no_padding()
         self._settings = settings_in(files)  # as they will be saved
-        self.size: int = max(self._pipeline.get_vocab().values()) + 1
+        vocabulary = self._pipeline.get_vocab()
+        self.size: int = max(vocabulary.values()) + 1
         added = self._pipeline.get_added_tokens_decoder()
         self.special_ids = sorted(index for index, token in added.items() if token.special)
         self._longest_token = max((len(str(token).encode()) for token in added.values()), default=0)
-        self._words = Words.of(self._pipeline)
+        self._words = Words.of(self._pipeline, vocabulary)
 
     @classmethod
     def load(
@@ -166,7 +167,7 @@ class Tokenizer:
             stages = [current[index] for index in range(len(current))]
         if not any(isinstance(stage, normalizers.Lowercase) for stage in stages):
             self._pipeline.normalizer = normalizers.Sequence([normalizers.Lowercase(), *stages])
-            self._words = Words.of(self._pipeline)
+            self._words = None  # it follows BERT's normalizer alone
 
     def add_prefix_space(self) -> None:
         """So that a byte-level tokenizer gives a lone word the tokens that it has in a sentence."""

@@ -3,8 +3,9 @@
 Only ASCII is understood here. Any other byte counts as a letter, so its word stays whole and is not found.
 """
 
+import re
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ class Split(NamedTuple):
 
 
 class WholeWords:
-    def __init__(self, pipeline: Any, added: Sequence[str]) -> None:
+    def __init__(self, pipeline: Any, vocabulary: Mapping[str, int], added: Sequence[str]) -> None:
         """`added` has the text of each added token, both as it is written and normalized."""
         spelling = bytes([255, *range(1, 256)])  # a zero byte would pass for the end of a key
         self._spelling = spelling.lower() if pipeline.normalizer.lowercase else spelling
@@ -46,13 +47,15 @@ class WholeWords:
         # A word may hold an added token only if it has that token's first character.
         firsts = "".join(text[:1] for text in added)
         letters = set(string.ascii_letters + string.digits) - {*firsts.lower(), *firsts.upper()}
+        #: Matches a word that no stage before the model changes, but for its case.
+        self.is_plain = re.compile(f"[{''.join(letters)}]+" if letters else "(?!)").fullmatch
         longest = min(_KEY.itemsize - 1, pipeline.model.max_input_chars_per_word)
-        whole = {
-            word: index
-            for word, index in pipeline.get_vocab(with_added_tokens=False).items()
-            if 0 < len(word) <= longest and (letters.issuperset(word) or word in marks)
-        }
-        self._fill(np.array(list(whole), _KEY), np.array(list(whole.values()), np.int32))
+        words = [
+            word
+            for word in (*filter(self.is_plain, vocabulary), *marks & vocabulary.keys())
+            if len(word) <= longest
+        ]
+        self._fill(np.array(words, _KEY), np.array([vocabulary[word] for word in words], np.int32))
 
     def _fill(self, keys: NDArray[np.bytes_], ids: Integers) -> None:
         """A hash table with one word to a slot. The lowest id, which is the commonest, wins it."""
@@ -73,11 +76,10 @@ class WholeWords:
         parts = [text.encode() for text in texts]
         data = b" ".join([b"", *parts, b" " * _KEY.itemsize])
         kinds = np.frombuffer(data.translate(self._kinds), np.uint8)
-        # Between two bytes, unless both are letters or both spaces.
-        (borders,) = ((kinds[1:] != kinds[:-1]) | (kinds[1:] == _MARK)).nonzero()
-        borders += 1
-        (words,) = (kinds.take(borders) != _SPACE).nonzero()
-        starts, ends = borders.take(words), borders.take(words + 1)
+        before, after = kinds[:-1], kinds[1:]
+        is_border = (before != after) | (after == _MARK)
+        starts = np.flatnonzero(is_border & (after != _SPACE)) + 1
+        ends = np.flatnonzero(is_border & (before != _SPACE)) + 1
         ids = self._find(data.translate(self._spelling), starts, ends - starts)
         edges = starts.searchsorted(np.cumsum([0, *map(len, parts)]) + np.arange(len(parts) + 1))
         return Split(data, starts, ends, ids, edges)

@@ -8,7 +8,7 @@ Very long texts, and pairs that must be cut, go through it whole.
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from .whole_words import MISSING, WholeWords
 _MOST_KEPT = 1 << 25  # bytes, after which the words are forgotten
 _ENTRY = 150  # bytes that Python spends on a word, beside its characters
 _CHARACTERS_AT_ONCE = 1 << 22
-_WORDS_FOR_A_CORE = 128
+_WORDS_FOR_A_CORE = 64
 
 
 class _Frame(NamedTuple):
@@ -51,12 +51,15 @@ class _Frame(NamedTuple):
 
 
 class Words:
-    def __init__(self, pipeline: Any, added: list[str], single: _Frame, pair: _Frame) -> None:
-        self._pipeline, self._added, self._single, self._pair = pipeline, added, single, pair
+    def __init__(
+        self, pipeline: Any, vocabulary: Mapping[str, int], added: list[str], single: _Frame, pair: _Frame
+    ) -> None:
+        self._pipeline, self._vocabulary, self._added = pipeline, vocabulary, added
+        self._single, self._pair = single, pair
         self.forget()
 
     @classmethod
-    def of(cls, pipeline: Any) -> Self | None:
+    def of(cls, pipeline: Any, vocabulary: Mapping[str, int]) -> Self | None:
         """None for a pipeline of another kind, or one with a space within an added token."""
         if not (
             isinstance(pipeline.model, models.WordPiece)
@@ -72,11 +75,12 @@ class Words:
         pipeline.no_truncation()
         single, pair = pipeline.encode("a"), pipeline.encode("a", "a")
         order = [text for sample in (single, pair) for text in sample.sequence_ids if text is not None]
-        return cls(pipeline, added, _Frame.of(single), _Frame.of(pair)) if order == [0, 0, 1] else None
+        frames = _Frame.of(single), _Frame.of(pair)
+        return cls(pipeline, vocabulary, added, *frames) if order == [0, 0, 1] else None
 
     @functools.cached_property
     def _whole_words(self) -> WholeWords:
-        return WholeWords(self._pipeline, self._added)
+        return WholeWords(self._pipeline, self._vocabulary, self._added)
 
     def forget(self) -> None:
         # Word n has the tokens from edge n to the next. Looking a new word up gives it the next number.
@@ -142,15 +146,29 @@ class Words:
         return len(self._numbers) + 1 - len(self._edges)
 
     def _learn(self, words: list[str]) -> None:
+        """A plain word goes straight to the model, which takes a fifth of the whole pipeline's time."""
+        is_plain, tokenize = self._whole_words.is_plain, self._pipeline.model.tokenize
+        spelled = str.lower if self._pipeline.normalizer.lowercase else str
+        others = iter(self._through_pipeline([word for word in words if not is_plain(word)]))
+        found = [
+            [each.id for each in tokenize(spelled(word))] if is_plain(word) else next(others)
+            for word in words
+        ]
+        ends = np.cumsum([*map(len, found)]) + len(self._tokens)
+        self._tokens = np.concatenate([self._tokens, np.fromiter(itertools.chain(*found), np.int32)])
+        self._edges = np.concatenate([self._edges, ends])
+        self._size += sum(map(len, words)) + _ENTRY * len(words)
+
+    def _through_pipeline(self, words: list[str]) -> list[list[int]]:
+        """Each word's tokens, on all cores."""
         groups = [words[i : i + _WORDS_FOR_A_CORE] for i in range(0, len(words), _WORDS_FOR_A_CORE)]
         self._pipeline.no_truncation()
         encodings = self._pipeline.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
-        tokens = np.array([token for each in encodings for token in each.ids], np.int32)
-        owners = [i * _WORDS_FOR_A_CORE + word for i, each in enumerate(encodings) for word in each.word_ids]
-        ends = np.searchsorted(owners, np.arange(len(words)), "right") + len(self._tokens)
-        self._tokens = np.concatenate([self._tokens, tokens])
-        self._edges = np.concatenate([self._edges, ends])
-        self._size += sum(map(len, words)) + _ENTRY * len(words)
+        found: list[list[int]] = [[] for _ in words]
+        for group, encoding in enumerate(encodings):
+            for word, token in zip(encoding.word_ids, encoding.ids, strict=True):
+                found[group * _WORDS_FOR_A_CORE + word].append(token)
+        return found
 
 
 def _joined(first: Encoded, second: Encoded) -> Encoded:

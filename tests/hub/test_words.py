@@ -23,6 +23,10 @@ BRACKETS = {
 }
 
 
+def _words(pipeline):
+    return Words.of(pipeline, pipeline.get_vocab())
+
+
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("brackets", BRACKETS)
 def test_the_tokens_are_the_librarys(brackets, side, monkeypatch):
@@ -33,7 +37,7 @@ def test_the_tokens_are_the_librarys(brackets, side, monkeypatch):
     pipeline.normalizer = normalizers.BertNormalizer(lowercase=side == "left")
     pipeline.post_processor = BRACKETS[brackets]
     pipeline.add_tokens(list(ADDED))
-    ours = Words.of(pipeline)
+    ours = _words(pipeline)
 
     def text():
         return "".join(draw.choices(PIECES, k=draw.randrange(5)))
@@ -73,14 +77,14 @@ def test_whole_words_are_found_only_where_the_library_finds_them(seed):
     parts = [*vocabulary, *added * 3, "a;b", "CATS", "\u0301", *"   \t\n_-."] * 4 + [*map(chr, range(161))]
     examples = [Example(1, "".join(draw.choices(parts, k=draw.randrange(7)))) for _ in range(1000)]
     library = Truncation(pipeline, 200, "right", 8)
-    found, expected = Words.of(pipeline).encode(examples, library), library.encode(examples)
+    found, expected = _words(pipeline).encode(examples, library), library.encode(examples)
     np.testing.assert_array_equal(found.lengths, expected.lengths)
     np.testing.assert_array_equal(found.ids, expected.ids)
 
 
 def test_only_words_that_the_vocabulary_lacks_reach_the_library():
     pipeline = _spelling(["where", "is", "my", "internationally"])
-    ours = Words.of(pipeline)
+    ours = _words(pipeline)
     ours.encode([Example(1, "Where is\tMY card, internationally.")] * 2, Truncation(pipeline, 50, "right", 8))
     assert list(ours._numbers) == [b"card", b","]
 
@@ -88,7 +92,7 @@ def test_only_words_that_the_vocabulary_lacks_reach_the_library():
 def test_the_words_that_are_kept_are_bounded(monkeypatch):
     monkeypatch.setattr(words, "_MOST_KEPT", 2000)
     pipeline = tiny_pipeline("WordPiece")
-    ours = Words.of(pipeline)
+    ours = _words(pipeline)
     for number in range(100):
         ours.encode([Example(1, f"the zz{number}")] * 2, Truncation(pipeline, 8, "right", 8))
         assert 0 < len(ours._numbers) < 16
@@ -98,16 +102,16 @@ def test_the_words_that_are_kept_are_bounded(monkeypatch):
 def test_an_added_token_that_may_span_words_is_left_to_the_library(token):
     pipeline = tiny_pipeline("WordPiece")
     pipeline.add_tokens([token])
-    assert Words.of(pipeline) is None
+    assert _words(pipeline) is None
 
 
 def test_so_are_other_kinds_of_tokenizer():
-    assert Words.of(tiny_pipeline("BPE")) is None and Words.of(tiny_pipeline("Unigram")) is None
+    assert _words(tiny_pipeline("BPE")) is None and _words(tiny_pipeline("Unigram")) is None
 
 
 def test_a_call_that_fails_spoils_no_later_one(monkeypatch):
     pipeline = tiny_pipeline("WordPiece")
-    ours, library = Words.of(pipeline), Truncation(pipeline, 8, "right", 8)
+    ours, library = _words(pipeline), Truncation(pipeline, 8, "right", 8)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ours, "_learn", mock.Mock(side_effect=KeyboardInterrupt))
         ours.encode([Example(1, "the foxes")] * 2, library)
