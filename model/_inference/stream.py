@@ -56,8 +56,8 @@ class Stream(NamedTuple):
         ahead: deque[tuple[Chunk, Future[Encoded]]] = deque()
         worker = Pool(1, "rawkernels-tokenizer")  # its thread starts with the first job
         try:
-            for chunk in chunks:
-                if chunk.is_due and not ahead:
+            for number, chunk in enumerate(chunks):
+                if not ahead and (chunk.is_due or number == 0):  # there is nothing to overlap with
                     yield chunk, self.encode(chunk.examples)
                     continue
                 ahead.append((chunk, worker.submit(self.encode, chunk.examples)))
