@@ -7,7 +7,8 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ from .texts import LABEL_KEYWORDS, TEXT_KEYWORDS, Feed, Lines, Texts, feed_of, r
 class Answers(NamedTuple):
     """A call's answers, a chunk at a time."""
 
-    chunks: Iterator[tuple[Result, list[dict[str, Any]]]]
+    chunks: Generator[tuple[Result, list[dict[str, Any]]], None, None]
     columns: list[str]  # for a table that has no rows
     has_labels: bool
 
@@ -129,11 +130,7 @@ class Pipeline:
         answers = self._answers(
             texts, batch_size, max_length, top_k, threshold, progress, keep=keep, **reading
         )
-        return (
-            prediction_of(example, answer, result.outputs[row] if answers.has_labels else None)
-            for result, chunk in answers.chunks
-            for row, (example, answer) in enumerate(zip(result.examples, chunk, strict=True))
-        )
+        return _predictions(answers)
 
     def _answers(
         self,
@@ -159,10 +156,15 @@ class Pipeline:
         pairs = task.needs_pairs or self._trained.pairs
         feed = feed._replace(examples=_noting_pairs(feed.examples, pairs))
         results = _run(model, task, feed, batch_size, progress)
-        chunks = ((each, task.answers(each.examples, each.encoded, each.outputs, top_k)) for each in results)
+
+        def chunks() -> Generator[tuple[Result, list[dict[str, Any]]], None, None]:
+            with closing(results):
+                for each in results:
+                    yield each, task.answers(each.examples, each.encoded, each.outputs, top_k)
+
         sample = Example(0, "", "" if pairs else None, kept=dict.fromkeys(feed.kept, ""))
         columns = list(fields_of(sample, fields))
-        return Answers(chunks, columns, "label" in fields)
+        return Answers(chunks(), columns, "label" in fields)
 
     def rank(
         self,
@@ -282,7 +284,7 @@ def _checked_size(batch_size: int | None) -> int | None:
 
 def _run(
     model: Loaded, task: Task, feed: Feed, batch_size: int | None, progress: bool, skipped: int | None = None
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     def encode(examples: Sequence[Example]) -> Encoded:
         with model.tokenizing:
             return task.encode(examples)
@@ -292,11 +294,18 @@ def _run(
         feed, task.tokens.max_length if task.cuts else sys.maxsize, as_flag("progress", progress)
     )
 
-    def then_warning() -> Iterator[Result]:
+    def then_warning() -> Generator[Result, None, None]:
         yield from results
         _warn_of_cuts(task)
 
     return then_warning()
+
+
+def _predictions(answers: Answers) -> Iterator[Any]:
+    with closing(answers.chunks):  # in Python 3.12.3, a closed generator would keep them and their thread
+        for result, chunk in answers.chunks:
+            for row, (example, answer) in enumerate(zip(result.examples, chunk, strict=True)):
+                yield prediction_of(example, answer, result.outputs[row] if answers.has_labels else None)
 
 
 def _vectors(result: Result, skipped: int, width: int) -> Floats:
