@@ -10,6 +10,9 @@ from .._api.bert import Bert
 from .._core.progress import progress_bar
 from .._data.batches import UNSCORED, Batch, Dataset, in_order, joined
 
+#: The tokens that a shorter sequence counts for in a group, since each sequence takes memory too.
+LEAST_TOKENS = 4
+
 
 class Share(NamedTuple):
     """A rank's share of each batch, which it runs in `parts` one after another."""
@@ -43,12 +46,13 @@ class Evaluator:
         numbers: list[int] = []
         tokens = 0
         for number, part in self._own_parts(data):
-            if group and tokens + len(part.ids) > self._tokens:
+            size = max(len(part.ids), LEAST_TOKENS * len(part.lengths))
+            if group and tokens + size > self._tokens:
                 yield joined(group), numbers
                 group, numbers, tokens = [], [], 0
             group.append(part)
             numbers += [number] * (part.scored if part.by_token else len(part.lengths))
-            tokens += len(part.ids)
+            tokens += size
         if group:
             yield joined(group), numbers
 

@@ -31,7 +31,7 @@ from .._network.readouts import LastToken
 from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
 from .._tasks import TASK_NAMES, task_named
-from .._tasks._evaluator import Evaluator, Share
+from .._tasks._evaluator import LEAST_TOKENS, Evaluator, Share
 from .._tasks._labels import trained_for
 from .._tasks._settings import SIZES, TASK_OPTIONS, Settings, flag
 from .._tasks._task import Evaluation, Request, Task
@@ -39,6 +39,8 @@ from .defaults import default_dtype, default_lr, with_defaults, with_sources
 from .run_folder import has_first_tokens, recorded_settings
 from .team import Team
 from .tensorboard import summary_writer
+
+_MOST_JUDGED = 1 << 14  # tokens at once, beyond which launches cost little
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Job:
     steps: int
     facts: dict[str, Any]  # about the data, for metrics.json
     identity: dict[str, Any]  # what a resumed run must share with its checkpoint
+    _tokens_to_judge: int = 0  # at once
 
     def explaining_memory(self, ranks: int) -> AbstractContextManager[None]:
         sequences = counted(self._sequences(ranks), "sequence")
@@ -60,16 +63,25 @@ class Job:
 
     def reserve(self, ranks: int) -> None:
         """Allocate what the largest batch needs, so that no run fails halfway for lack of memory."""
+        room = self.batches.data.room(self._sequences(ranks))
         with self.explaining_memory(ranks):
-            self.bert.train().reserve(**self.batches.data.room(self._sequences(ranks))._asdict())
+            self.bert.train().reserve(**room._asdict())
+        self._tokens_to_judge = room.tokens
+        while 2 * self._tokens_to_judge <= _MOST_JUDGED and self._can_judge(2 * self._tokens_to_judge):
+            self._tokens_to_judge *= 2
+
+    def _can_judge(self, tokens: int) -> bool:
+        """Whether the workspace holds so many. A token takes far less of it without backward."""
+        runner, longest = self.bert._runner, min(self.settings.max_length or tokens, tokens)
+        sequences = ceil_div(tokens, LEAST_TOKENS)
+        rows = tokens if self.bert._network.architecture.head.readout.per_token else sequences
+        return runner.size_for("outputs", tokens, sequences, longest, rows) <= runner.workspace.size
 
     def share(self, team: Team) -> Share:
         return Share(self.settings.accumulate, team.rank, team.size, team.gather)
 
     def evaluator(self, share: Share) -> Evaluator:
-        """As many tokens as the largest batch of training has fit the workspace."""
-        room = self.batches.data.room(self._sequences(share.ranks))
-        return Evaluator(self.bert, self.settings.batch_size, share, room.tokens)
+        return Evaluator(self.bert, self.settings.batch_size, share, self._tokens_to_judge)
 
     def _sequences(self, ranks: int) -> int:
         return ceil_div(self.settings.batch_size, ranks * self.settings.accumulate)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from support.closeness import assert_close
 from support.packages import needs
-from support.task_runs import task_run
+from support.task_runs import task_file, task_run
 from support.training_runs import small_run
 
 from rawkernels import get_backend
@@ -63,6 +63,20 @@ def test_batches_that_run_together_give_the_same_rows(tmp_path, task):
     Evaluator(bert, 3, Share(1, 1, 2, lambda own: others.append(own) or others), 150).outputs(data)
     leader = Evaluator(bert, 3, Share(1, 0, 2, lambda own: [own, *others]), 150)
     assert_close("outputs of two ranks", leader.outputs(data), expected, 1e-5)
+
+
+@pytest.mark.parametrize("task", ["rerank", "tag", "embed"])
+def test_evaluating_takes_larger_batches_in_the_same_workspace(tmp_path, task):
+    job = prepare(
+        Settings(**task_run(tmp_path, task, eval=task_file(tmp_path, task, 900))), get_backend("numpy")
+    )
+    job.reserve(1)
+    workspace, evaluator = job.bert._runner.workspace, job.evaluator(Share())
+    size, (first, _) = workspace.size, next(evaluator.groups(job.held_out.data))
+    assert len(first.ids) > job.batches.data.room(job.settings.batch_size).tokens
+    job.bert.eval()
+    job.task.judge(evaluator, job.held_out)
+    assert workspace.size == size
 
 
 def test_weights_that_are_not_finite_at_the_end_are_not_saved(tmp_path, monkeypatch):
