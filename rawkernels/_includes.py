@@ -1,5 +1,6 @@
 """Kernel source on disk: the folder in use, and a source together with its headers."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -25,6 +26,12 @@ def folder_in_use(shipped: Path, variable: str, sources: str) -> Path:
     return copy
 
 
+@functools.lru_cache(256)
+def _headers_in(text: str) -> tuple[str, ...]:
+    """Most sources share their headers, and searching one takes longer than reading it."""
+    return tuple(_INCLUDE.findall(text))
+
+
 def source_and_headers(folder: Path, source: str) -> dict[str, str]:
     """The text of `source`, and then of every header that it may include, by their paths from `folder`.
 
@@ -34,7 +41,7 @@ def source_and_headers(folder: Path, source: str) -> dict[str, str]:
 
     def read(name: str) -> None:
         texts[name] = (folder / name).read_text(encoding="utf-8")
-        for header in _INCLUDE.findall(texts[name]):
+        for header in _headers_in(texts[name]):
             if header not in texts and (folder / header).exists():
                 read(header)
 

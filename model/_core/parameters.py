@@ -166,7 +166,13 @@ class Parameters(Mapping[str, Array]):
         """Set masters from host arrays that are known to fit, one at a time. Gives their names."""
         names = []
         for name, values in weights:
-            self.backend.upload(values.astype(self.flat_master.dtype, copy=False), self._masters[name])
+            master = self._masters[name]
+            if values.dtype in FLOATS and values.itemsize == 2 and master.dtype == FLOAT32:
+                narrow = self.backend.asarray(values)  # NumPy takes longer to widen it than to read it
+                with self.backend.operations() as ops:
+                    ops.copy(narrow, master)
+            else:
+                self.backend.upload(values.astype(master.dtype, copy=False), master)
             names.append(name)
         self.refresh(force=True)
         return names
