@@ -62,6 +62,16 @@ def test_sharded_16_bit_folder_from_transformers(tmp_path, stored):
     assert_close("logits", Bert.from_pretrained(tmp_path, backend="numpy").logits(ids), expected, 1e-4)
 
 
+@pytest.mark.parametrize("stored", ["float16", "bfloat16"])
+def test_16_bit_weights_are_widened_exactly(tmp_path, backend, stored):
+    original = Bert(tiny_config(), "mlm", backend="numpy")
+    original.params["embeddings.words"][1, :3] = 6e-8, -60_000, 1e-39  # two are subnormal in one type
+    original.save_pretrained(tmp_path, dtype=stored)
+    loaded = Bert.from_pretrained(tmp_path, backend=backend).state_dict()
+    for name, weight in original.state_dict().items():
+        np.testing.assert_array_equal(loaded[name], weight.astype(stored).astype(np.float32), strict=True)
+
+
 def test_a_head_starts_afresh_only_where_it_must(tmp_path):
     Bert(tiny_config(), "classify", label_names=["a", "b", "c"], backend="numpy").save_pretrained(tmp_path)
     load = functools.partial(Bert.from_pretrained, tmp_path, backend="numpy")
