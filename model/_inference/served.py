@@ -15,9 +15,9 @@ from .._network.batch import Batch, Goal, Integers, Rows
 from .._network.passes import Pass
 
 _MOST_RECORDED_TOKENS = 8192  # in larger batches launches cost little, and a shape seldom comes again
-#: Hidden values in a batch: enough to fill a GPU, and on a CPU few enough to stay near its caches.
-_GPU_BATCH, _CPU_BATCH = 1 << 24, 1 << 21
-_MOST_TOKENS = 1 << 15
+#: Hidden values in a batch: enough to repay a GPU's launches, and few enough to stay near a CPU's caches.
+_GPU_BATCH, _CPU_BATCH = 3 << 23, 1 << 21
+_MOST_TOKENS = 1 << 16
 
 
 class ServedBert(Bert):
