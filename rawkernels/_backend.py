@@ -1,12 +1,13 @@
 """What a back end provides beside its kernels: memory, ordering and replay."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
 from ._dtypes import DType
+from ._fp8 import Fp8
 from ._operations import Operations
 from ._records import Array, Extent, Feature
 
@@ -76,8 +77,12 @@ class Backend(Protocol):
     def download(self, array: Array) -> Callable[[], NDArray[Any]]:
         """Queue a copy of the contiguous `array` to the host. The function waits for it and gives it."""
 
-    def tensor_table(self, rows: NDArray[Any]) -> Any:
-        """The device's form of an array of `TENSOR_ROW`. The caller keeps the tensors alive."""
+    def tensor_table(self, rows: NDArray[Any], copies: Mapping[int, Fp8] | None = None) -> Any:
+        """The device's form of an array of `TENSOR_ROW`. The caller keeps the tensors alive.
+
+        With `fp8_dtypes`, some rows may have `copies`, of which every update writes both forms. Their sizes
+        are multiples of 16, their tensors aligned to 16 bytes, and their `values` the rows' rounded weights.
+        """
 
     def scratch_size(self, extent: Extent) -> int:
         """Bytes that a block needs for one layer's forward or backward pass, or anything smaller."""

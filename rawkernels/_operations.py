@@ -16,9 +16,11 @@ What BERT does not need is a `Feature`, which a back end may lack.
 A back end with `fp8_dtypes` also takes an `Fp8` in these places:
 
 - for both factors of a product at once. Its sums and its result keep their types;
-- for what such a product will read: `out` and `rebuilt` of one with an activation or a gate, `out` of a norm,
-  and `dx` of `add_norm_backward`. Only a norm's may have `values`. `rebuilt` has only `transposed`, and comes
-  with the scale that suited it in forward. Whatever writes an `Fp8` needs scratch.
+- for what such a product will read: `out` and `rebuilt` of one with an activation or a gate, `out` of a norm
+  or of attention, `dqkv`, and `dx` of `add_norm_backward`. Attention's `out` has `values`, a norm's may, and
+  no other does. `rebuilt` has only `transposed`, and comes with the scale that suited it in forward.
+  Whatever writes one of these needs scratch;
+- for the weights' copies in a `Backend.tensor_table`.
 """
 
 from collections.abc import Sequence

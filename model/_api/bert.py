@@ -19,7 +19,8 @@ from .._core.spares import Spares
 from .._families import family_of
 from .._hub.folder import write_model
 from .._hub.sentence import SentenceModel
-from .._layers.fp8 import check_fp8, scales_shape
+from .._layers.fp8 import check_fp8, start_fp8
+from .._layers.stack import layer_prefixes
 from .._network.architecture import Architecture
 from .._network.batch import Batch, Goal, Rows
 from .._network.losses import Loss
@@ -98,7 +99,7 @@ class Bert(Model):
         stored = stored_weights(source, shapes, config, HEADS[head].kind, skipped) if source else None
         self.params = self._PARAMETERS(self.backend, self.dtype, shapes, architecture.padded_rows)
         if config.fp8:
-            self.params.fp8_scales = self.backend.zeros(scales_shape(len(architecture.blocks)))
+            start_fp8(self.params, layer_prefixes(len(architecture.blocks)))
         loaded = set(self.params.fill(itertools.chain(stored or (), of_modules.items())))
         self.initialized = tuple(name for name in shapes if name not in loaded)
         self.params.fill(architecture.starting_weights(self.initialized, self.seed))

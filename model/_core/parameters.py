@@ -1,6 +1,6 @@
 """A model's parameters and gradients, as named views of flat arrays."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from rawkernels._backend import Backend
 from rawkernels._checks import as_flag, byte_range, check_shape, locate
 from rawkernels._dtypes import FLOAT32, FLOATS, DType, wide
+from rawkernels._fp8 import Fp8, transposed_shape
 from rawkernels._records import GRAD_SCALE, GRADIENT_STATE_SIZE, LOSS_SCALE, Array
 from rawkernels._tables import hand_back
 
 from .guards import Turns, exclusive
 from .layout import Shapes, lay_out
 from .limits import allocate
+from .planner import BYTE, Buffer, Plan
 
 _CONTENTS = "flat_master", "flat_grad", "gradient_state"
 
@@ -41,6 +43,8 @@ class Parameters(Mapping[str, Array]):
     _SETTINGS: tuple[str, ...] = "backend", "dtype", "slots", "frozen"  # what a copy takes over as it is
     frozen: frozenset[str] = frozenset()  # no optimizer touches these, and their gradients stay zero
     fp8_scales: Array | None = None  # as the last pass in FP8 left them
+    fp8_weights: Mapping[str, Fp8] = MappingProxyType({})  # copies of the layers' matrices
+    fp8_stale = True  # whether the weights or the scales have changed without those
 
     def __init__(
         self,
@@ -73,6 +77,32 @@ class Parameters(Mapping[str, Array]):
         self.loss_scale = self.gradient_state[LOSS_SCALE : LOSS_SCALE + 1]
         self.turns = self._turns = Turns(backend)
 
+    def start_fp8(self, scales_shape: tuple[int, ...], places: dict[str, int]) -> None:
+        """Make `fp8_scales`, and a copy of each matrix that has a place among them."""
+        self.fp8_scales, self._fp8_places = self.backend.zeros(scales_shape), places
+        shapes, scales = {name: self.slots[name].shape for name in places}, self.fp8_scales.reshape(-1)
+        plan = Plan(
+            Buffer(name + form, each, BYTE)
+            for name, shape in shapes.items()
+            for form, each in (("", shape), (".T", transposed_shape(*shape)))
+        )
+        memory = allocate(
+            self.backend, plan.size, BYTE, "That is for the weights in FP8; choose a smaller model"
+        )
+        forms, values = plan.bind(self.backend, memory), self.kernel_weights
+        self.fp8_weights = {
+            name: Fp8(
+                values[name].shape,
+                self.dtype,
+                False,
+                scales[i : i + 1],
+                forms[name],
+                forms[f"{name}.T"],
+                values[name],
+            )
+            for name, i in places.items()
+        }
+
     def _gradient_targets(self, frozen: frozenset[str]) -> dict[str, Array]:
         """A frozen matrix has none. A frozen vector's is a by-product of a kernel, and is thrown away."""
         grads = self.views(self.flat_grad, padded=True)
@@ -97,7 +127,8 @@ class Parameters(Mapping[str, Array]):
         names = _CONTENTS if self.fp8_scales is None else (*_CONTENTS, "fp8_scales")
         with self.turns:
             contents = {name: self.backend.to_numpy(getattr(self, name)) for name in names}
-        return {name: getattr(self, name) for name in self._SETTINGS} | contents
+        settings = self._SETTINGS if self.fp8_scales is None else (*self._SETTINGS, "_fp8_places")
+        return {name: getattr(self, name) for name in settings} | contents
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self._SETTINGS if name in state})
@@ -105,7 +136,7 @@ class Parameters(Mapping[str, Array]):
         for name in _CONTENTS:
             self.backend.upload(state[name], getattr(self, name))
         if "fp8_scales" in state:
-            self.fp8_scales = self.backend.zeros(state["fp8_scales"].shape)
+            self.start_fp8(state["fp8_scales"].shape, state["_fp8_places"])
             self.backend.upload(state["fp8_scales"], self.fp8_scales)
         self.refresh(force=True)
 
@@ -179,9 +210,18 @@ class Parameters(Mapping[str, Array]):
 
     def refresh(self, force: bool = False) -> None:
         """Round the masters into the working copy if the user may have changed them."""
-        if self.flat_working is not None and (self.exposed or force):
+        if not (self.exposed or force):
+            return
+        self.fp8_stale = True
+        if self.flat_working is not None:
             with self.backend.operations() as ops:
                 ops.copy(self.flat_master, self.flat_working)
+
+    def refresh_fp8(self, round_weights: Callable[[], None]) -> None:
+        """After `refresh`, for a pass in FP8. Any earlier, the order of loading could change their scales."""
+        if self.fp8_stale:
+            round_weights()
+            self.fp8_stale = False
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the master weights, as NumPy arrays."""

@@ -34,7 +34,7 @@ def forward(ops: Operations, layer: Layer, w: BlockWeights, tokens: Tokens, x: A
         w.qkv.forward(ops, x, b["qkv"])
     if layer.block.attention.relative_rows:
         relative.project(ops, layer, w, tokens)
-    ops.attention(b["qkv"], spec, b["context"], b["lse"], b.get("bits"))
+    ops.attention(b["qkv"], spec, layer.operand("context"), b["lse"], b.get("bits"))
 
 
 def backward(
@@ -49,9 +49,12 @@ def backward(
     d_distance = b.get("d_distance_qk")
     if tokens.distance_bias and layer.block.attention.distance_bias:
         d_distance = tokens.distance_bias.gradient
-    dbias = None if w.head_norms else w.qkv.dbias  # the norms lie between the bias and attention
-    kept = b["qkv"], b["context"], b["lse"], bits
-    ops.attention_backward(d_context, *kept, spec, b["d_qkv"], dbias, accumulate, d_distance)
-    if w.head_norms:
-        w.head_norms.backward(ops, b["d_qkv"], b["unnormed"], spec, accumulate)
-        w.qkv.grad_bias(ops, b["d_qkv"], accumulate)
+    kept = b["qkv"], b["context"], b["lse"], bits, spec
+    if not w.head_norms:
+        ops.attention_backward(d_context, *kept, layer.operand("d_qkv"), w.qkv.dbias, accumulate, d_distance)
+        return
+    # The norms lie between the bias and attention.
+    ops.attention_backward(d_context, *kept, b["d_qkv"], None, accumulate, d_distance)
+    w.head_norms.backward(ops, b["d_qkv"], b["unnormed"], spec, accumulate)
+    w.qkv.grad_bias(ops, b["d_qkv"], accumulate)
+    layer.to_operand(ops, "d_qkv", b["d_qkv"])

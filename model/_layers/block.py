@@ -68,6 +68,7 @@ class Block(NamedTuple):
     recompute: Recompute = Recompute()
     norm: NormKind = "layer"
     fp8: bool = False  # whether the products of its tokens take FP8 operands
+    fp8_copies: bool = False  # whether its weights then come with their codes; if not, forward makes them
 
     @property
     def norms_input(self) -> bool:

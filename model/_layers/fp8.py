@@ -1,6 +1,6 @@
 """What a block has in FP8: an `Fp8` for each operand of its products, with a scale that outlives the pass."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rawkernels._backend import Backend, BackendUnavailableError
@@ -8,6 +8,7 @@ from rawkernels._dtypes import DType
 from rawkernels._fp8 import GROUP, Fp8, transposed_shape
 from rawkernels._records import Array
 
+from .._core.parameters import Parameters
 from .._core.planner import BYTE, Buffer
 from .block import Block
 
@@ -17,16 +18,35 @@ ACTIVATIONS = "attn_in", "context", "ff_in", "activated"
 GRADIENTS = "d_qkv", "d_attn_out", "d_inner", "d_ff_out"
 OPERANDS = *(f"{name}_weight" for name in WEIGHTS), *ACTIVATIONS, *GRADIENTS
 
+_STEMS = "attn_qkv", "attn_o", "inter_", "output_"  # of `WEIGHTS`, among a model's parameters
 _SPACING = 4  # values from one scale to the next, since libraries want aligned addresses
 
 
 class Scales(NamedTuple):
     values: Array  # float32 of `scales_shape`. Zeros are a good start
     real_tokens: Array | None = None  # one int32, if filler tokens follow those
+    weights: Sequence[Mapping[str, Fp8]] = ()  # each layer's operands, for `Block.fp8_copies`
 
 
 def scales_shape(layers: int) -> tuple[int, int, int]:
     return layers, len(OPERANDS), _SPACING
+
+
+def start_fp8(params: Parameters, prefixes: Sequence[str]) -> None:
+    """Give a model's layers their scales, and their weights the copies that its updates write."""
+    places = {
+        f"{prefix}{stem}w": _SPACING * (depth * len(OPERANDS) + i)
+        for depth, prefix in enumerate(prefixes)
+        for i, stem in enumerate(_STEMS)
+    }
+    params.start_fp8(scales_shape(len(prefixes)), places)
+
+
+def model_scales(params: Parameters, real_tokens: Array | None = None) -> Scales:
+    """What `start_fp8` made, if anything."""
+    copies, count = list(params.fp8_weights.values()), len(WEIGHTS)
+    layers = [dict(zip(OPERANDS, copies[i : i + count], strict=False)) for i in range(0, len(copies), count)]
+    return Scales(params.fp8_scales, real_tokens, layers)
 
 
 def check_fp8(backend: Backend, block: Block, dtype: DType) -> None:
@@ -70,7 +90,8 @@ def bind_operands(
     block: Block, tokens: int, dtype: DType, buffers: Mapping[str, Array], scales: Scales, depth: int
 ) -> dict[str, Fp8]:
     """From whichever forms `plan_layer` gave each. One that is made again has the scale that forward left."""
-    operands, own = {}, scales.values[depth : depth + 1].reshape(-1)
+    operands = dict(scales.weights[depth]) if block.fp8_copies else {}
+    own = scales.values[depth : depth + 1].reshape(-1)
     for i, (operand, shape) in enumerate(operand_shapes(block, tokens).items()):
         scale = own[_SPACING * i : _SPACING * i + 1]
         real_rows = scales.real_tokens if operand in ACTIVATIONS else None  # filler has no gradient

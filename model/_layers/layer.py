@@ -13,6 +13,7 @@ What a product reads is an operand: the buffer itself, or in FP8 a record of its
 
 from typing import Any
 
+from rawkernels._fp8 import Fp8
 from rawkernels._operations import Operations
 from rawkernels._records import Array, Dropout, Norm
 
@@ -37,27 +38,43 @@ def _in_its_precision(layer: Layer, w: BlockWeights) -> BlockWeights:
     )
 
 
+def _weights_to_round(layer: Layer, w: BlockWeights) -> list[Fp8]:
+    return [layer.fp8[f"{name}_weight"]._replace(values=getattr(w, name).weight) for name in WEIGHTS]
+
+
+def round_weights(layer: Layer, w: BlockWeights) -> None:
+    """Write their FP8 copies, after a change that was no update."""
+    with layer.backend.operations(layer.buffers["operations"]) as ops:
+        ops.quantize(_weights_to_round(layer, w))
+
+
 def _first_operands(ops: Operations, layer: Layer, w: BlockWeights, x: Array) -> Array:
-    """`attn_in`. In FP8 the weights are rounded here too: they are never stale, and go on to lie in L2."""
-    norms_input, attn_in = layer.block.norms_input, layer.operand("attn_in")
+    """`attn_in`, and in FP8 the codes of any weights that have come without."""
+    block, attn_in = layer.block, layer.operand("attn_in")
     if layer.fp8:
-        weights = [getattr(w, name).fp8._replace(values=getattr(w, name).weight) for name in WEIGHTS]
-        ops.quantize(weights if norms_input else [*weights, layer.fp8["attn_in"]._replace(values=x)])
-    if norms_input:
+        missing = [] if block.fp8_copies else _weights_to_round(layer, w)
+        if not block.norms_input and not isinstance(x, Fp8):
+            missing.append(layer.fp8["attn_in"]._replace(values=x))
+        if missing:
+            ops.quantize(missing)
+    if block.norms_input:
         ops.add_norm(x, norm=w.outer_norm.norm, out=attn_in, stats=layer.buffers.get("outer_stats"))
     return x if attn_in is None else attn_in
 
 
 def forward(layer: Layer, w: BlockWeights, tokens: Tokens, x: Array, y: Array) -> None:
-    """y = layer(x), both [tokens, hidden]."""
+    """y = layer(x), both [tokens, hidden].
+
+    Between two post-norm layers in FP8, that is the upper one's `attn_in` with its values.
+    """
     block, b, w = layer.block, layer.buffers, _in_its_precision(layer, w)
     ff_in, activated = layer.operand("ff_in"), layer.operand("activated")
     attention_dropout, ff_dropout = _branch_dropouts(layer, tokens)
     with layer.backend.operations(b["operations"]) as ops:
         attention.forward(ops, layer, w, tokens, _first_operands(ops, layer, w, x))
-        context = layer.to_operand(ops, "context", b["context"])
+        context, residual = layer.operand("context"), x.values if isinstance(x, Fp8) else x
         middle = w.middle_norm.norm, ff_in, b.get("middle_stats")
-        w.attention_output.forward_add_norm(ops, context, attention_dropout, x, b["attn_sum"], *middle)
+        w.attention_output.forward_add_norm(ops, context, attention_dropout, residual, b["attn_sum"], *middle)
 
         feed_forward.activate(ops, layer, w, tokens, ff_in, b.get("inner"), activated)
         if block.pre_norm:
@@ -67,10 +84,10 @@ def forward(layer: Layer, w: BlockWeights, tokens: Tokens, x: Array, y: Array) -
             w.output.forward_add_norm(ops, activated, ff_dropout, b["ff_in"], b["ff_sum"], *outer)
 
 
-def rebuild_output(layer: Layer, w: BlockWeights, y: Array) -> None:
+def rebuild_input(layer: Layer, below: Layer, of_below: BlockWeights, x: Array) -> None:
     """A post-norm layer's output again, so that a stack need not keep it beside its norm's input."""
     with layer.backend.operations(layer.buffers["operations"]) as ops:
-        ops.add_norm(layer.buffers["ff_sum"], norm=w.outer_norm.norm, out=y)
+        ops.add_norm(below.buffers["ff_sum"], norm=of_below.outer_norm.norm, out=x)
 
 
 def backward(
@@ -136,7 +153,7 @@ def _first_half_backward(
     w.attention_output.grad_weight(ops, d_out, layer.operand("context"), accumulate)
     w.attention_output.grad_input(ops, d_out, d_context)
     attention.backward(ops, layer, w, tokens, d_context, accumulate)
-    d_qkv = layer.to_operand(ops, "d_qkv", b["d_qkv"])
+    d_qkv = layer.operand("d_qkv")
     # The norm's backward reads what its output was made from, so it rebuilds that on the way.
     rebuilt = b.get("attn_in_again") if norms_input and not layer.fp8 else None
     if rebuilt is None:
@@ -155,7 +172,7 @@ def _attention_input(ops: Operations, layer: Layer, w: BlockWeights, x: Array) -
     if layer.block.norms_input:
         return _normed(ops, layer, "attn_in", x, w.outer_norm.norm)
     if layer.block.needs_input_again:
-        return layer.to_operand(ops, "attn_in_again", x)
+        return x if isinstance(x, Fp8) else layer.to_operand(ops, "attn_in_again", x)
     return layer.fp8["attn_in"]
 
 

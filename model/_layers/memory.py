@@ -110,7 +110,9 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
     branches = ("d_ff_out", feed_forward), ("d_attn_out", attention)
     own = [name for name, each in branches if each.biased or each.output_dropout or not block.pre_norm]
     gradients = {} if block.fp8 else dict.fromkeys(own, narrow) | {"d_inner": inner}
-    gradients |= {"d_sum": narrow, "d_branch": narrow, "d_qkv": triple}
+    gradients |= {"d_sum": narrow, "d_branch": narrow}
+    if not block.fp8 or attention.head_norm:
+        gradients["d_qkv"] = triple
     if queries != block.hidden:
         gradients["d_context"] = tokens, queries
     scratch += [Buffer(name, shape, dtype, BACKWARD, BACKWARD) for name, shape in gradients.items()]
@@ -123,6 +125,8 @@ def _fp8_buffers(block: Block, tokens: int, for_backward: bool) -> tuple[list[Bu
     saved: list[Buffer] = []
     scratch: list[Buffer] = []
     for name, shape in fp8.operand_shapes(block, tokens).items():
+        if block.fp8_copies and name.endswith("_weight"):
+            continue
         in_backward = [fp8.transposed] if for_backward else []
         multiplied_again = block.recompute.inner and name in ("ff_in", "inner_weight")
         if for_backward and (multiplied_again or name in fp8.GRADIENTS):

@@ -58,7 +58,9 @@ class StackPlan:
                 self.inputs[depth] = self.outputs[-1]
             else:
                 self.outputs.append(add(f"passing.{depth % 2}", LAYERS_FORWARD, LAYERS_FORWARD))
-            if self.rebuilds_input(depth):
+            if self.passes_codes(depth):
+                add("codes", LAYERS_FORWARD, LAYERS_FORWARD, sizes.tokens * blocks[0].hidden)
+            elif self.rebuilds_input(depth):
                 self.inputs[depth] = add("x_again", LAYERS_BACKWARD, LAYERS_BACKWARD)
             if depth > self.lowest:
                 self.gradients[depth] = add(f"dx.{depth % 2}", LAYERS_BACKWARD, LAYERS_BACKWARD)
@@ -73,6 +75,11 @@ class StackPlan:
     @property
     def for_backward(self) -> bool:
         return self.lowest < len(self.blocks)
+
+    def passes_codes(self, depth: int) -> bool:
+        """Whether the norm that ends the layer below writes this one's first operand."""
+        block = self.blocks[depth]
+        return depth > 0 and block.fp8 and not block.pre_norm and not self.blocks[depth - 1].pre_norm
 
     def rebuilds_input(self, depth: int) -> bool:
         """A post-norm layer keeps its last norm's input, from which the next layer's is cheap to make."""
@@ -97,6 +104,8 @@ class Stack:
             if not block.fp8:
                 return Layer(backend, block, buffers, depth)
             assert scales is not None
+            if plan.passes_codes(depth):  # the two layers' scratch may be laid out differently
+                buffers = {**buffers, "attn_in.codes": views["stack.codes"].reshape(tokens, block.hidden)}
             return Layer(
                 backend, block, buffers, depth, bind_operands(block, tokens, dtype, buffers, scales, depth)
             )
@@ -111,9 +120,16 @@ class Stack:
         self._forward = layers(views["stack.forward"], range(len(kept)))
         self._backward = layers(views.get("stack.backward"), range(plan.lowest, len(kept)))
 
+    def round_weights(self, weights: Sequence[BlockWeights]) -> None:
+        """Write the `Block.fp8_copies`. It takes forward's scratch."""
+        for layer, own in zip(self._forward.values(), weights, strict=True):
+            core.round_weights(layer, own)
+
     def forward(self, weights: Sequence[BlockWeights], tokens: Tokens, x: Array, y: Array) -> None:
         """y = the layers applied to x. Backward through the first needs `x` as it is, but none needs `y`."""
         outputs = [*(self._views[name] for name in self._plan.outputs), y]
+        for depth in filter(self._plan.passes_codes, self._forward):
+            outputs[depth - 1] = self._forward[depth].fp8["attn_in"]._replace(values=outputs[depth - 1])
         for layer, own, output in zip(self._forward.values(), weights, outputs, strict=True):
             core.forward(layer, own, tokens, x, output)
             x = output
@@ -147,7 +163,9 @@ class Stack:
             x = views[plan.inputs[depth]] if depth in plan.inputs else None
             dx = views[plan.gradients[depth]] if depth > plan.lowest else None
             if plan.rebuilds_input(depth):
-                core.rebuild_output(self._backward[depth - 1], weights[depth - 1], x)
+                layer = self._backward[depth]
+                x = layer.fp8["attn_in_again"] if plan.passes_codes(depth) else x
+                core.rebuild_input(layer, self._backward[depth - 1], weights[depth - 1], x)
         if depth + 1 in plan.gradients:
             dy = views[plan.gradients[depth + 1]]
         core.backward(self._backward[depth], weights[depth], tokens, x, dy, dx, accumulate)

@@ -17,7 +17,7 @@ from rawkernels._records import Array
 
 from .._core.planner import BYTE, Buffer, Plan
 from .._layers.context import SITES_PER_LAYER, Tokens
-from .._layers.fp8 import Scales
+from .._layers.fp8 import model_scales
 from .._layers.memory import Sizes
 from .._layers.stack import (
     EMBED,
@@ -65,7 +65,7 @@ class PassPlan:
         self.upload = Upload(inputs)
 
         sizes = Sizes(shape.tokens, shape.sequences, shape.max_length, dtype)
-        blocks = [block._replace(fp8=shape.fp8) for block in architecture.blocks]
+        blocks = [block._replace(fp8=shape.fp8, fp8_copies=True) for block in architecture.blocks]
         self.stack = StackPlan(backend, blocks, sizes, layers)
         states = shape.tokens, head.hidden
         buffers = [
@@ -99,7 +99,7 @@ class Pass:
         self.network, self.shape, self._plan = network, shape, plan
         self._architecture, self._backend = network.architecture, network.params.backend
         self.buffers = b = {**views, **plan.upload.on_device(self._backend, views["inputs"])}
-        self._stack = Stack(plan.stack, views, Scales(network.params.fp8_scales, b.get("real_tokens")))
+        self._stack = Stack(plan.stack, views, model_scales(network.params, b.get("real_tokens")))
         first_site = SITES_PER_LAYER * len(network.layers)
         self._frames = {
             dropping: Frame(
@@ -128,6 +128,9 @@ class Pass:
             inputs["loss_weight"][0] = rows.weight
             network.loss.write(inputs, rows.targets)
         self._backend.upload(memory, self.buffers["inputs"])
+
+    def round_weights(self) -> None:
+        self._stack.round_weights(self.network.layers)
 
     def outputs(self, dropping: bool) -> Array:
         """The head's, with filler rows and padded columns. Backward finds their gradient here."""

@@ -90,6 +90,8 @@ class Runner:
         bound = self.workspace.get(shape) or self._bind(shape)
         bound.work.upload(batch, rows, key)
         self.network.params.refresh()
+        if shape.fp8:
+            self.network.params.refresh_fp8(bound.work.round_weights)
         return bound
 
     def load_whole(self, rows: Rows) -> WholeBatch:

@@ -92,7 +92,9 @@ class Optimizer(ABC):
     def _make_own_tables(self) -> None:
         model = self._state.model
         self._frozen = frozenset() if model is None else model.frozen
-        self._own_tables = None if model is None else self._tables(model.grads, Staging(self.backend))
+        self._own_tables = (
+            None if model is None else self._tables(model.grads, Staging(self.backend), own=True)
+        )
 
     def __getstate__(self) -> tuple[dict[str, Any], Arrays, dict[str, NDArray[Any]]]:
         settings = {name: value for name, value in vars(self).items() if name not in self._CONNECTED}
@@ -144,12 +146,15 @@ class Optimizer(ABC):
         values += [group.get(name, ...) for group in self.groups for name in GROUP_SETTINGS]
         return tuple(values) if all(value.__hash__ for value in values) else None
 
-    def _tables(self, grads: Mapping[Name, Array], staging: Staging) -> Tables:
+    def _tables(self, grads: Mapping[Name, Array], staging: Staging, own: bool = False) -> Tables:
+        """Only a model's `own` gradients are sure to be aligned as an update of FP8 copies needs them."""
         trained = grads.keys() - (self._state.model.frozen if self._state.model else ())
         names = [[name for name in members if name in trained] for members in self._members]
         rows = [self._state.rows(group, grads, staging) for group in names]
-        tables = [self.backend.tensor_table(group) for group in rows]
-        everything = tables[0] if len(rows) == 1 else self.backend.tensor_table(np.concatenate(rows))
+        copies = [self._state.fp8_copies(group) if own else {} for group in names]
+        tables = [self.backend.tensor_table(*pair) for pair in zip(rows, copies, strict=True)]
+        plain = len(rows) == 1 and not copies[0]
+        everything = tables[0] if plain else self.backend.tensor_table(np.concatenate(rows))
         return Tables(everything, tables, names)
 
     def prepare(self) -> Settings:
@@ -215,6 +220,7 @@ class Optimizer(ABC):
         staging = Staging(self.backend)
         arrays = self._state.borrow_grads(grads)
         tables, settings = self._tables(arrays, staging), self._prepare_step()
+        self._state.leave_fp8_stale()
         staging.run(lambda: self.queue(settings, tables))
         self.steps += 1
 

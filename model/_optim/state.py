@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rawkernels._checks import check_dtype, check_shape, locate
 from rawkernels._dtypes import FLOAT32, FLOAT64
+from rawkernels._fp8 import Fp8
 from rawkernels._host import DLPACK_ONEAPI, storage_of
 from rawkernels._records import LOSS_SCALE, Array
 from rawkernels._tables import Staging, backend_of, borrow_tensor, check_disjoint, settle, table_rows
@@ -157,6 +158,15 @@ class OptimizerState:
             **{field: [arrays[name] for name in names] for field, arrays in columns.items() if arrays},
         )
 
+    def fp8_copies(self, names: Sequence[Name]) -> dict[int, Fp8]:
+        """By their place among `names`."""
+        copies = {} if self.model is None else self.model.fp8_weights
+        return {i: copies[name] for i, name in enumerate(names) if name in copies}
+
+    def leave_fp8_stale(self) -> None:
+        if self.model is not None:
+            self.model.fp8_stale = True
+
     def _saved(self) -> dict[str, Array]:
         kinds = {"exp_avg": self.m, "exp_avg_sq": self.v, "step": self._counter}
         named = {f"{kind}.{name}": array for kind, arrays in kinds.items() for name, array in arrays.items()}
@@ -194,6 +204,7 @@ class OptimizerState:
         for key, host in staged.items():
             if not key.startswith("exp_avg") and not _is_usable(key, host):
                 raise ValueError(f"state[{key!r}]: got {host.tolist()}, expected what state_dict gave")
+        self.leave_fp8_stale()
         for key, host in staged.items():
             if host.size:
                 self.backend.upload(host, targets[key])

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from .._checks import as_allocation, as_choice, locate
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
+from .._fp8 import Fp8
 from .._host import DLPACK_CUDA, detached
 from .._operations import Operations
 from .._records import FEATURES, Array, Extent, Feature
@@ -153,8 +154,8 @@ class CudaBackend:
         with self._gpu:
             return Download(array, self._index)
 
-    def tensor_table(self, rows: NDArray[Any]) -> TensorTable:
-        return TensorTable(self, rows)
+    def tensor_table(self, rows: NDArray[Any], copies: Mapping[int, Fp8] | None = None) -> TensorTable:
+        return TensorTable(self, rows, copies or {})
 
     def scratch_size(self, extent: Extent) -> int:
         return scratch_size(self._gpu.properties, extent)

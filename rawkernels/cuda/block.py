@@ -1,7 +1,8 @@
 """What the launchers of one block of operations share: the stream, the scratch and deferred work."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import cupy
@@ -21,7 +22,7 @@ class Block:
     def __init__(self, device: Device, scratch: Array | None) -> None:
         self.device, self.properties = device, device.properties
         self._scratch = scratch
-        self._used = 0
+        self._used, self._end = 0, 0 if scratch is None else scratch.size  # what lies between is free
         self._workspaces: dict[int, int] = {}
         self._sums: list[Sum] = []
         self._settled = False
@@ -85,10 +86,10 @@ class Block:
 
     def take(self, size: int) -> int:
         """The address of `size` bytes of scratch, which are the caller's until the block ends."""
-        start, length = (0, 0) if self._scratch is None else (self._scratch.data.ptr, self._scratch.size)
+        start = 0 if self._scratch is None else self._scratch.data.ptr
         offset = self._used + -(start + self._used) % SCRATCH_ALIGNMENT
-        if offset + size > length:
-            raise ValueError(f"scratch: got {length} bytes, expected at least {offset + size}")
+        if offset + size > self._end:
+            raise ValueError(f"scratch: got {self._end} bytes, expected at least {offset + size}")
         self._used = offset + size
         return start + offset
 
@@ -98,14 +99,17 @@ class Block:
         assert self._scratch is not None
         return cupy.ndarray(shape, dtype, self._scratch.data + (address - self._scratch.data.ptr))
 
-    def borrow_array(self, shape: tuple[int, ...], dtype: DType, used: int) -> tuple[Array, int]:
-        """Scratch for one operation, before the last `used` bytes. Also gives the bytes used with it."""
+    @contextmanager
+    def borrow_array(self, shape: tuple[int, ...], dtype: DType) -> Iterator[Array]:
+        """Scratch for one operation, from the far end."""
         assert self._scratch is not None
-        offset = self._scratch.size - used - math.prod(shape) * dtype.itemsize
+        end, offset = self._end, self._end - math.prod(shape) * dtype.itemsize
         offset -= (self._scratch.data.ptr + offset) % SCRATCH_ALIGNMENT
         if offset < self._used:
             raise ValueError(f"scratch: got {self._scratch.size} bytes, expected {self._used - offset} more")
-        return cupy.ndarray(shape, dtype, self._scratch.data + offset), self._scratch.size - offset
+        self._end = offset
+        yield cupy.ndarray(shape, dtype, self._scratch.data + offset)
+        self._end = end
 
     def product_workspace(self, stream: int) -> int:
         if stream not in self._workspaces:

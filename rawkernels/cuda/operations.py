@@ -64,6 +64,8 @@ class CudaOperations(Block):
 def _fp8_scratch_size(properties: Properties, extent: Extent) -> int:
     """For the maxima of a layer's operands, and the values of those that no kernel writes as codes."""
     columns = 0 if extent.hidden <= WIDEST_BAND else extent.hidden
+    if attention.may_need_values(properties, extent):
+        columns = 3 * extent.hidden
     if "gated" in extent.features:
         columns = max(columns, extent.inner * 3 // 2)
     elif properties.family != HOPPER:

@@ -4,7 +4,8 @@ import numpy as np
 
 from .._dtypes import FLOAT32
 from .._records import Update
-from .arrays import Values, at_address, chunks, load, store
+from .arrays import Table, Values, at_address, chunks, load, store
+from .fp8 import quantize
 
 FIELDS = "grad", "param", "m", "v", "v_max", "working"
 
@@ -49,11 +50,9 @@ def store_parameter(chunk: dict[str, Values], values: Values) -> None:
     store(chunk.get("working"), values)
 
 
-def adam(table: Values, update: Update, decoupled: bool) -> None:
-    if skipped(update):
-        return
+def adam(table: Table, update: Update, decoupled: bool) -> None:
     lr, decay = learning_rate(update), update.weight_decay
-    for row in table:
+    for row in () if skipped(update) else table.rows:
         correction1, correction2 = advance(row, update)
         for chunk in chunks(row, *FIELDS):
             param, grad = load(chunk["param"]), gradient(chunk, update)
@@ -64,3 +63,4 @@ def adam(table: Values, update: Update, decoupled: bool) -> None:
             if decay and decoupled:
                 direction = direction + decay * param
             store_parameter(chunk, param - lr * direction)
+    quantize(table.copies)

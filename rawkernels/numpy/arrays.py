@@ -1,16 +1,24 @@
 """Loading and storing, as kernels do: 16-bit values are widened, computed on, and rounded once."""
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._dtypes import FLOATS, DType, wide
+from .._fp8 import Fp8
 
 Values: TypeAlias = NDArray[Any]
 
 _CHUNK = 2**16  # values of an update at a time, so that its temporaries stay in the cache
+
+
+class Table(NamedTuple):
+    """What `Backend.tensor_table` was given."""
+
+    rows: Values
+    copies: tuple[Fp8, ...]
 
 
 def load(array: Values) -> Values:

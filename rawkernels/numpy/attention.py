@@ -3,14 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._fp8 import Fp8
 from .._records import Attention
 from . import distances
 from .arrays import Values, load, store
 from .dropout import keep_scores
+from .fp8 import quantize, store_operand
 from .heads import turn
 
 _BLOCK_SCORES = 2**20  # scores that are held at once
@@ -90,10 +92,11 @@ def _blocks(q: Values, k: Values, spec: Attention) -> Iterator[_Block]:
             yield _Block(queries, keys, scores, kept * scores.dtype.type(dropout.scale))
 
 
-def attention(qkv: Values, spec: Attention, out: Values, lse: Values, bits: Values | None) -> None:
+def attention(qkv: Values, spec: Attention, out: Values | Fp8, lse: Values, bits: Values | None) -> None:
     """`lse` gets each query's log Σ exp(scores), or 0 if it sees no key."""
     q, k, v = _inputs(qkv, spec)
-    context = _by_head(out, spec.heads)
+    values: Any = out.values if isinstance(out, Fp8) else out
+    context = _by_head(values, spec.heads)
     for queries, keys, scores, dropout in _blocks(q, k, spec):
         highest = scores.max(axis=-1, keepdims=True)
         highest[highest == -np.inf] = 0
@@ -101,6 +104,8 @@ def attention(qkv: Values, spec: Attention, out: Values, lse: Values, bits: Valu
         total = np.maximum(weights.sum(axis=-1, keepdims=True), 1)  # below 1 only if no key is seen
         context[:, queries] = (weights * dropout) @ v[:, keys] / total
         lse[:, queries] = (highest + np.log(total))[..., 0]
+    if isinstance(out, Fp8):
+        quantize([out])
 
 
 def attention_bits(spec: Attention, tokens: int, bits: Values) -> None:
@@ -114,7 +119,7 @@ def attention_backward(
     lse: Values,
     bits: Values | None,
     spec: Attention,
-    dqkv: Values,
+    dqkv: Values | Fp8,
     dbias: Values | None,
     accumulate: bool,
     d_distance: Values | None = None,
@@ -148,5 +153,5 @@ def attention_backward(
         store(d_distance, by_distance, accumulate=True)
     else:
         store(d_distance, by_distance * scale)
-    store(dqkv, gradient)
+    store_operand(dqkv, gradient)
     store(dbias, gradient.sum(axis=0), accumulate)

@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from .._checks import as_allocation, locate
 from .._dtypes import FLOATS, DType, as_dtype
+from .._fp8 import Fp8
 from .._host import borrow_host
 from .._operations import Operations
 from .._records import FEATURES, Extent
@@ -32,7 +33,7 @@ from . import (
     mask,
     pool,
 )
-from .arrays import Values, at_address
+from .arrays import Table, Values, at_address
 
 _ALIGNMENT = 256
 
@@ -130,8 +131,8 @@ class NumpyBackend:
         host = self.to_numpy(array)
         return lambda: host
 
-    def tensor_table(self, rows: Values) -> Values:
-        return rows.copy()
+    def tensor_table(self, rows: Values, copies: Mapping[int, Fp8] | None = None) -> Table:
+        return Table(rows.copy(), tuple((copies or {}).values()))
 
     def scratch_size(self, extent: Extent) -> int:
         return 0  # NumPy makes its own temporaries

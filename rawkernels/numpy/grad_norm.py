@@ -14,7 +14,7 @@ from .._records import (
     SKIPPED_STEPS,
     LossScaling,
 )
-from .arrays import Values, chunks, load
+from .arrays import Table, Values, chunks, load
 
 
 def sum_of_squares(values: Values) -> float:
@@ -22,8 +22,8 @@ def sum_of_squares(values: Values) -> float:
     return float(np.square(values).sum())
 
 
-def check_gradients(table: Values, state: Values, max_norm: float, scaling: LossScaling | None) -> None:
-    squares = sum(sum_of_squares(chunk["grad"]) for row in table for chunk in chunks(row, "grad"))
+def check_gradients(table: Table, state: Values, max_norm: float, scaling: LossScaling | None) -> None:
+    squares = sum(sum_of_squares(chunk["grad"]) for row in table.rows for chunk in chunks(row, "grad"))
     state[GRAD_NORM] = math.sqrt(squares) / state[LOSS_SCALE]
     skip = not np.isfinite(state[GRAD_NORM])
     state[SKIP] = skip

@@ -6,16 +6,15 @@ import numpy as np
 
 from .._records import Update
 from .adam import FIELDS, advance, gradient, learning_rate, skipped, store_parameter, update_moments
-from .arrays import Values, chunks, load
+from .arrays import Table, Values, chunks, load
+from .fp8 import quantize
 from .grad_norm import sum_of_squares
 
 
 def lamb(
-    table: Values, update: Update, eps_inside_sqrt: bool, limits: tuple[float, float], coefficients: Values
+    table: Table, update: Update, eps_inside_sqrt: bool, limits: tuple[float, float], coefficients: Values
 ) -> None:
-    if skipped(update):
-        return
-    for index, row in enumerate(table):
+    for index, row in enumerate(() if skipped(update) else table.rows):
         correction1, correction2 = advance(row, update)
         parts, directions = list(chunks(row, *FIELDS)), []
         for chunk in parts:
@@ -34,3 +33,4 @@ def lamb(
         step_size = learning_rate(update) * math.sqrt(correction2) / correction1 * trust
         for chunk, direction in zip(parts, directions, strict=True):
             store_parameter(chunk, load(chunk["param"]) - step_size * direction)
+    quantize(table.copies)

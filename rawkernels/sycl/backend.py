@@ -1,7 +1,7 @@
 """Memory and ordering for the SYCL back end."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -228,7 +228,8 @@ class SyclBackend:
         host = self.to_numpy(array)
         return lambda: host
 
-    def tensor_table(self, rows: NDArray[Any]) -> Table:
+    def tensor_table(self, rows: NDArray[Any], copies: Mapping[int, Fp8] | None = None) -> Table:
+        assert not copies
         return make_table(self, rows, self.stream.shapes.span)
 
     def scratch_size(self, extent: Extent) -> int:

@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ..._fp8 import Fp8
 from ..._records import Array, Attention, Extent
 from ..._rounding import ceil_div
 from ..block import Block
+from ..common.fp8 import NO_FP8, fp8_fields, launch_again
+from ..common.quantize import quantize_again, quantized_after
 from ..common.tensor_map import tensor_map
 from ..device import HOPPER, Properties
 from ..kernel import Entry
@@ -23,6 +26,7 @@ from .attention_tile import (
     Features,
     accumulator_width,
     can_turn_back,
+    can_write_codes,
     choose,
     choose_bits,
     joint_far_bytes,
@@ -81,6 +85,17 @@ def scratch_size(properties: Properties, extent: Extent) -> int:
     )
 
 
+def may_need_values(properties: Properties, extent: Extent) -> bool:
+    """Whether a `dqkv` in FP8 might have to pass through scratch in 16 bits."""
+    if "head_norm" in extent.features:  # whose backward needs them in any case
+        return False
+    features = Features(extent.dtype, extent.head, False, extent.max_length, NO_MASK, False)
+    unusual = extent.features & {"rotary", "grouped_heads", "distance_qk"}
+    return bool(unusual or relay.scratch_size(properties, extent)) or not can_write_codes(
+        properties, features
+    )
+
+
 def _resident_blocks(block: Block, choice: Choice, spec: Attention) -> int:
     return min(launch.grid(choice, spec, 1)[0], block.properties.multiprocessors)
 
@@ -96,18 +111,31 @@ def _maps(choice: Choice, spec: Attention, head: int, *boxes: tuple[Array, int])
 
 def attention(block: Block, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None) -> None:
     features = launch.features_of(qkv, spec)
+    if isinstance(out, Fp8) and not can_write_codes(block.properties, features):
+        with quantized_after(block, out) as (values,):
+            _forward(block, features, qkv, spec, values, lse, bits)
+    else:
+        _forward(block, features._replace(codes=isinstance(out, Fp8)), qkv, spec, out, lse, bits)
+
+
+def _forward(
+    block: Block, features: Features, qkv: Array, spec: Attention, out: Array, lse: Array, bits: Array | None
+) -> None:
     if features.distance_qk:
         attention_distance.attention(block, qkv, spec, out, lse, bits)
         return
-    choice = choose("attention", block.properties, features)
-    inputs: Iterable[Any] = (qkv.data.ptr,)
-    grid = launch.grid(choice, spec, features.head)
-    if uses_wgmma(block.properties, features):
-        inputs = _maps(choice, spec, features.head, (qkv, choice.rows), (qkv, choice.step))
-        grid = _resident_blocks(block, choice, spec), 1
+    choice, flops = choose("attention", block.properties, features), 2 * launch.product_flops(out, spec)
     distance_bias = prepare_distance_bias(block, spec, features.head)
-    arguments = *inputs, out, *launch.attention_fields(choice, spec, qkv.shape[0], lse, bits, distance_bias)
-    block.launch(choice.entry, grid, *arguments, flops=2 * launch.product_flops(out, spec), moved=[qkv])
+    fields = launch.attention_fields(choice, spec, qkv.shape[0], lse, bits, distance_bias)
+    if not uses_wgmma(block.properties, features):
+        block.launch(choice.entry, launch.grid(choice, spec, features.head), qkv, out, *fields, flops=flops)
+        return
+    maps = _maps(choice, spec, features.head, (qkv, choice.rows), (qkv, choice.step))
+    blocks = _resident_blocks(block, choice, spec)
+    values, codes = (out.values, fp8_fields(block, out, blocks)) if features.codes else (out, NO_FP8)
+    block.launch(choice.entry, blocks, *maps, values, *fields, *codes, flops=flops, moved=[qkv])
+    if features.codes:
+        quantize_again(block, [out], [codes])
 
 
 def attention_bits(block: Block, spec: Attention, tokens: int, bits: Array) -> None:
@@ -138,11 +166,17 @@ class _Backward(NamedTuple):
         (tokens, hidden), spec = self.out.shape, self.spec
         return Extent(tokens, spec.offsets.size - 1, spec.max_length, hidden, spec.heads, 0, self.qkv.dtype)
 
+    def relays(self, features: Features) -> bool:
+        extent = self.extent
+        return relay.fits(self.block.properties, features, extent) and relay.pays(
+            features, extent, self.spec.any_order
+        )
+
     def run(self, features: Features) -> None:
         properties, extent = self.block.properties, self.extent
         wgmma = uses_wgmma(properties, features)
         joint = joint_fits(properties, features, extent) and joint_pays(properties.multiprocessors, extent)
-        if relay.fits(properties, features, extent) and relay.pays(features, extent, self.spec.any_order):
+        if self.relays(features):
             self.relay(
                 choose("attention_relay", properties, features._replace(any_order=self.spec.any_order))
             )
@@ -176,28 +210,33 @@ class _Backward(NamedTuple):
 
     def joint_on_wgmma(self, joint: Choice) -> None:
         extent, properties = self.extent, self.block.properties
-        gradients = self._gradients(joint, self._wgmma_partial_rows(joint), keeps_queries=False)
         steps = ((matrix, joint.step) for matrix in (self.qkv, self.out, self.dout))
         maps = self._maps(joint, (self.qkv, joint.rows), *steps)
         heads = extent.sequences * extent.heads
         blocks = min(heads, properties.multiprocessors)
+        gradients = self._gradients(joint, self._wgmma_partial_rows(joint), False, maxima=blocks)
         uneven = extent.tokens < extent.sequences * extent.max_length and blocks < heads
         far, by_distance = self.block.take(_far_size(properties, extent)), None
         if self.d_distance is not None:
             by_distance = self.block.partial_sums(extent.sequences, self.d_distance, True)
         arguments = *maps, *self._attention(joint), *gradients, far, uneven, by_distance, extent.max_length
-        self._launch(joint, blocks, arguments, products=5, passes=8)
+        self._launch(joint, blocks, (*arguments, False), products=5, passes=8)
+        if isinstance(self.dqkv, Fp8):
+            launch_again(self.block, joint.entry, blocks, arguments)
 
     def split_on_wgmma(self, dq: Choice, dkv: Choice) -> None:
         qkv, out, dout, rows = self.qkv, self.out, self.dout, dkv.rows
-        gradients = self._gradients(dkv, self._wgmma_partial_rows(dkv))
+        maxima, launched = _resident_blocks(self.block, dq, self.spec), []  # dkv has no more blocks
+        gradients = self._gradients(dkv, self._wgmma_partial_rows(dkv), maxima=maxima)
         dq_maps = self._maps(dq, (qkv, rows), (qkv, dq.step), (out, rows), (dout, rows))
         dkv_maps = self._maps(dkv, (qkv, rows), (qkv, dkv.step), (dout, dkv.step))
         for choice, maps, products in (dq, dq_maps, 3), (dkv, dkv_maps, 4):
             arguments = *maps, *self._attention(choice), *gradients
-            self._launch(
-                choice, _resident_blocks(self.block, choice, self.spec), arguments, products, passes=6
-            )
+            blocks = _resident_blocks(self.block, choice, self.spec)
+            self._launch(choice, blocks, (*arguments, False), products, passes=6)
+            launched.append((choice.entry, blocks, arguments))
+        for each in launched if isinstance(self.dqkv, Fp8) else ():
+            launch_again(self.block, *each)
 
     def relay(self, main: Choice) -> None:
         block, qkv, tiles = self.block, self.qkv, launch.grid(main, self.spec, 1)
@@ -221,11 +260,15 @@ class _Backward(NamedTuple):
             choice, self.spec, self.out.shape[0], self.lse, self.bits, self.distance_bias
         )
 
-    def _gradients(self, choice: Choice, partial_rows: int, keeps_queries: bool = True) -> tuple[Any, ...]:
+    def _gradients(
+        self, choice: Choice, partial_rows: int, keeps_queries: bool = True, maxima: int = 0
+    ) -> tuple[Any, ...]:
         partial = None
         if self.dbias is not None:
             partial = self.block.partial_sums(partial_rows, self.dbias, self.accumulate)
-        return launch.gradients_fields(self.block, choice, self.spec, self.dqkv, partial, keeps_queries)
+        return launch.gradients_fields(
+            self.block, choice, self.spec, self.dqkv, partial, keeps_queries, maxima
+        )
 
     def _maps(self, choice: Choice, *boxes: tuple[Array, int]) -> Iterator[bytes]:
         return _maps(choice, self.spec, self.out.shape[1] // self.spec.heads, *boxes)
@@ -260,14 +303,33 @@ def attention_backward(
     # The kernels sum dbias only if its keys' part is zero. Few other models have one, and it takes a pass.
     sums = dbias is not None and spec.rotary is None and spec.group == 1 and not features.distance_qk
     turns = spec.rotary is not None and can_turn_back(features)
-    arrays = dout, qkv, out, lse, bits, spec, dqkv
-    if features.distance_qk:
-        attention_distance.backward(block, *arrays, d_distance, None)
+    turns_after, sums_after = spec.rotary is not None and not turns, dbias is not None and not sums
+    arrays, distance_bias = (
+        (dout, qkv, out, lse, bits, spec),
+        prepare_distance_bias(block, spec, features.head),
+    )
+    backward = _Backward(block, *arrays, dqkv, dbias if sums else None, accumulate, distance_bias, d_distance)
+    features = features._replace(rotary=turns, bias_sums=sums)
+
+    def to_values(values: Array) -> None:
+        if features.distance_qk:
+            attention_distance.backward(block, *arrays, values, d_distance, None)
+        else:
+            backward._replace(dqkv=values).run(features)
+        if turns_after:
+            turn_heads(block, values, spec, back=True)
+        if dbias is not None and sums_after:
+            column_sum(block, values, dbias, accumulate)
+
+    if not isinstance(dqkv, Fp8):
+        to_values(dqkv)
+    elif (
+        turns_after
+        or sums_after
+        or backward.relays(features)
+        or not can_write_codes(block.properties, features)
+    ):
+        with quantized_after(block, dqkv) as (values,):
+            to_values(values)
     else:
-        distance_bias = prepare_distance_bias(block, spec, features.head)
-        backward = _Backward(block, *arrays, dbias if sums else None, accumulate, distance_bias, d_distance)
-        backward.run(features._replace(rotary=turns, bias_sums=sums))
-    if spec.rotary is not None and not turns:
-        turn_heads(block, dqkv, spec, back=True)
-    if dbias is not None and not sums:
-        column_sum(block, dqkv, dbias, accumulate)
+        backward.run(features._replace(codes=True))

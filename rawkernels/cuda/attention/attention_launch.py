@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from ..._fp8 import Fp8
 from ..._records import Array, Attention
 from ..._rounding import ceil_div
 from ..block import Block
 from ..common.dropout import dropout_fields
+from ..common.fp8 import NO_FP8, fp8_fields
 from .attention_tile import FULL_MASK, KEY_BLOCK, KEY_MASK, NO_MASK, NO_WINDOW, Choice, Features
 
 
@@ -66,11 +68,16 @@ def gradients_fields(
     dqkv: Array,
     partial: int | None,
     keeps_queries: bool = True,
+    maxima: int = 0,
 ) -> tuple[Any, ...]:
-    """Those of `struct Gradients`. Its `queries` are taken from the scratch."""
+    """Those of `struct Gradients`. Its `queries` and an `Fp8`'s `maxima` are taken from the scratch."""
     count = slots(dqkv.shape[0], spec.offsets.size - 1, choice.rows)
     queries = block.take(8 * spec.heads * count * choice.rows) if keeps_queries else None
-    return dqkv.data.ptr, queries, partial, count, *(spec.rotary or (None, None))
+    if isinstance(dqkv, Fp8):
+        values, codes = None, fp8_fields(block, dqkv, maxima)
+    else:
+        values, codes = dqkv.data.ptr, NO_FP8
+    return values, queries, partial, count, *(spec.rotary or (None, None)), *codes
 
 
 def product_flops(out: Array, spec: Attention) -> int:

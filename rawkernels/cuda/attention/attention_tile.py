@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..._dtypes import FLOAT32, DType
+from ..._fp8 import GROUP
 from ..._records import Extent
 from ..._rounding import ceil_div
 from ..common.multiplier import multiplier_constants
@@ -33,6 +34,7 @@ class Features(NamedTuple):
     rotary: bool = False  # whether backward's kernels turn dq and dk back themselves
     bias_sums: bool = False  # whether they sum dbias themselves
     any_order: bool = False  # only for the relay
+    codes: bool = False  # whether the kernels write their results in FP8
 
 
 class Tiling(NamedTuple):
@@ -87,6 +89,11 @@ def uses_wgmma(properties: Properties, features: Features) -> bool:
     """Hopper's tiles would be mostly empty on short sequences, and its copy engine needs 16-byte rows."""
     suits = features.dtype.itemsize == 2 and features.head <= 128 and features.head % 8 == 0
     return properties.family == HOPPER and suits and features.max_length > 64
+
+
+def can_write_codes(properties: Properties, features: Features) -> bool:
+    """Each head must have whole groups of them."""
+    return uses_wgmma(properties, features) and features.head % GROUP == 0 and not features.distance_qk
 
 
 def joint_fits(properties: Properties, features: Features, extent: Extent) -> bool:
@@ -153,6 +160,7 @@ def _choose_for_wgmma(source: Pass, features: Features, width: int, tile_heads: 
     constants = tile_constants(features, rows, step, width, tile_heads) | {
         "STAGES": stages,
         "TILE_BUFFERS": tile_buffers,
+        "CODES": features.codes,
     }
     threads = 2 * rows + 128 * (2 if source in ("attention_joint", "attention_relay") else 1)
     if source == "attention_joint":

@@ -3,7 +3,7 @@
 from ..._records import Update
 from ..block import Block
 from .tensor_table import TensorTable
-from .update import begin_update
+from .update import begin_update, change_weights
 
 
 def adam(block: Block, table: TensorTable, update: Update, decoupled: bool) -> None:
@@ -11,4 +11,4 @@ def adam(block: Block, table: TensorTable, update: Update, decoupled: bool) -> N
     if table.chunks:
         sizes = table.sizes
         moved = sizes["grad"] + 2 * sizes["param"] + 4 * sizes["m"] + sizes["working"]
-        block.launch(table.entry("adam", "adam"), table.chunks, *fields, decoupled, moved=[moved])
+        change_weights(block, table.update_entry("adam", "adam"), table, *fields, decoupled, moved=moved)

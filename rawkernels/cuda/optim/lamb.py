@@ -3,7 +3,7 @@
 from ..._records import Array, Update
 from ..block import Block
 from .tensor_table import TensorTable
-from .update import begin_update
+from .update import begin_update, change_weights
 
 
 def lamb(
@@ -18,11 +18,11 @@ def lamb(
     if table.chunks:
         moved = sizes["grad"] + sizes["param"] + 4 * sizes["m"]
         block.launch(
-            table.entry("lamb", "lamb_measure"), table.chunks, *fields, eps_inside_sqrt, moved=[moved]
+            table.update_entry("lamb", "lamb_measure"), table.chunks, *fields, eps_inside_sqrt, moved=[moved]
         )
     if table.count:
-        block.launch(table.entry("lamb", "lamb_trust"), table.count, *fields, *limits, coefficients)
+        block.launch(table.update_entry("lamb", "lamb_trust"), table.count, *fields, *limits, coefficients)
     if table.chunks:
         moved = 2 * sizes["param"] + 2 * sizes["m"] + sizes["working"]
-        entry = table.entry("lamb", "lamb_apply")
-        block.launch(entry, table.chunks, *fields, eps_inside_sqrt, coefficients, moved=[moved])
+        entry = table.update_entry("lamb", "lamb_apply")
+        change_weights(block, entry, table, *fields, eps_inside_sqrt, coefficients, moved=moved)

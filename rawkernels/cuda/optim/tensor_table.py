@@ -1,6 +1,7 @@
 """The device's form of a list of tensors, as tensor_table.cuh walks it."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ from numpy.typing import NDArray
 
 from ..._backend import Backend
 from ..._dtypes import FLOATS
+from ..._fp8 import Fp8
 from ..._rounding import round_up
 from ..compiler import variant
 from ..kernel import Entry
+from .weight_codes import WeightCodes, tiles
 
 _THREADS, _CHUNK, _MIXED = 256, 4096, -1
 _ITEM_SIZES = np.array([dtype.itemsize for dtype in FLOATS])
@@ -18,9 +21,9 @@ _TYPES = ("grad_type", "param_type", "moment_type", "working_type")
 
 
 @functools.cache
-def _entry(source: str, name: str, types: tuple[int, ...]) -> Entry:
+def _entry(source: str, name: str, types: tuple[int, ...], **more: object) -> Entry:
     constants = {key.upper(): code for key, code in zip(_TYPES, types, strict=True)}
-    return Entry(variant(source, **constants), _THREADS, name)
+    return Entry(variant(source, **constants, **more), _THREADS, name)
 
 
 def _common_type(codes: NDArray[Any]) -> int:
@@ -28,8 +31,11 @@ def _common_type(codes: NDArray[Any]) -> int:
 
 
 class TensorTable:
-    def __init__(self, backend: Backend, rows: NDArray[Any]) -> None:
+    def __init__(self, backend: Backend, rows: NDArray[Any], copies: Mapping[int, Fp8]) -> None:
         chunks = -(-rows["size"] // _CHUNK)
+        for row, copy in copies.items():
+            chunks[row] = tiles(copy)
+        self.copies = WeightCodes(backend, len(rows), copies) if copies else None
         self.count, self.chunks = len(rows), int(chunks.sum())
         self.has_counters = bool(rows["step"].any())
         self._rows = rows.copy()
@@ -46,6 +52,10 @@ class TensorTable:
 
     def entry(self, source: str, name: str) -> Entry:
         return _entry(source, name, self._types)
+
+    def update_entry(self, source: str, name: str) -> Entry:
+        """For a source on weight_codes.cuh."""
+        return _entry(source, name, self._types, CODES=self.copies is not None)
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:

@@ -6,7 +6,10 @@ from typing import Any
 from ..._records import Update
 from ..._rounding import ceil_div
 from ..block import Block
+from ..common.quantize import quantize_weights_again
+from ..kernel import Entry
 from .tensor_table import TensorTable
+from .weight_codes import BLOCKS_AGAIN
 
 
 def begin_update(block: Block, source: str, table: TensorTable, update: Update) -> tuple[Any, ...]:
@@ -28,6 +31,15 @@ def begin_update(block: Block, source: str, table: TensorTable, update: Update) 
         update.skip,
     )
     if table.has_counters:
-        entry = table.entry(source, "count_step")
+        entry = table.update_entry(source, "count_step")
         block.launch(entry, ceil_div(table.count, entry.threads), *fields)
     return fields
+
+
+def change_weights(block: Block, entry: Entry, table: TensorTable, *arguments: Any, moved: int) -> None:
+    """Launches the kernel that stores the weights, and sees to it that their copies' scales suit them."""
+    if (copies := table.copies) is None:
+        block.launch(entry, table.chunks, *arguments, None, moved=[moved])
+        return
+    block.launch(entry, table.chunks, *arguments, copies.address, moved=[moved + copies.size])
+    quantize_weights_again(block, copies.dtype, (BLOCKS_AGAIN, table.count), copies.address)

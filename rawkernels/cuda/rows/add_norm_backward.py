@@ -1,6 +1,6 @@
 """Launches add_norm_backward.cu."""
 
-from typing import Any
+from contextlib import ExitStack
 
 from ..._fp8 import Fp8
 from ..._records import Array, Dropout, Extent, Norm
@@ -48,20 +48,9 @@ def add_norm_backward(
     rebuilt: Array | None = None,
 ) -> None:
     rows, columns = dout.shape
+    after = ExitStack()
     if isinstance(dx, Fp8) and columns > WIDEST_BAND:
-        given: dict[str, Any] = {
-            "norm": norm,
-            "total": total,
-            "stats": stats,
-            "dskip": dskip,
-            "dropout": dropout,
-        }
-        wanted = {"dtotal": dtotal, "dgain": dgain, "dshift": dshift, "dbias": dbias}
-        with quantized_after(block, dx) as (values,):
-            add_norm_backward(
-                block, dout, **given, **wanted, dropout_last=dropout_last, dx=values, accumulate=accumulate
-            )
-        return
+        (dx,) = after.enter_context(quantized_after(block, dx))
     # Turing's code needs more registers than two blocks have, and one block keeps its memory busy.
     fits = dout.dtype.itemsize == 2 and columns <= 8 * _THREADS and block.properties.capability >= AMPERE
     threads, resident = _THREADS, _RESIDENT if fits else 1
@@ -94,3 +83,4 @@ def add_norm_backward(
     block.launch(entry, blocks, *arguments, False)
     if fp8:
         launch_again(block, entry, blocks, arguments)
+    after.close()

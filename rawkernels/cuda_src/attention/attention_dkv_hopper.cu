@@ -13,8 +13,9 @@ KERNEL __launch_bounds__(THREADS, 1)
     attention_dkv_hopper(const __grid_constant__ TensorMap qkv_tiles,
                          const __grid_constant__ TensorMap qkv_steps,
                          const __grid_constant__ TensorMap dout_steps, const __grid_constant__ Attention a,
-                         const __grid_constant__ Gradients g) {
+                         const __grid_constant__ Gradients g, int again) {
     KeyMemory& m = shared_memory<KeyMemory>();
+    if (CODES && !GradientCodes::begin(m.writer, a, g, again, false)) return;
     KeyPipeline keys{m};
     NoPartner partner;
 

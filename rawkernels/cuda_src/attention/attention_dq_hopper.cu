@@ -8,7 +8,7 @@
 // Barriers
 //     tiles          a ring of TILE_BUFFERS: q, dout and out
 //     steps          a ring of STAGES: k, v and dropout bits
-//     named 1 + g    joins warpgroup g's four warps, before they add up the bias sums
+//     named 1 + g    joins warpgroup g's four warps, before they reuse out or add up the bias sums
 #include "attention/attention_pipeline.cuh"
 
 struct Memory {
@@ -17,6 +17,7 @@ struct Memory {
     uint4 bits[STAGES][ROWS];
     float sums[2][WARPS][WIDTH];
     Rings rings;
+    CodeWriter writer;
 };
 
 // A thread's share of the dot products of its two rows.
@@ -39,8 +40,9 @@ KERNEL __launch_bounds__(THREADS, 1)
                         const __grid_constant__ TensorMap qkv_steps,
                         const __grid_constant__ TensorMap out_tiles,
                         const __grid_constant__ TensorMap dout_tiles, const __grid_constant__ Attention a,
-                        const __grid_constant__ Gradients g) {
+                        const __grid_constant__ Gradients g, int again) {
     Memory& m = shared_memory<Memory>();
+    if (CODES && !GradientCodes::begin(m.writer, a, g, again, true)) return;
     PipelineState<TILE_BUFFERS> buffer;
     PipelineState<STAGES> stage;
     int first_row = warp_id() / 4 * 64;
@@ -104,11 +106,18 @@ KERNEL __launch_bounds__(THREADS, 1)
         await_products<0>();
         fence_operand(dq);
         m.rings.steps.release(previous);
-        m.rings.tiles.release(buffer.index);
+        u32 own_buffer = buffer.index;
+        if (!CODES) m.rings.tiles.release(own_buffer);
         buffer.advance();
 
         turn_back(dq);
-        tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY);
+        if (CODES) {
+            store_query_codes(dq, tile, g, m.writer, StagedCodes::within(m.out[own_buffer], 0));
+            fence_async();
+            m.rings.tiles.release(own_buffer);
+        } else {
+            tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY);
+        }
         if (BIAS_SUMS) tile.store_column_sums(dq, g, QUERY, m.sums[sums_buffer ^= 1], sync_warpgroup);
     };
 

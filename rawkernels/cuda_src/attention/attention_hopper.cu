@@ -11,12 +11,14 @@
 //     tiles          a ring of TILE_BUFFERS: q
 //     steps          a ring of STAGES: k and v
 //     named 1 + g    warpgroup g's turn at the tensor cores
+//     named 4 + g    joins warpgroup g's four warps, which stage their CODES in place of q
 #include "attention/attention_pipeline.cuh"
 
 struct Memory {
     TileOperand q[TILE_BUFFERS];
     StepOperand k[STAGES], v[STAGES];
     Rings rings;
+    CodeWriter writer;
 };
 
 constexpr int WARPGROUPS = WARPS / 4;
@@ -29,10 +31,28 @@ DEVICE void pass_turn() {
     if (!WINDOWED) arrive_named(1 + (warp_id() / 4 + 1) % WARPGROUPS, 256);
 }
 
+// The codes are those of the stored values, from which quantize.cu writes them again if it must.
+DEVICE void store_codes(Accumulator& context, const Tile& tile, const Fp8& codes, Memory& m, u32 buffer) {
+    UNROLL
+    for (int i = 0; i < WIDTH / 2; i += 2) {
+        float2 stored = unpack<T>(pack<T>(context[i], context[i + 1]));
+        context[i] = stored.x;
+        context[i + 1] = stored.y;
+    }
+    StagedCodes& staged = StagedCodes::within(m.q[buffer], 0);
+    sync_named(4 + warp_id() / 4, 128);
+    m.writer.put<false>(context, tile, codes, tile.head * HEAD, tile.hidden(), staged);
+    sync_named(4 + warp_id() / 4, 128);
+    CodeWriter::send(tile, codes, tile.head * HEAD, staged);
+    fence_async();
+    m.rings.tiles.release(buffer);
+}
+
 KERNEL __launch_bounds__(THREADS, 1)
     attention_hopper(const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
-                     T* out, const __grid_constant__ Attention a) {
+                     T* out, const __grid_constant__ Attention a, const __grid_constant__ Fp8 codes) {
     Memory& m = shared_memory<Memory>();
+    if (CODES) m.writer.begin<false>(codes, a.tokens, a.heads.value * HEAD, false, true);
     PipelineState<TILE_BUFFERS> buffer;
     PipelineState<STAGES> stage;
     int first_row = warp_id() / 4 * 64;
@@ -114,7 +134,8 @@ KERNEL __launch_bounds__(THREADS, 1)
         }
 
         start_accumulate(context, p, m.v[stage.index]);
-        m.rings.tiles.release(buffer.index);
+        u32 own_buffer = buffer.index;
+        if (!CODES) m.rings.tiles.release(own_buffer);
         await_products<0>();
         fence_operand(context);
         m.rings.steps.release(stage.index);
@@ -122,6 +143,7 @@ KERNEL __launch_bounds__(THREADS, 1)
         stage.advance();
         softmax.finish(context, tile);
         tile.store_rows(context, out, tile.hidden(), tile.head);
+        if (CODES) store_codes(context, tile, codes, m, own_buffer);
         skip_steps(end, tile.key_steps());
     };
 

@@ -15,7 +15,7 @@
 //     out_ring       a ring of 2: a step of `out` for statistics, loaded only with the first tile to meet it
 //     delta_ready    for each stage, that delta is there too
 //     ds_ring        one buffer of ds, from keys to queries
-//     named 1 + g    joins warpgroup g's four warps, before they reuse v or add up the bias sums
+//     named 1 + g    joins warpgroup g's four warps, around staging results and adding up the bias sums
 //
 // Constants
 //     LONGEST            the longest sequence that it takes
@@ -71,6 +71,7 @@ struct Memory : KeyMemory {
     Ring<1> ds_ring;
     Barrier delta_ready[STAGES];
     float distance_sums[2 * LONGEST / ROWS][ROWS];
+    StagedCodes dq_codes;
 };
 
 // A head's gradient of the bias by distance. A thread has the sums of every ROWS-th distance to itself: at
@@ -234,8 +235,10 @@ DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradient
         rows.warp = step % 2 * 4 + rows.warp % 4;
         TurnBack turn_back(rows, g);
         turn_back(dq);
-        // Shared memory has no room left for `WholeRows`.
-        rows.store_gradient(dq, SCALE * dropout_scale(rows.a), g, QUERY);
+        if (CODES)
+            store_query_codes(dq, rows, g, m.writer, m.dq_codes);
+        else  // shared memory has no room left for `WholeRows`
+            rows.store_gradient(dq, SCALE * dropout_scale(rows.a), g, QUERY);
         if (BIAS_SUMS) rows.store_column_sums(dq, g, QUERY, m.query_sums[sums_buffer ^= 1], sync_warpgroup);
         if (step % 2 == 0 && step + 1 == rows.query_steps()) {
             rows.warp += 4;
@@ -314,8 +317,9 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
                            const __grid_constant__ TensorMap out_steps,
                            const __grid_constant__ TensorMap dout_steps, const __grid_constant__ Attention a,
                            const __grid_constant__ Gradients g, PartialDq* global_dq, int uneven,
-                           float* distance_partial, int max_length) {
+                           float* distance_partial, int max_length, int again) {
     Memory& m = shared_memory<Memory>();
+    if (CODES && !GradientCodes::begin(m.writer, a, g, again, true)) return;
     if (threadIdx.x == 0) {
         prefetch_map(qkv_tiles);
         prefetch_map(qkv_steps);

@@ -18,6 +18,7 @@ struct KeyMemory {
     Queries queries[STAGES][STEP / 16];
     float sums[2][WARPS][WIDTH];
     Rings rings;
+    CodeWriter writer;
 };
 
 // A warp's 16 rows of a gradient, regrouped so that a store writes whole rows. Straight from the
@@ -123,20 +124,42 @@ struct KeyPipeline {
             m.rings.steps.release(previous);
         }
         turn_back(dk);
-        WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]),
-            values(dv, dropout_scale(tile.a), m.v[buffer.index]);
-        fence_async();
-        m.rings.tiles.release(buffer.index);
-        buffer.advance();
-
-        keys.store(tile, g, KEY);
-        values.store(tile, g, VALUE);
+        if (CODES)
+            store_codes(dk, dv, tile, g);
+        else
+            store_values(dk, dv, tile, g);
         m.rings.scheduling_fence.pass();  // summed beside the stores, it would spill
         fence_operand(dv);
         if (BIAS_SUMS) tile.store_column_sums(dv, g, VALUE, m.sums[sums_buffer ^= 1], sync_warpgroup);
     }
 
 private:
+    DEVICE void release_tile() {
+        fence_async();
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
+    }
+
+    // Both of these scale the gradients.
+    DEVICE void store_values(Accumulator& dk, Accumulator& dv, const Tile& tile, const Gradients& g) {
+        WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]),
+            values(dv, dropout_scale(tile.a), m.v[buffer.index]);
+        release_tile();
+        keys.store(tile, g, KEY);
+        values.store(tile, g, VALUE);
+    }
+
+    DEVICE void store_codes(Accumulator& dk, Accumulator& dv, const Tile& tile, const Gradients& g) {
+        GradientCodes keys{tile, g, KEY, StagedCodes::within(m.v[buffer.index], 0)},
+            values{tile, g, VALUE, StagedCodes::within(m.v[buffer.index], 1)};
+        keys.put(m.writer, dk, SCALE * dropout_scale(tile.a));
+        values.put(m.writer, dv, dropout_scale(tile.a));
+        sync_warpgroup();
+        keys.send();
+        values.send();
+        release_tile();
+    }
+
     template <class More>
     DEVICE void load_queries(const Tile& tile, const TensorMap& qkv_steps, const TensorMap& dout_steps,
                              Eviction query_eviction, int more_bytes, More more) {

@@ -5,8 +5,8 @@
 //     TILE_BUFFERS    copies of the operands that last for a whole tile
 //     STAGES          copies of the operands of one step
 #pragma once
+#include "attention/attention_codes.cuh"
 #include "attention/attention_softmax.cuh"
-#include "common/wgmma.cuh"
 
 static_assert(HEAD <= WIDTH && HEAD % 8 == 0 && ROWS % 64 == 0);
 constexpr int THREADS = 32 * WARPS + 128;
@@ -97,3 +97,13 @@ DEVICE void start_accumulate(Accumulator& out, Packed& p, const StepOperand& oth
 }
 
 DEVICE void sync_warpgroup() { sync_named(1 + warp_id() / 4, 128); }
+
+// Scales a warpgroup's rows of dq, and stores their codes.
+DEVICE void store_query_codes(Accumulator& dq, const Tile& rows, const Gradients& g, const CodeWriter& writer,
+                              StagedCodes& staged) {
+    GradientCodes codes{rows, g, QUERY, staged};
+    sync_warpgroup();  // `staged` is free
+    codes.put(writer, dq, SCALE * dropout_scale(rows.a));
+    sync_warpgroup();
+    codes.send();
+}

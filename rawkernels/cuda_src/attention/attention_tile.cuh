@@ -21,6 +21,7 @@
 //     BIAS_SUMS        whether backward sums dq and dv over the rows, and takes dk's sums for zero
 #pragma once
 #include "common/dropout.cuh"
+#include "common/fp8.cuh"
 #include "common/rotary.cuh"
 
 enum { NO_MASK, KEY_MASK, FULL_MASK };
@@ -79,6 +80,7 @@ struct Gradients {
     float* partial;    // rows of column sums of dqkv; on Hopper [slot][ROWS / 64][3 * hidden]
     int slots;
     Rotary rotary;
+    Fp8 codes;  // in place of dqkv, for attention_codes.cuh
 };
 
 // A predicated store, where the compiler would branch around each one.

@@ -15,12 +15,27 @@ struct Fp8 {
     int count;
 };
 
-constexpr int GROUP = 16;
+// With its values, for quantize.cu.
+struct Fp8Matrix {
+    const void* values;
+    Fp8 out;
+    int rows;
+    int columns;
+    int blocks;  // that share it
+};
+
+constexpr int CODE_GROUP = 16;
 
 // The value that lies at `place` in its group.
 constexpr DEVICE int interleaved(int place) { return place / 2 + place % 2 * 8; }
 
-DEVICE i64 transposed_pitch(int rows) { return ceil_div(rows, GROUP) * GROUP; }
+// A group of codes, from their plain order to that one.
+DEVICE uint4 interleave(uint4 x) {
+    return {__byte_perm(x.x, x.z, 0x5140), __byte_perm(x.x, x.z, 0x7362), __byte_perm(x.y, x.w, 0x5140),
+            __byte_perm(x.y, x.w, 0x7362)};
+}
+
+DEVICE i64 transposed_pitch(int rows) { return ceil_div(rows, CODE_GROUP) * CODE_GROUP; }
 
 // Byte j of word i changes places with byte i of word j.
 DEVICE void transpose_bytes(u32 (&x)[4]) {

@@ -8,26 +8,12 @@
 //     GRADIENT    whether the codes are E5M2
 #include "common/fp8.cuh"
 
-constexpr int SIDE = 128, THREADS = 256, GROUPS = SIDE / GROUP;
+constexpr int SIDE = 128, THREADS = 256, GROUPS = SIDE / CODE_GROUP;
 
-struct Matrix {
-    const T* values;
-    Fp8 out;
-    int rows;
-    int columns;
-    int blocks;  // of this launch, which follow those of the matrix before
-};
-
-struct Matrices {
-    Matrix all[5];
-};
-
-KERNEL __launch_bounds__(THREADS, 4) quantize(const __grid_constant__ Matrices matrices, int again) {
-    __shared__ uint4
-        columns[SIDE][GROUPS];  // a column's groups are permuted, so that a store covers all banks
-    int which = 0, block = blockIdx.x;
-    while (block >= matrices.all[which].blocks) block -= matrices.all[which++].blocks;
-    const Matrix& m = matrices.all[which];
+// `block` counts among the matrix's own.
+DEVICE void quantize_matrix(const Fp8Matrix& m, int block, bool again) {
+    // A column's groups are permuted, so that a store covers all banks.
+    __shared__ uint4 columns[SIDE][GROUPS];
     Quantizer<GRADIENT> quantizer;
     if (!quantizer.begin(m.out, again, block == 0 && threadIdx.x == 0)) return;
 
@@ -37,14 +23,14 @@ KERNEL __launch_bounds__(THREADS, 4) quantize(const __grid_constant__ Matrices m
     float largest = 0;
     // From last to first: the kernel before has most likely left the last rows in L2.
     for (int tile = tiles - 1 - block; tile >= 0; tile -= m.blocks) {
-        int top = tile / across * SIDE, left = tile % across * SIDE, column = left + GROUP * group;
-        auto row_of = [&](int i) { return top + GROUP * warp + 2 * word + interleaved(i); };
+        int top = tile / across * SIDE, left = tile % across * SIDE, column = left + CODE_GROUP * group;
+        auto row_of = [&](int i) { return top + CODE_GROUP * warp + 2 * word + interleaved(i); };
         auto is_inside = [&](int i) { return row_of(i) < m.rows && column < m.columns; };
 
         Vector<T, 8> x[4][2] = {};
         UNROLL
         for (int i = 0; i < 4; i++) {
-            const T* from = m.values + i64(row_of(i)) * m.columns + column;
+            const T* from = static_cast<const T*>(m.values) + i64(row_of(i)) * m.columns + column;
             if (is_inside(i)) {
                 x[i][0] = load<8>(from);
                 x[i][1] = load<8>(from + 8);
@@ -73,18 +59,34 @@ KERNEL __launch_bounds__(THREADS, 4) quantize(const __grid_constant__ Matrices m
             transpose_bytes(codes[j]);
             UNROLL
             for (int i = 0; i < 4; i++) {
-                uint4& to = columns[GROUP * group + interleaved(4 * j + i)][warp ^ group];
+                uint4& to = columns[CODE_GROUP * group + interleaved(4 * j + i)][warp ^ group];
                 reinterpret_cast<u32*>(&to)[word] = codes[j][i];
             }
         }
         __syncthreads();
         UNROLL
         for (int i = 0; i < SIDE; i += THREADS / GROUPS) {
-            int own = i + threadIdx.x / GROUPS, row = top + GROUP * group;
+            int own = i + threadIdx.x / GROUPS, row = top + CODE_GROUP * group;
             if (left + own < m.columns && row < m.rows)
                 *reinterpret_cast<uint4*>(m.out.transposed + (left + own) * transposed_pitch(m.rows) + row) =
-                    columns[own][group ^ own / GROUP];
+                    columns[own][group ^ own / CODE_GROUP];
         }
     }
     if (!again) leave_maximum(m.out, block, largest);
+}
+
+// The blocks of each follow those of the one before.
+struct Matrices {
+    Fp8Matrix all[5];
+};
+
+KERNEL __launch_bounds__(THREADS, 4) quantize(const __grid_constant__ Matrices matrices, int again) {
+    int which = 0, block = blockIdx.x;
+    while (block >= matrices.all[which].blocks) block -= matrices.all[which++].blocks;
+    quantize_matrix(matrices.all[which], block, again);
+}
+
+// The second launch after an update, with a row of blocks for each tensor. No kernel writes `copies`.
+KERNEL __launch_bounds__(THREADS) quantize_weights_again(const Fp8Matrix* copies) {
+    if (Fp8Matrix m = copies[blockIdx.y]; m.columns) quantize_matrix(m, blockIdx.x, true);
 }

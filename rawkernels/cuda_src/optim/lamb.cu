@@ -1,6 +1,6 @@
 // LAMB on any number of tensors: advance the moments and measure, take each tensor's trust ratio, apply.
 // The last pass derives the direction again from the moments, which is cheaper than storing it.
-#include "optim/update.cuh"
+#include "optim/weight_codes.cuh"
 
 DEVICE float direction(const Update& update, int eps_inside_sqrt, float p, float m, float v) {
     return m / (eps_inside_sqrt ? sqrtf(v + update.eps) : sqrtf(v) + update.eps) + update.weight_decay * p;
@@ -49,17 +49,18 @@ KERNEL __launch_bounds__(THREADS)
 
 KERNEL __launch_bounds__(THREADS)
     lamb_apply(const __grid_constant__ Table table, const __grid_constant__ Update update,
-               int eps_inside_sqrt, const float* coefficients) {
+               int eps_inside_sqrt, const float* coefficients, const Fp8Matrix* copies) {
     await_previous_kernel();
     TensorChunk chunk(table);
-    if (update.skipped()) return;
+    if (!CODES && update.skipped()) return;
     float2 corrections = update.corrections(chunk.row);
     float rate = update.rate() * sqrtf(corrections.y) / corrections.x * coefficients[chunk.index];
-    chunk.for_each([&](i64 at, auto width) {
+    change_weights(chunk, update, copies, [&](i64 at, auto width) {
         Values<width.value> x(chunk.row, at);
         UNROLL
         for (int i = 0; i < width.value; i++)
             x.p[i] -= rate * direction(update, eps_inside_sqrt, x.p[i], x.m[i], x.v[i]);
         x.store_param(chunk.row, at);
+        return x;
     });
 }

@@ -46,6 +46,7 @@ struct TensorChunk {
     }
 
     // Calls visit(position, Width<N>) for the thread's values: four at a time where addresses allow.
+    // There are none in the spare chunks of a matrix that weight_codes.cuh cuts into tiles.
     template <class Visit> DEVICE void for_each(Visit visit) const {
         u64 addresses =
             u64(row.grad) | u64(row.param) | u64(row.m) | u64(row.v) | u64(row.v_max) | u64(row.working);

@@ -4,7 +4,7 @@
 #include "common/fp8.cuh"
 #include "rows/row.cuh"
 
-constexpr int BAND = 2 * GROUP;
+constexpr int BAND = 2 * CODE_GROUP;
 
 template <bool E5M2> struct RowCodes {
     Quantizer<E5M2> quantizer;
@@ -12,7 +12,7 @@ template <bool E5M2> struct RowCodes {
 
     // The codes of values that are rounded to their type first. A row past the last has zeros.
     DEVICE void put(float (&x)[VECTOR], int row, int chunk, bool counts) {
-        static_assert(VECTOR == 8 && COLUMNS % GROUP == 0 && BAND % TEAMS == 0);
+        static_assert(VECTOR == 8 && COLUMNS % CODE_GROUP == 0 && BAND % TEAMS == 0);
         round_to_storage(x);
         float own = largest;
         FOR_VECTOR (i) own = fmaxf(own, fabsf(x[i]));
@@ -33,21 +33,19 @@ private:
     // The second group of rows starts half the banks later, since neighbouring lanes read the two.
     static DEVICE u8* at(u32 row, u32 column) {
         __shared__ alignas(16) u8 band[BAND * COLUMNS + 64];
-        return band + row * COLUMNS + row / GROUP * 64 + column;
+        return band + row * COLUMNS + row / CODE_GROUP * 64 + column;
     }
 
     static DEVICE void store_rows(u8* to, int rows) {
-        for (u32 i = GROUP * threadIdx.x; i < rows * COLUMNS; i += GROUP * THREADS) {
-            uint4 x = *reinterpret_cast<uint4*>(at(i / COLUMNS, i % COLUMNS));
+        for (u32 i = CODE_GROUP * threadIdx.x; i < rows * COLUMNS; i += CODE_GROUP * THREADS) {
             *reinterpret_cast<uint4*>(to + i) =
-                uint4{__byte_perm(x.x, x.z, 0x5140), __byte_perm(x.x, x.z, 0x7362),
-                      __byte_perm(x.y, x.w, 0x5140), __byte_perm(x.y, x.w, 0x7362)};
+                interleave(*reinterpret_cast<uint4*>(at(i / COLUMNS, i % COLUMNS)));
         }
     }
 
     // A thread turns four columns of one group of rows.
     static DEVICE void store_columns(u8* to, i64 pitch, int rows) {
-        int first = threadIdx.x % 2 * GROUP;
+        int first = threadIdx.x % 2 * CODE_GROUP;
         if (first >= rows) return;
 #pragma unroll 1
         for (int column = threadIdx.x / 2 * 4; column < COLUMNS; column += 2 * THREADS) {
