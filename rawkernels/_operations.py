@@ -21,6 +21,9 @@ A back end with `fp8_dtypes` also takes an `Fp8` in these places:
   no other does. `rebuilt` has only `transposed`, and comes with the scale that suited it in forward.
   Whatever writes one of these needs scratch;
 - for the weights' copies in a `Backend.tensor_table`.
+
+With such an `out`, an activation's `preactivation` is bytes: its slopes, in the back end's own order.
+Nothing can be `rebuilt` from those.
 """
 
 from collections.abc import Sequence

@@ -80,6 +80,11 @@ class Block(NamedTuple):
         return not self.fp8 or self.norms_input or self.recompute.norms
 
     @property
+    def keeps_slopes(self) -> bool:
+        """FP8 keeps its activation's slopes and output, which take no more room than the input would."""
+        return self.fp8 and not self.feed_forward.gated
+
+    @property
     def head_size(self) -> int:
         return self.attention.head_size or self.hidden // self.attention.heads
 

@@ -27,6 +27,8 @@ def backward(
     if layer.block.recompute.inner:
         inner, rebuilt = b["inner_again"], None
         activate(ops, layer, w, tokens, x, inner, activated)
+    elif layer.block.keeps_slopes:
+        inner, activated, rebuilt = b["inner"], layer.operand("activated"), None
     else:
         inner, rebuilt = b["inner"], activated
     results = d_inner, w.inner.dbias, accumulate, rebuilt

@@ -98,10 +98,11 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
     saved += [Buffer(name, (tokens, 2), wide(dtype)) for name in ("middle_stats", "outer_stats")]
     if attention.head_norm:
         saved.append(Buffer("unnormed", (tokens, queries + keys), dtype))
+    of_inner = BYTE if block.keeps_slopes else dtype
     if block.recompute.inner:
-        scratch.append(Buffer("inner_again", inner, dtype, BACKWARD, BACKWARD))
+        scratch.append(Buffer("inner_again", inner, of_inner, BACKWARD, BACKWARD))
     else:
-        saved.append(Buffer("inner", inner, dtype))
+        saved.append(Buffer("inner", inner, of_inner))
     if attention.dropout and (bits := backend.attention_bits_size(extent)):
         if block.recompute.dropout_bits:
             scratch.append(Buffer("bits_again", (bits,), BYTE, BACKWARD, BACKWARD))
@@ -121,7 +122,9 @@ def plan_layer(backend: Backend, block: Block, sizes: Sizes, for_backward: bool)
 
 def _fp8_buffers(block: Block, tokens: int, for_backward: bool) -> tuple[list[Buffer], list[Buffer]]:
     """The operands, saved and scratch. Forward's products read codes, and backward's their transposes."""
-    rebuilt = {"activated", "attn_in", "ff_in"} if block.recompute.norms else {"activated"}
+    rebuilt = {"attn_in", "ff_in"} if block.recompute.norms else set()
+    if block.recompute.inner or not block.keeps_slopes:
+        rebuilt.add("activated")
     saved: list[Buffer] = []
     scratch: list[Buffer] = []
     for name, shape in fp8.operand_shapes(block, tokens).items():

@@ -69,7 +69,7 @@ def _fp8_scratch_size(properties: Properties, extent: Extent) -> int:
     if "gated" in extent.features:
         columns = max(columns, extent.inner * 3 // 2)
     elif properties.family != HOPPER:
-        columns = max(columns, extent.inner * 2)
+        columns = max(columns, extent.inner)
     return 12 * (4 * MOST_MAXIMA + 2 * SCRATCH_ALIGNMENT) + extent.tokens * columns * extent.dtype.itemsize
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from .._records import Activation, Dropout
 from .add_norm import drop
 from .arrays import Values, load, store
-from .fp8 import store_operand
 
 _LINEAR = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
@@ -38,7 +37,7 @@ def activate(x: Values, activation: Activation) -> Values:
     return result
 
 
-def _value_and_slope(x: Values, activation: Activation) -> tuple[Values, Values]:
+def value_and_slope(x: Values, activation: Activation) -> tuple[Values, Values]:
     if activation == "relu":
         return np.maximum(x, 0), np.logical_not(x <= 0).astype(x.dtype)  # as PyTorch, at 0 and at NaN
     if activation == "tanh":
@@ -63,11 +62,11 @@ def activation_backward(
     accumulate: bool,
     rebuilt: Values | None = None,
 ) -> None:
-    value, slope = _value_and_slope(load(preactivation), activation)
+    value, slope = value_and_slope(load(preactivation), activation)
     dpre = load(dy) * slope
-    store_operand(out, dpre)
+    store(out, dpre)
     store(dbias, dpre.sum(axis=0), accumulate)
-    store_operand(rebuilt, value)
+    store(rebuilt, value)
 
 
 def gated(preactivation: Values, activation: Activation, dropout: Dropout | None) -> Values:
@@ -77,5 +76,5 @@ def gated(preactivation: Values, activation: Activation, dropout: Dropout | None
 
 def gated_backward(dy: Values, preactivation: Values, activation: Activation) -> Values:
     gate, up = np.hsplit(preactivation, 2)
-    value, slope = _value_and_slope(gate, activation)
+    value, slope = value_and_slope(gate, activation)
     return np.hstack([dy * up * slope, dy * value])

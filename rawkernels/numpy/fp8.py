@@ -14,6 +14,10 @@ from .arrays import Values, load, store
 _LEAST_EXPONENT = -100  # of a scale, so that it and its reciprocal are normal float32 numbers
 
 
+#: A slope is a byte that counts steps from -0.13 to 1.17, which covers every activation's. Zero is exact.
+_SLOPE_STEP, _ZERO_SLOPE = 21 / 4096, 26
+
+
 class Format(NamedTuple):
     """A scale stays while the largest code is from `least` to `most`. A new one puts it just over 2^`aim`."""
 
@@ -64,6 +68,16 @@ def decode(matrix: Fp8, transposed: bool = False) -> Values:
     codes = _regrouped(stored, 2)[:, : matrix.shape[not transposed]]
     values: Values = codes.view(_format(matrix).dtype).astype(wide(matrix.dtype)) * matrix.scale.item()
     return values
+
+
+def encode_slopes(slopes: Values) -> Values:
+    steps: Values = np.rint(slopes / _SLOPE_STEP) + _ZERO_SLOPE
+    return steps.astype(np.uint8)
+
+
+def decode_slopes(steps: Values) -> Values:
+    slopes: Values = (steps.astype(np.float32) - _ZERO_SLOPE) * _SLOPE_STEP
+    return slopes
 
 
 def quantize(matrices: Sequence[Fp8]) -> None:

@@ -1,10 +1,11 @@
 """Matrix products and their gradients."""
 
+from .._fp8 import Fp8
 from .._records import Activation, Attention, Dropout, HeadNorm, Norm
-from .activation import activate, activation_backward, gated, gated_backward
+from .activation import activate, activation_backward, gated, gated_backward, value_and_slope
 from .add_norm import add_norm, drop
 from .arrays import Values, load, rounded, store
-from .fp8 import load_operand, store_operand
+from .fp8 import decode_slopes, encode_slopes, load_operand, store_operand
 from .heads import normalize_heads, turn
 
 
@@ -34,11 +35,16 @@ def linear_activation(
     bias: Values | None,
     activation: Activation,
     preactivation: Values | None,
-    out: Values,
+    out: Values | Fp8,
 ) -> None:
+    if isinstance(out, Fp8):
+        values, slopes = value_and_slope(_forward(x, weight, bias), activation)
+        store(preactivation, encode_slopes(slopes))
+        store_operand(out, values)
+        return
     values = rounded(_forward(x, weight, bias), out.dtype)  # as backward will see them
     store(preactivation, values)
-    store_operand(out, activate(values, activation))
+    store(out, activate(values, activation))
 
 
 def linear_gated(
@@ -102,11 +108,16 @@ def linear_grad_activation(
     weight: Values,
     preactivation: Values,
     activation: Activation,
-    out: Values,
+    out: Values | Fp8,
     dbias: Values | None,
     accumulate: bool,
     rebuilt: Values | None = None,
 ) -> None:
+    if isinstance(out, Fp8):
+        gradient = _grad_input(dy, weight) * decode_slopes(preactivation)
+        store_operand(out, gradient)
+        store(dbias, gradient.sum(axis=0), accumulate)
+        return
     activation_backward(_grad_input(dy, weight), preactivation, activation, out, dbias, accumulate, rebuilt)
 
 

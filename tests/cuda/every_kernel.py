@@ -13,7 +13,7 @@ from rawkernels.cuda.linear import linear, linear_mma
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TransformerLayer
 from rawkernels.model._core.planner import Plan
 
-FP8_SOURCES = {"quantize", "norm_fp8", "linear_fp8_hopper"}
+FP8_SOURCES = {"quantize", "norm_fp8", "linear_fp8_hopper", "slope_bytes"}
 
 random = np.random.default_rng(0)
 
@@ -114,7 +114,7 @@ def main():
     launched = {entry.variant.source for entry in backend._gpu._kernels}
     sources = {path.stem for path in compiler.source_folder().glob("*/*.cu")}
     sources -= {name for name in sources if name.endswith("_hopper") and not hopper}
-    sources -= set() if backend.fp8_dtypes else FP8_SOURCES
+    sources -= {"slope_bytes" if hopper else ""} if backend.fp8_dtypes else FP8_SOURCES
     assert launched == sources, sources - launched
 
 

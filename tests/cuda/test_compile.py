@@ -177,9 +177,10 @@ def test_fp8(capability, monkeypatch):
     backend = DryBackend(capability, monkeypatch)
     train_layer(backend, "bfloat16", pre_layer_norm=False, gelu="erf", fp8=True)
     entries = [
-        e for e in backend.entries if e.function in FP8_SOURCES or dict(e.variant.constants).get("FP8")
+        e for e in backend.entries if e.variant.source in FP8_SOURCES or ("FP8", True) in e.variant.constants
     ]
-    assert {entry.function for entry in entries} >= FP8_SOURCES - {"linear_fp8_hopper" * (capability != 90)}
+    absent = "slope_bytes" if capability == 90 else "linear_fp8_hopper"
+    assert FP8_SOURCES - {entry.variant.source for entry in entries} == {absent}
     assert_clean(backend, entries)
     # These only have to fit their scratch.
     train_layer(backend, "bfloat16", head=128, gelu_checkpoint=True, normalize_invertible=True, fp8=True)

@@ -1,5 +1,7 @@
 """Operations that write or multiply FP8. Codes are read back by the reference's `decode`."""
 
+from typing import get_args
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,8 +12,9 @@ from support.fp8 import each_dtype, fp8_operations, needs_fp8
 import rawkernels as rk
 from rawkernels._dtypes import BFLOAT16, FLOAT32
 from rawkernels._fp8 import Fp8, transposed_shape
-from rawkernels._records import Attention
-from rawkernels.numpy.fp8 import decode
+from rawkernels._records import Activation, Attention
+from rawkernels.numpy.activation import value_and_slope
+from rawkernels.numpy.fp8 import decode, decode_slopes, encode_slopes
 
 HEAVY = [(300, 768, 3072), (300, 3072, 768), (1025, 384, 1536), (9000, 128, 512), (9001, 1024, 256)]
 sizes = pytest.mark.parametrize(  # rows, inputs, outputs
@@ -178,29 +181,55 @@ def test_fp8_products(backend, dtype, size):
 
 @each_dtype
 @sizes
-@pytest.mark.parametrize("gated", [False, True])
-def test_activations_write_fp8(backend, dtype, size, gated):
-    """A transpose alone is what backward makes again. Scales start right, wrong and unset."""
+def test_activations_write_fp8(backend, dtype, size):
+    """A transpose alone is what backward makes again. Scales start unset, right and wrong."""
     rows, inputs, outputs = size
-    inner = outputs // 2 if gated else outputs
 
     def case(rig):
         x, weight = given(rig, rows, inputs), given(rig, outputs, inputs, scale=inputs**-0.5)
-        dy, second = given(rig, rows, inputs, gradient=True), given(rig, inputs, inner, scale=inputs**-0.5)
-        real_rows = rig.indices([rows - rows // 3])
-        out = blank(rig, (rows, inner), forms=["codes"], real_rows=real_rows)
-        again, rebuilt = (blank(rig, out.shape, scale=1 / 16, forms=["transposed"]) for _ in range(2))
-        dpre = blank(rig, (rows, outputs), gradient=True, scale=2.0**-30)
-        pre, kept, bias = rig.output("pre", rows, outputs), rig.normal(rows, outputs), rig.normal(outputs)
+        dy, second = given(rig, rows, inputs, gradient=True), given(rig, inputs, outputs, scale=inputs**-0.5)
+        out = blank(rig, (rows, outputs), real_rows=rig.indices([rows - rows // 3]))
+        again = blank(rig, out.shape, scale=1 / 16, forms=["transposed"])
+        dpre = blank(rig, out.shape, gradient=True, scale=2.0**-30)
+        slopes = rig.opaque("slopes", rows, outputs, dtype=np.uint8)
+        # Where a slope lies between two steps, the back ends differ by 0.005.
+        dbias = rig.gradient("dbias", outputs, accumulate=True, size=rows**0.5, tolerance=1e-2)
+        with fp8_operations(rig, *size) as ops:
+            ops.linear_activation(x, weight, rig.normal(outputs), "gelu_erf", slopes, out)
+            ops.linear_activation(x, weight, None, "gelu_erf", None, again)
+            ops.linear_grad_activation(dy, second, slopes, "gelu_erf", dpre, dbias, True)
+        return out, again, dpre
+
+    conform_with_codes(backend, dtype, case)
+
+
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_a_byte_holds_any_slope(activation):
+    slopes = value_and_slope(np.linspace(-30, 30, 6001), activation)[1]
+    kept = decode_slopes(encode_slopes(slopes))
+    assert np.abs(kept - slopes).max() < 0.0026 and kept[0] == 0
+
+
+@each_dtype
+@sizes
+def test_gates_write_fp8(backend, dtype, size):
+    rows, inputs, outputs = size
+
+    def case(rig):
+        x, weight = given(rig, rows, inputs), given(rig, outputs, inputs, scale=inputs**-0.5)
+        dy, second = (
+            given(rig, rows, inputs, gradient=True),
+            given(rig, inputs, outputs // 2, scale=inputs**-0.5),
+        )
+        out, rebuilt = (blank(rig, (rows, outputs // 2), forms=[form]) for form in ("codes", "transposed"))
+        dpre, pre = blank(rig, (rows, outputs), gradient=True), rig.output("pre", rows, outputs)
         dbias = rig.gradient("dbias", outputs, accumulate=True, size=rows**0.5)
-        how = ("silu", None) if gated else ("gelu_erf",)
-        with fp8_operations(rig, *size, gated=gated) as ops:
-            forward = ops.linear_gated if gated else ops.linear_activation
-            backward = ops.linear_grad_gated if gated else ops.linear_grad_activation
-            forward(x, weight, bias, *how, pre, out)
-            forward(x, weight, None, *how, None, again)
-            backward(dy, second, kept, *how, dpre, dbias, True, rebuilt)
-        return out, again, dpre, rebuilt
+        with fp8_operations(rig, *size, gated=True) as ops:
+            ops.linear_gated(x, weight, rig.normal(outputs), "silu", None, pre, out)
+            ops.linear_grad_gated(
+                dy, second, rig.normal(rows, outputs), "silu", None, dpre, dbias, True, rebuilt
+            )
+        return out, dpre, rebuilt
 
     conform_with_codes(backend, dtype, case)
 

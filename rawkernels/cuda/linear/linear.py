@@ -11,6 +11,7 @@ from ..products import Kind, Operands, Product
 from .activation import column_sum
 from .linear_fp8_hopper import linear_fp8_hopper
 from .product_kernels import candidates, default_kernel, run
+from .slope_bytes import through_slopes
 from .tuner import tune
 
 _FILLS_THE_CARD = 4e9  # flops; smaller weight gradients leave room to run beside the rest of backward
@@ -31,13 +32,27 @@ def _multiply(
     product = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after, fp8)
     if not isinstance(x.out, Fp8):
         _run_chosen(block, product, x)
-    elif block.properties.family == HOPPER and not gated:
+    elif gated:
+        with quantized_after(block, x.out, x.rebuilt) as (out, rebuilt):
+            _run_chosen(block, product, x._replace(out=out, rebuilt=rebuilt))
+    else:
+        _activate_to_fp8(block, product, x)
+
+
+def _activate_to_fp8(block: Block, product: Product, x: Operands) -> None:
+    """Forward or backward. `x.preactivation` has the slopes."""
+    assert product.activation is not None
+    if block.properties.family == HOPPER:
         if block.device.timeline:
             block.device.timeline.describe_next(f"{product} [linear_fp8_hopper]")
         linear_fp8_hopper(block, product, x)
-    else:
-        with quantized_after(block, x.out, x.rebuilt) as (out, rebuilt):
-            _run_chosen(block, product, x._replace(out=out, rebuilt=rebuilt))
+        return
+    with quantized_after(block, x.out) as (out,):
+        bare = product._replace(activation=None, second_output=False)
+        _run_chosen(block, bare, Operands(x.a, x.b, out, x.bias, scales=x.scales))
+        through_slopes(block, out, x.preactivation, product.activation, product.kind == "forward")
+        if x.dbias is not None:
+            column_sum(block, out, x.dbias, x.accumulate)
 
 
 def _run_chosen(block: Block, product: Product, x: Operands) -> None:

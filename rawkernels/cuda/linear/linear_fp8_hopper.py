@@ -17,32 +17,28 @@ _WARPS = 8
 
 @functools.cache
 def _entry(product: Product, codes: bool, transposed: bool) -> Entry:
-    backward = product.kind == "grad_input"
-    # In columns of 16-bit values, for each row of both consumers' tiles.
-    panels = 32 * (codes + transposed) + (32 if backward else 64) * product.second_output + 64 * backward
+    panels = 4 if product.kind == "grad_input" else 3  # for each consumer, 64 bytes wide
     forms = {"CODES": codes, "TRANSPOSED": transposed}
     return entry(
-        "linear_fp8_hopper", product, TILE, 2 * panels, ACTIVATION=ACTIVATIONS[product.activation], **forms
+        "linear_fp8_hopper", product, TILE, 64 * panels, ACTIVATION=ACTIVATIONS[product.activation], **forms
     )
 
 
 def linear_fp8_hopper(block: Block, product: Product, x: Operands) -> None:
     out: Fp8 = x.out
-    rebuilt, rebuilt_scale = (None, None) if x.rebuilt is None else (x.rebuilt.transposed, x.rebuilt.scale)
     backward, blocks = product.kind == "grad_input", blocks_for(block, product, TILE)
     partial = None
     if backward:
         rows = partial_rows(product.rows, TILE.rows)
         partial = bias_partial(block, rows, product.columns, x.dbias, x.accumulate)
     maps = (
-        matrix_map(x.preactivation, 16 if backward else TILE.rows),
+        matrix_map(x.preactivation, TILE.rows, box_bytes=128 if backward else 64),
         matrix_map(out.codes, TILE.rows, box_bytes=64),
         matrix_map(out.transposed, 64),
-        matrix_map(rebuilt, 64),
     )
-    results = *maps, rebuilt_scale, partial, *fp8_fields(block, out, _WARPS * blocks)
+    results = *maps, partial, *fp8_fields(block, out, _WARPS * blocks)
     kernel = _entry(product.unsized, out.codes is not None, out.transposed is not None)
     arguments = *product_fields(product, TILE, x), *results
-    arrays = x.a, x.b, x.preactivation, rebuilt
+    arrays = x.a, x.b, x.preactivation
     block.launch(kernel, blocks, *arguments, False, flops=product.flops, moved=arrays)
     launch_again(block, kernel, blocks, arguments)
