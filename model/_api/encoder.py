@@ -100,7 +100,9 @@ class Encoder(Model):
             for prefix in prefixes
             for name, values in initial_weights(config, random, deviation, depth).items()
         )
-        if config.fp8:  # with no copies of the weights: a captured `forward` could not see that they are stale
+        if (
+            config.fp8
+        ):  # with no copies of the weights: a captured `forward` could not see that they are stale
             self.params.start_fp8(scales_shape(self.num_layers), {})
         self._connect()
 

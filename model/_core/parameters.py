@@ -86,22 +86,14 @@ class Parameters(Mapping[str, Array]):
             for name, shape in shapes.items()
             for form, each in (("", shape), (".T", transposed_shape(*shape)))
         )
-        memory = allocate(
-            self.backend, plan.size, BYTE, "That is for the weights in FP8; choose a smaller model"
-        )
-        forms, values = plan.bind(self.backend, memory), self.kernel_weights
-        self.fp8_weights = {
-            name: Fp8(
-                values[name].shape,
-                self.dtype,
-                False,
-                scales[i : i + 1],
-                forms[name],
-                forms[f"{name}.T"],
-                values[name],
-            )
-            for name, i in places.items()
-        }
+        advice = "That is for the weights in FP8; choose a smaller model"
+        forms = plan.bind(self.backend, allocate(self.backend, plan.size, BYTE, advice))
+
+        def copy(name: str, place: int) -> Fp8:
+            arrays = scales[place : place + 1], forms[name], forms[f"{name}.T"], self.kernel_weights[name]
+            return Fp8(forms[name].shape, self.dtype, False, *arrays)
+
+        self.fp8_weights = {name: copy(name, place) for name, place in places.items()}
 
     def _gradient_targets(self, frozen: frozenset[str]) -> dict[str, Array]:
         """A frozen matrix has none. A frozen vector's is a by-product of a kernel, and is thrown away."""

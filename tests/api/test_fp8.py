@@ -7,12 +7,12 @@ import json
 import numpy as np
 import pytest
 from support.closeness import assert_all_same_bits, assert_same_bits
-from support.fp8 import needs_fp8
+from support.fp8 import fetched, nearest, needs_fp8
 from support.layer_steps import step
 from support.tiny_bert import NEWER_TYPES, NO_DROPOUT, flat, gradients, random_batch, tiny_bert, tiny_config
 
 import rawkernels as rk
-from rawkernels.model import Adam, Bert, Encoder, LayerConfig, TrainStep, TransformerLayer, profile
+from rawkernels.model import Adam, Bert, Encoder, Lamb, LayerConfig, TrainStep, TransformerLayer, profile
 from rawkernels.model._network import batch
 
 MEMORY_FLAGS = "normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint"
@@ -174,6 +174,65 @@ def test_a_copy_and_a_state_go_on_with_the_same_bits(backend):
     assert float(train(*data)) == float(copied(*data)) == float(TrainStep(loaded, other)(*data)) < first / 2
     assert_all_same_bits(loaded.state_dict(), bert.state_dict())
     assert train.graphs == 1
+
+
+def _load(bert, optimizer):
+    bert.load_state_dict({name: 9 * values for name, values in bert.state_dict().items()})
+
+
+def _write(bert, optimizer):
+    bert.params["layers.1.inter_w"][...] *= -9
+
+
+def _step_from_arrays(bert, optimizer):
+    optimizer.step({name: bert.backend.asarray(values) for name, values in gradients(bert).items()})
+
+
+def _load_other_scales(bert, optimizer):
+    optimizer.load_state_dict(optimizer.state_dict() | {"fp8_scales": scales(bert) * 2})
+
+
+def _step_half_frozen(bert, optimizer):
+    bert.freeze("layers.0")
+    gradients_of(bert, *random_batch("mlm"))
+    optimizer.step()
+    bert.unfreeze()
+
+
+@pytest.mark.parametrize("rule", [Adam, Lamb])
+@pytest.mark.parametrize(
+    "change", [None, _load, _write, _step_from_arrays, _load_other_scales, _step_half_frozen]
+)
+def test_the_weights_copies_follow_any_change(backend, rule, change):
+    bert, data = fp8_bert(backend), random_batch("mlm")
+    optimizer = rule(bert.params, lr=0.05)
+    TrainStep(bert, optimizer)(*data)
+    if change:
+        change(bert, optimizer)
+    assert bert.params.fp8_stale == (change in (_load, _step_from_arrays, _load_other_scales))
+    bert.forward(*data)
+    weights = bert.state_dict()
+    assert len(bert.params.fp8_weights) == 4 * bert.config.num_hidden_layers
+    for name, matrix in bert.params.fp8_weights.items():
+        (actual, scale), working = fetched(backend, matrix), weights[name].astype(bert.dtype)
+        assert 16 <= float(np.abs(working).max()) / scale <= 448
+        np.testing.assert_array_equal(actual, nearest(working, scale), name)
+
+
+def test_either_order_of_loading_keeps_the_scales(backend):
+    bert, other, data = fp8_bert(backend), fp8_bert(backend), random_batch("mlm")
+    optimizer = Adam(bert.params)
+    _load(bert, optimizer)
+    _load(bert, optimizer)
+    TrainStep(bert, optimizer)(*data)
+    state = optimizer.state_dict()
+    state["fp8_scales"] *= 2  # which still suit, but are not what the weights alone would get
+    optimizer.load_state_dict(state)
+    Adam(other.params).load_state_dict(state)
+    other.load_state_dict(bert.state_dict())
+    other.passes = bert.passes
+    assert_all_same_bits(gradients_of(other, *data), gradients_of(bert, *data))
+    assert_same_bits("scales", scales(other), scales(bert))
 
 
 def test_a_run_can_change_to_fp8_and_back():

@@ -14,6 +14,7 @@ from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, Transfor
 from rawkernels.model._core.planner import Plan
 
 FP8_SOURCES = {"quantize", "norm_fp8", "linear_fp8_hopper", "slope_bytes"}
+FP8_SOURCES |= {"linear_gated_fp8_hopper", "linear_grad_gated_fp8_hopper"}
 
 random = np.random.default_rng(0)
 
@@ -70,6 +71,14 @@ def train_in_fp8(backend):
     """The first step's scales are all new, so both launches of each kernel do the work."""
     train_layer(backend, "float16", LayerConfig(144, 2, 400, pre_layer_norm=False, fp8=True), (1, 301))
     train_layer(backend, "float16", LayerConfig(32, 2, 48, gelu_checkpoint=True, fp8=True), (2, 19))
+    train_layer(backend, "float16", LayerConfig(128, 1, 16, fp8=True), (203,), lengths=[70, 0, 133])
+    for model_type, rule in ("bert", Adam), ("modernbert", Lamb):
+        config = BertConfig(301, 96, 2, 2, 144, model_type=model_type, fp8=True)
+        bert, ids = Bert(config, "tag", num_labels=2, backend=backend, dtype="float16"), np.ones(278, "i4")
+        optimizer = rule(bert.params)
+        bert.forward(ids, labels=ids, lengths=[200, 1, 77])
+        bert.backward()
+        optimizer.step()
 
 
 def main():

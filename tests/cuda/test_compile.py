@@ -175,20 +175,42 @@ def test_every_source(capability, monkeypatch):
 @pytest.mark.parametrize("capability", [89, 90, 120])
 def test_fp8(capability, monkeypatch):
     backend = DryBackend(capability, monkeypatch)
-    train_layer(backend, "bfloat16", pre_layer_norm=False, gelu="erf", fp8=True)
+
+    def train(model_type, optimizer, length=512, **options):
+        options |= {"model_type": model_type, "max_position_embeddings": length, "fp8": True}
+        bert = Bert(
+            BertConfig(100, 768, 2, 12, 1152, **options), "tag", num_labels=2, backend=backend, dtype="bf16"
+        )
+        ids = np.ones((16384 // length, length), "i4")
+        TrainStep(bert, optimizer(bert.params))(ids, None, ids)
+
+    train("bert", Adam)
+    train("modernbert", Lamb, 1024)
     entries = [
-        e for e in backend.entries if e.variant.source in FP8_SOURCES or ("FP8", True) in e.variant.constants
+        entry
+        for entry in backend.entries
+        if entry.variant.source in FP8_SOURCES
+        or {("FP8", True), ("CODES", True)} & {*entry.variant.constants}
     ]
-    absent = "slope_bytes" if capability == 90 else "linear_fp8_hopper"
-    assert FP8_SOURCES - {entry.variant.source for entry in entries} == {absent}
+    hoppers = {name for name in FP8_SOURCES if name.endswith("_hopper")}
+    absent = FP8_SOURCES - {entry.variant.source for entry in entries}
+    assert absent == ({"slope_bytes"} if capability == 90 else hoppers)
     assert_clean(backend, entries)
     # These only have to fit their scratch.
     train_layer(backend, "bfloat16", head=128, gelu_checkpoint=True, normalize_invertible=True, fp8=True)
-    for model_type in "modernbert", "qwen3":
-        config = BertConfig(100, 768, 1, 12, 1152, model_type=model_type, gelu_checkpoint=True, fp8=True)
-        bert, ids = Bert(config, "tag", num_labels=2, backend=backend, dtype="bf16"), np.ones((32, 512), "i4")
-        bert.forward(ids, None, ids)
-        bert.backward()
+    for model_type in "modernbert", "qwen3", "mpnet", "deberta-v2":
+        train(model_type, Adam, gelu_checkpoint=True)
+    for length in 64, 4096:
+        train("bert", Adam, length, attention_probs_dropout_prob=0)
+
+
+def test_bert_base_needs_no_more_memory_in_fp8(monkeypatch):
+    backend, sizes = DryBackend(90, monkeypatch), {}
+    for fp8 in False, True:
+        bert = Bert(BertConfig(100, fp8=fp8), "mlm", backend=backend, dtype="bf16")
+        copies = sum(each.codes.size + each.transposed.size for each in bert.params.fp8_weights.values())
+        sizes[fp8] = bert.workspace_size(32, 512) + copies
+    assert sizes[True] <= sizes[False]
 
 
 @pytest.mark.parametrize(

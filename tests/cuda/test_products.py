@@ -9,6 +9,7 @@ from newer_layers import NewerLayers
 from support.closeness import assert_close
 from support.conformance import conform
 from support.dry_device import DryBackend
+from support.fp8 import needs_fp8
 
 from rawkernels._dtypes import as_dtype
 from rawkernels._records import FEATURES, Attention, Extent, HeadNorm
@@ -17,7 +18,7 @@ from rawkernels.cuda.device import HOPPER, Properties, open_device
 from rawkernels.cuda.linear import linear, linear_hopper, tuner
 from rawkernels.cuda.linear.product_kernels import candidates, default_kernel
 from rawkernels.cuda.products import Choices, Product
-from rawkernels.model import LayerConfig, TransformerLayer
+from rawkernels.model import LayerConfig, TransformerLayer, tune
 
 FUSED = "forward 200x256x64 float16 bias gelu_tanh extra"
 NARROW, WIDE = "mma:128x128", "mma:128x256"
@@ -326,3 +327,11 @@ def test_tf32_is_opt_in(cuda, monkeypatch):
             ops.linear(a, a, None, out)
         errors.append(np.abs(cuda.to_numpy(out) - x.astype(float) @ x.T).max())
     assert errors[0] < 2e-3 < errors[1] < 1
+
+
+@pytest.mark.gpu
+def test_tune_takes_the_fp8_products_of_a_step(cuda):
+    needs_fp8(cuda)
+    tuning = tune(TransformerLayer(LayerConfig(64, 2, 128, fp8=True), cuda, "bfloat16"), 2, 128)
+    kinds = {name.split()[0] for name in tuning.chosen if name.endswith(" fp8")}
+    assert kinds == {"forward", "grad_input", "grad_weight"}

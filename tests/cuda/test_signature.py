@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from rawkernels.cuda import compiler, signature
+from rawkernels.cuda.optim.weight_codes import FP8_MATRIX
 from rawkernels.cuda.signature import Signature
 
 SOURCE = """
@@ -45,6 +46,8 @@ def test_an_unknown_type_is_named():
 
 def test_the_compiler_agrees_on_every_argument_struct():
     names = (
+        "Fp8",
+        "Fp8Matrix",
         "Dropout",
         "Divisor",
         "Attention",
@@ -70,5 +73,6 @@ def test_the_compiler_agrees_on_every_argument_struct():
             f"{start}{fields}}};",
             f"static_assert(sizeof({name}) == {size} && alignof({name}) == {alignment});",
         ]
+    lines.append(f"static_assert(sizeof(Fp8Matrix) == {FP8_MATRIX.itemsize});")
     texts = compiler.read_sources("upload") | {"common/upload.cu": "\n".join([*lines, "KERNEL f() {}"])}
     assert compiler.compile_sources(texts, ["-arch=sm_80", "-DELEMENT=f16"])[0]

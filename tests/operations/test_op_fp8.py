@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from support.closeness import assert_close
 from support.conformance import Rig, conform
-from support.fp8 import each_dtype, fp8_operations, needs_fp8
+from support.fp8 import blank, each_dtype, fetched, fp8_operations, needs_fp8
 
 import rawkernels as rk
 from rawkernels._dtypes import BFLOAT16, FLOAT32
-from rawkernels._fp8 import Fp8, transposed_shape
 from rawkernels._records import Activation, Attention
 from rawkernels.numpy.activation import value_and_slope
-from rawkernels.numpy.fp8 import decode, decode_slopes, encode_slopes
+from rawkernels.numpy.fp8 import decode_slopes, encode_slopes
 
 HEAVY = [(300, 768, 3072), (300, 3072, 768), (1025, 384, 1536), (9000, 128, 512), (9001, 1024, 256)]
 sizes = pytest.mark.parametrize(  # rows, inputs, outputs
@@ -26,34 +25,25 @@ sizes = pytest.mark.parametrize(  # rows, inputs, outputs
 )
 
 
-def blank(rig, shape, gradient=False, scale=0.0, forms=("codes", "transposed"), **fields):
-    shapes = {"codes": shape, "transposed": transposed_shape(*shape)}
-    arrays = {form: rig.opaque(form, *shapes[form], dtype=np.uint8) for form in forms}
-    place = rig.opaque("scale", 1, dtype=FLOAT32)
-    rig.backend.upload(np.array([scale], place.dtype), place)
-    return Fp8(shape, rig.dtype, gradient, place, **arrays, **fields)
-
-
-def given(rig, rows, columns, gradient=False, scale=1.0):
-    matrix = blank(rig, (rows, columns), gradient, values=rig.normal(rows, columns, scale=scale))
-    with fp8_operations(rig, rows, columns, columns) as ops:
+def operand(rig, values, gradient=False):
+    matrix = blank(rig, values.shape, gradient, values=values)
+    with fp8_operations(rig, *values.shape, values.shape[1]) as ops:
         ops.quantize([matrix])
     return matrix._replace(values=None)
 
 
-def fetched(backend, matrix):
-    """Its values, which both forms must agree on, and its scale."""
-    arrays = {name: getattr(matrix, name) for name in ("scale", "codes", "transposed")}
-    host = matrix._replace(**{name: a if a is None else backend.to_numpy(a) for name, a in arrays.items()})
-    forms = [] if host.codes is None else [decode(host)]
-    if host.transposed is not None:
-        forms.append(decode(host, transposed=True).T)
-        filled = decode(host._replace(shape=host.transposed.shape[::-1]), transposed=True)[
-            :, matrix.shape[0] :
-        ]
-        assert (filled == 0).all() if matrix.gradient else np.isfinite(filled).all() or np.isnan(host.scale)
-    np.testing.assert_array_equal(forms[0], forms[-1])
-    return forms[0], host.scale.item()
+def given(rig, rows, columns, gradient=False, scale=1.0):
+    return operand(rig, rig.normal(rows, columns, scale=scale), gradient)
+
+
+def with_certain_slopes(rig, rows, inputs, outputs):
+    """Factors of an exact product, none of whose GELU's slopes lies near the middle of two bytes."""
+    x = np.unique(np.linspace(-6, 6, 400).astype(ml_dtypes.float8_e4m3fn).astype(FLOAT32))
+    slopes = value_and_slope(x, "gelu_erf")[1]
+    certain = x[encode_slopes(slopes - 1e-3) == encode_slopes(slopes + 1e-3)]
+    assert len(certain) > 40
+    picks = np.eye(inputs)[rig.random.integers(0, inputs, outputs)]
+    return operand(rig, rig.given(rig.random.choice(certain, (rows, inputs)))), operand(rig, rig.given(picks))
 
 
 def conform_with_codes(backend, dtype, case):
@@ -191,11 +181,12 @@ def test_activations_write_fp8(backend, dtype, size):
         out = blank(rig, (rows, outputs), real_rows=rig.indices([rows - rows // 3]))
         again = blank(rig, out.shape, scale=1 / 16, forms=["transposed"])
         dpre = blank(rig, out.shape, gradient=True, scale=2.0**-30)
-        slopes = rig.opaque("slopes", rows, outputs, dtype=np.uint8)
-        # Where a slope lies between two steps, the back ends differ by 0.005.
-        dbias = rig.gradient("dbias", outputs, accumulate=True, size=rows**0.5, tolerance=1e-2)
+        unused, slopes = (rig.opaque("slopes", rows, outputs, dtype=np.uint8) for _ in range(2))
+        exact = with_certain_slopes(rig, *size)
+        dbias = rig.gradient("dbias", outputs, accumulate=True, size=rows**0.5)
         with fp8_operations(rig, *size) as ops:
-            ops.linear_activation(x, weight, rig.normal(outputs), "gelu_erf", slopes, out)
+            ops.linear_activation(x, weight, rig.normal(outputs), "gelu_erf", unused, out)
+            ops.linear_activation(*exact, None, "gelu_erf", slopes, blank(rig, out.shape))
             ops.linear_activation(x, weight, None, "gelu_erf", None, again)
             ops.linear_grad_activation(dy, second, slopes, "gelu_erf", dpre, dbias, True)
         return out, again, dpre
@@ -212,24 +203,26 @@ def test_a_byte_holds_any_slope(activation):
 
 @each_dtype
 @sizes
-def test_gates_write_fp8(backend, dtype, size):
+@pytest.mark.parametrize("biased", [False, True])
+def test_gates_write_fp8(backend, dtype, size, biased):
+    """Hopper's epilogue sums no bias. Scales start unset, right and wrong."""
     rows, inputs, outputs = size
 
     def case(rig):
         x, weight = given(rig, rows, inputs), given(rig, outputs, inputs, scale=inputs**-0.5)
-        dy, second = (
-            given(rig, rows, inputs, gradient=True),
-            given(rig, inputs, outputs // 2, scale=inputs**-0.5),
-        )
-        out, rebuilt = (blank(rig, (rows, outputs // 2), forms=[form]) for form in ("codes", "transposed"))
-        dpre, pre = blank(rig, (rows, outputs), gradient=True), rig.output("pre", rows, outputs)
-        dbias = rig.gradient("dbias", outputs, accumulate=True, size=rows**0.5)
+        dy = given(rig, rows, inputs, gradient=True)
+        second, kept = given(rig, inputs, outputs // 2, scale=inputs**-0.5), rig.normal(rows, outputs)
+        out = blank(rig, (rows, outputs // 2), forms=["codes"], real_rows=rig.indices([rows - rows // 3]))
+        again, rebuilt = (blank(rig, out.shape, scale=1 / 16, forms=["transposed"]) for _ in range(2))
+        dpre, alone = (blank(rig, kept.shape, gradient=True, scale=2.0**power) for power in (-30, -10))
+        pre = rig.output("pre", rows, outputs)
+        dbias = rig.gradient("dbias", outputs, accumulate=True, size=rows**0.5) if biased else None
         with fp8_operations(rig, *size, gated=True) as ops:
             ops.linear_gated(x, weight, rig.normal(outputs), "silu", None, pre, out)
-            ops.linear_grad_gated(
-                dy, second, rig.normal(rows, outputs), "silu", None, dpre, dbias, True, rebuilt
-            )
-        return out, dpre, rebuilt
+            ops.linear_gated(x, weight, None, "silu", None, None, again)
+            ops.linear_grad_gated(dy, second, kept, "silu", None, dpre, dbias, True, rebuilt)
+            ops.linear_grad_gated(dy, second, kept, "silu", None, alone, None, False)
+        return out, again, dpre, rebuilt, alone
 
     conform_with_codes(backend, dtype, case)
 

@@ -207,6 +207,7 @@ def keep(record):
 
 def save(loop, save=Loop._save):
     loop.job.bert.params.fp8_scales *= 1 + loop.team.rank  # such alike shares would choose the same
+    loop.job.bert.params.fp8_stale = True
     saved.append(loop.job.bert.params.fp8_scales.tobytes())
     save(loop)
 

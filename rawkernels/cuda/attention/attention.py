@@ -304,10 +304,8 @@ def attention_backward(
     sums = dbias is not None and spec.rotary is None and spec.group == 1 and not features.distance_qk
     turns = spec.rotary is not None and can_turn_back(features)
     turns_after, sums_after = spec.rotary is not None and not turns, dbias is not None and not sums
-    arrays, distance_bias = (
-        (dout, qkv, out, lse, bits, spec),
-        prepare_distance_bias(block, spec, features.head),
-    )
+    arrays = dout, qkv, out, lse, bits, spec
+    distance_bias = prepare_distance_bias(block, spec, features.head)
     backward = _Backward(block, *arrays, dqkv, dbias if sums else None, accumulate, distance_bias, d_distance)
     features = features._replace(rotary=turns, bias_sums=sums)
 
@@ -321,15 +319,11 @@ def attention_backward(
         if dbias is not None and sums_after:
             column_sum(block, values, dbias, accumulate)
 
+    passes_follow = turns_after or sums_after
     if not isinstance(dqkv, Fp8):
         to_values(dqkv)
-    elif (
-        turns_after
-        or sums_after
-        or backward.relays(features)
-        or not can_write_codes(block.properties, features)
-    ):
+    elif can_write_codes(block.properties, features) and not (passes_follow or backward.relays(features)):
+        backward.run(features._replace(codes=True))
+    else:
         with quantized_after(block, dqkv) as (values,):
             to_values(values)
-    else:
-        backward.run(features._replace(codes=True))

@@ -12,7 +12,7 @@ from ..kernel import Entry
 #: The most maxima that a first launch leaves for one matrix.
 MOST_MAXIMA = 4096
 
-NO_FP8 = None, None, None, None, None, 0
+NO_FP8: tuple[Any, ...] = None, None, None, None, None, 0
 
 
 def fp8_fields(block: Block, out: Fp8, maxima: int) -> tuple[Any, ...]:

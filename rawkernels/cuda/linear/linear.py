@@ -5,11 +5,10 @@ from ..._fp8 import Fp8
 from ..._records import Activation, Array, Attention, Dropout, HeadNorm, Norm
 from ..block import Block
 from ..common.quantize import quantized_after
-from ..device import HOPPER
 from ..kernel import ELEMENTS
 from ..products import Kind, Operands, Product
+from . import linear_fp8_hopper
 from .activation import column_sum
-from .linear_fp8_hopper import linear_fp8_hopper
 from .product_kernels import candidates, default_kernel, run
 from .slope_bytes import through_slopes
 from .tuner import tune
@@ -32,6 +31,8 @@ def _multiply(
     product = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after, fp8)
     if not isinstance(x.out, Fp8):
         _run_chosen(block, product, x)
+    elif linear_fp8_hopper.fits(block.properties, product, x):
+        linear_fp8_hopper.linear_fp8_hopper(block, product, x)
     elif gated:
         with quantized_after(block, x.out, x.rebuilt) as (out, rebuilt):
             _run_chosen(block, product, x._replace(out=out, rebuilt=rebuilt))
@@ -40,13 +41,8 @@ def _multiply(
 
 
 def _activate_to_fp8(block: Block, product: Product, x: Operands) -> None:
-    """Forward or backward. `x.preactivation` has the slopes."""
+    """Forward or backward, in passes after the bare product. `x.preactivation` has the slopes."""
     assert product.activation is not None
-    if block.properties.family == HOPPER:
-        if block.device.timeline:
-            block.device.timeline.describe_next(f"{product} [linear_fp8_hopper]")
-        linear_fp8_hopper(block, product, x)
-        return
     with quantized_after(block, x.out) as (out,):
         bare = product._replace(activation=None, second_output=False)
         _run_chosen(block, bare, Operands(x.a, x.b, out, x.bias, scales=x.scales))

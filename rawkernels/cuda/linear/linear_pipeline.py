@@ -64,13 +64,15 @@ def matrix_map(matrix: Array | None, box_rows: int = 16, box_bytes: int = 128) -
     return tensor_map(matrix.data.ptr, (row_bytes // 2, rows), (row_bytes,), (box_bytes // 2, box_rows))
 
 
-def part_maps(matrix: Array | None, parts: int, subtile: int) -> list[bytes]:
-    """For subtiles of each of the equal parts that lie side by side in `matrix`."""
+def part_maps(matrix: Array | None, parts: int, subtile: int, box_rows: int = 16) -> list[bytes]:
+    """For subtiles of each of the equal parts that lie side by side in `matrix`. Two codes count as one."""
     if matrix is None:
         return [b""] * parts
-    rows, columns = matrix.shape[0], matrix.shape[1] // parts
+    rows, columns = matrix.shape[0], matrix.shape[1] * matrix.itemsize // 2 // parts
     starts = (matrix.data.ptr + 2 * columns * part for part in range(parts))
-    return [tensor_map(start, (columns, rows), (2 * columns * parts,), (subtile, 16)) for start in starts]
+    return [
+        tensor_map(start, (columns, rows), (2 * columns * parts,), (subtile, box_rows)) for start in starts
+    ]
 
 
 def product_fields(product: Product, tile: Tile, x: Operands) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ BLOCKS_AGAIN = 4  # for each copy in the second launch
 
 _FP8 = [(name, "u8") for name in ("codes", "transposed", "scale", "real_rows", "maxima")] + [("count", "i4")]
 _SIZES = [(name, "i4") for name in ("rows", "columns", "blocks")]
-_FP8_MATRIX = np.dtype([("values", "u8"), ("out", np.dtype(_FP8, align=True)), *_SIZES], align=True)
+FP8_MATRIX = np.dtype([("values", "u8"), ("out", np.dtype(_FP8, align=True)), *_SIZES], align=True)
 
 
 def tiles(copy: Fp8) -> int:
@@ -24,7 +24,7 @@ class WeightCodes:
     """A `struct Fp8Matrix` on the device for each of `count` tensors, and room for their maxima."""
 
     def __init__(self, backend: Backend, count: int, copies: Mapping[int, Fp8]) -> None:
-        matrices = np.zeros(count, _FP8_MATRIX)
+        matrices = np.zeros(count, FP8_MATRIX)
         maxima_size = 4 * sum(tiles(copy) + 1 for copy in copies.values())
         self._memory = backend.empty(matrices.nbytes + maxima_size, np.uint8)
         self.address, self.dtype = backend.address(self._memory), next(iter(copies.values())).dtype

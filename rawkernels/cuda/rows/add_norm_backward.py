@@ -1,7 +1,5 @@
 """Launches add_norm_backward.cu."""
 
-from contextlib import ExitStack
-
 from ..._fp8 import Fp8
 from ..._records import Array, Dropout, Extent, Norm
 from ..._rounding import ceil_div
@@ -48,13 +46,10 @@ def add_norm_backward(
     rebuilt: Array | None = None,
 ) -> None:
     rows, columns = dout.shape
-    after = ExitStack()
-    if isinstance(dx, Fp8) and columns > WIDEST_BAND:
-        (dx,) = after.enter_context(quantized_after(block, dx))
     # Turing's code needs more registers than two blocks have, and one block keeps its memory busy.
     fits = dout.dtype.itemsize == 2 and columns <= 8 * _THREADS and block.properties.capability >= AMPERE
     threads, resident = _THREADS, _RESIDENT if fits else 1
-    if fp8 := isinstance(dx, Fp8):
+    if fp8 := isinstance(dx, Fp8) and columns <= WIDEST_BAND:
         threads = _threads_for_bands(columns)
         resident = _RESIDENT * _THREADS // threads
     entry, teams = row_kernel(
@@ -78,9 +73,11 @@ def add_norm_backward(
         None if out is None else block.partial_sums(blocks, out, accumulate) for out in (dgain, dshift, dbias)
     ]
     inputs = dout, total, stats, *((norm.gain, norm.shift) if norm else (None, None)), dskip
-    values, codes = (None, fp8_fields(block, dx, blocks)) if isinstance(dx, Fp8) else (dx, NO_FP8)
-    arguments = *inputs, rebuilt, dtotal, values, *sums, rows, *dropout_fields(dropout), *codes
-    block.launch(entry, blocks, *arguments, False)
+    too_wide = dx if isinstance(dx, Fp8) and not fp8 else None
+    with quantized_after(block, too_wide) as (place,):
+        dx = dx if place is None else place
+        values, codes = (None, fp8_fields(block, dx, blocks)) if isinstance(dx, Fp8) else (dx, NO_FP8)
+        arguments = *inputs, rebuilt, dtotal, values, *sums, rows, *dropout_fields(dropout), *codes
+        block.launch(entry, blocks, *arguments, False)
     if fp8:
         launch_again(block, entry, blocks, arguments)
-    after.close()

@@ -73,7 +73,10 @@ struct CodeWriter {
         }
         // Floats that are not negative have the order of their bits.
         u32 bits = __reduce_max_sync(ALL_LANES, __float_as_uint(largest));
-        if (lane_id() == 0) atomicMax(reinterpret_cast<u32*>(out.maxima) + blockIdx.x, bits);
+        if (lane_id() == 0)
+            asm volatile(
+                "red.global.max.u32 [%0], %1;" ::"l"(__cvta_generic_to_global(out.maxima + blockIdx.x)),
+                "r"(bits));
     }
 
     // By the warpgroup, once all of its warps have `put` theirs.
@@ -89,8 +92,8 @@ struct CodeWriter {
             UNROLL
             for (int i = 0; i < HEAD; i += 32)
                 if (u32 column = i + own / 4; HEAD % 32 == 0 || column < HEAD)
-                    __stwb(reinterpret_cast<uint4*>(column_start(column) + token_at(group)),
-                           *reinterpret_cast<uint4*>(staged.at(own / 4, group) + 64 * i));
+                    *reinterpret_cast<uint4*>(column_start(column) + token_at(group)) =
+                        *reinterpret_cast<uint4*>(staged.at(own / 4, group) + 64 * i);
         }
         if (top % CODE_GROUP == 0 && end == top + 64) return;
 #pragma unroll 1
@@ -101,7 +104,7 @@ struct CodeWriter {
             u8* to = column_start(column) + token / CODE_GROUP * CODE_GROUP + place;
             UNROLL
             for (int i = 0; i < HEAD; i += 8, to += 8 * u64(pitch))
-                __stwb(to, staged.at(column, group + place)[64 * i]);
+                *to = staged.at(column, group + place)[64 * i];
         }
     }
 
