@@ -71,10 +71,11 @@ DEVICE void change_weights(const TensorChunk& chunk, const Update& update, const
         if (!skipped) chunk.for_each(change);
         return;
     }
-    write_copy(chunk, copies[chunk.index], [&](i64 at, float (&x)[4]) {
-        if (skipped) return load_any(chunk.row.working, chunk.row.working_type(), at, x);
-        Values<4> changed = change(at, Width<4>());
-        UNROLL
-        for (int i = 0; i < 4; i++) x[i] = changed.p[i];
-    });
+    if constexpr (CODES)  // older cards must not even see the conversions
+        write_copy(chunk, copies[chunk.index], [&](i64 at, float (&x)[4]) {
+            if (skipped) return load_any(chunk.row.working, chunk.row.working_type(), at, x);
+            Values<4> changed = change(at, Width<4>());
+            UNROLL
+            for (int i = 0; i < 4; i++) x[i] = changed.p[i];
+        });
 }
