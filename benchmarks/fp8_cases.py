@@ -19,28 +19,33 @@ _STEP_BASE = Case(
     },
     (
         faster(f"FP8, BERT-base step, {_BASE}", 1.75, "cudnn", "flash", "torchao", name=_PEERS),
-        faster("The same, over 20 s", 1.7, "cudnn", "flash", "torchao", name=_PEERS, fact="sustained_ms"),
-        Row("The same", "ms", "ours", *_BF16, "speed-up"),
-        Row("The same, peak memory", "peak_gb", "ours", *_BF16, "ratio", at_most=1),
+        faster(
+            "FP8, BERT-base step, over 20 s",
+            1.7,
+            "cudnn",
+            "flash",
+            "torchao",
+            name=_PEERS,
+            fact="sustained_ms",
+        ),
+        Row(f"FP8, BERT-base step, {_BASE}", "ms", "ours", *_BF16, "speed-up"),
+        Row("FP8, BERT-base step, peak memory", "peak_gb", "ours", *_BF16, "ratio", at_most=1),
     ),
     gigabytes=50,
     prepare_seconds=150,
     sustain_seconds=20,
 )
 
-# A third peer would not fit the card.
-_STEP_LARGE = Case(
-    "fp8-large",
-    "fp8",
-    {
+
+def _step_large(name: str, module: str, against: str) -> Case:
+    """The card has no room for both peers at once."""
+    sides = {
         "ours": ours("fp8:masked_lm_step", shape=_LARGE),
-        "cudnn": peer("pytorch:masked_lm_step", 3, shape=_LARGE, kernel="cudnn"),
-        "torchao": peer("torchao:masked_lm_step", 3, shape=_LARGE, kernel="cudnn"),
-    },
-    (faster(f"FP8, BERT-large step, {_LARGE}", 1.6, "cudnn", "torchao", name=_PEERS),),
-    gigabytes=78,
-    prepare_seconds=200,
-)
+        "peer": peer(f"{module}:masked_lm_step", 3, shape=_LARGE, kernel="cudnn"),
+    }
+    row = faster(f"FP8, BERT-large step, {_LARGE}", 1.6, "peer", name=against)
+    return Case(name, "fp8", sides, (row,), gigabytes=58, prepare_seconds=200)
+
 
 _BANKING77 = Case(
     "fp8-banking77",
@@ -69,4 +74,10 @@ _WIKITEXT2 = Case(
     prepare_seconds=60,
 )
 
-FP8_CASES = _STEP_BASE, _STEP_LARGE, _BANKING77, _WIKITEXT2
+FP8_CASES = (
+    _STEP_BASE,
+    _step_large("fp8-large", "pytorch", "compiled PyTorch with cuDNN"),
+    _step_large("fp8-large-torchao", "torchao", "the same with torchao's FP8"),
+    _BANKING77,
+    _WIKITEXT2,
+)
