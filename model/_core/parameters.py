@@ -42,6 +42,7 @@ class Parameters(Mapping[str, Array]):
 
     _SETTINGS: tuple[str, ...] = "backend", "dtype", "slots", "frozen"  # what a copy takes over as it is
     frozen: frozenset[str] = frozenset()  # no optimizer touches these, and their gradients stay zero
+    exposed = False  # whether the user may be holding a master view
     fp8_scales: Array | None = None  # as the last pass in FP8 left them
     fp8_weights: Mapping[str, Fp8] = MappingProxyType({})  # copies of the layers' matrices
     fp8_stale = True  # whether the weights or the scales have changed without those
@@ -69,7 +70,6 @@ class Parameters(Mapping[str, Array]):
         self.kernel_grads = self._gradient_targets(self.frozen)
         self.grads: Mapping[str, Array] = MappingProxyType(self.views(self.flat_grad))
         self._masters = self.views(self.flat_master)
-        self.exposed = False  # whether the user may be holding a master view
         self._weight_bytes = range(*byte_range(backend, self.flat_master))
         self._gradient_bytes = range(*byte_range(backend, self.flat_grad))
 
