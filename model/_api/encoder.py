@@ -100,9 +100,8 @@ class Encoder(Model):
             for prefix in prefixes
             for name, values in initial_weights(config, random, deviation, depth).items()
         )
-        if (
-            config.fp8
-        ):  # with no copies of the weights: a captured `forward` could not see that they are stale
+        if config.fp8:
+            # With no copies of the weights: a captured `forward` could not see that they are stale.
             self.params.start_fp8(scales_shape(self.num_layers), {})
         self._connect()
 
@@ -176,6 +175,8 @@ class Encoder(Model):
             self._prepare_mask(given, mask_on_device, form, longest, bound.mask)
         shared = Tokens(bound.offsets, longest, bound.mask if form else None, bound.key if training else None)
         self.params.refresh()
+        if training and self.config.fp8:
+            self._turns.rescalings += 1
 
         overwritten = on_device and (
             self.params.among_gradients(source)

@@ -21,6 +21,7 @@ class Turns:
 
     def __init__(self, backend: Backend) -> None:
         self.updates = 0  # how often the weights have been set or stepped
+        self.rescalings = 0  # how often their FP8 scales have been loaded, or given to a forward pass
         self.busy = False  # whether an `exclusive` call is under way
         self._backend, self._stream = backend, backend.follow(None)
         self._lock = threading.RLock()
@@ -64,12 +65,13 @@ class Awaiting(Generic[T]):
     def __init__(self, turns: Turns, expected: str) -> None:
         self._turns, self._expected = turns, expected
         self._left: T | None = None
-        self._thread, self._updates = threading.current_thread(), 0
+        self._thread, self._updates, self._rescalings = threading.current_thread(), 0, 0
         # Threads whose pass another thread's has replaced. Not their numbers, which new threads inherit.
         self._overtaken: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     def keep(self, left: T) -> None:
-        self._left, self._thread, self._updates = left, threading.current_thread(), self._turns.updates
+        self._left, self._thread = left, threading.current_thread()
+        self._updates, self._rescalings = self._turns.updates, self._turns.rescalings
         self._overtaken.discard(self._thread)
 
     def drop(self) -> None:
@@ -88,6 +90,11 @@ class Awaiting(Generic[T]):
             raise RuntimeError(f"backward: expected {self._expected}")
         if self._updates != self._turns.updates:
             raise RuntimeError("backward: the weights have changed since the forward pass; run it again")
+        if self._rescalings != self._turns.rescalings:  # the codes that it kept would be misread
+            raise RuntimeError(
+                "backward: the FP8 scales have changed since the forward pass, by an optimizer's"
+                " load_state_dict or a pass of a model that shares these weights; run it again"
+            )
         return self._left
 
     def finish(self) -> None:

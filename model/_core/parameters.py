@@ -209,8 +209,9 @@ class Parameters(Mapping[str, Array]):
             with self.backend.operations() as ops:
                 ops.copy(self.flat_master, self.flat_working)
 
-    def refresh_fp8(self, round_weights: Callable[[], None]) -> None:
-        """After `refresh`, for a pass in FP8. Any earlier, the order of loading could change their scales."""
+    def begin_fp8_pass(self, round_weights: Callable[[], None]) -> None:
+        """After `refresh`. Copies are written only now, so that the order of loading changes no scale."""
+        self.turns.rescalings += 1
         if self.fp8_stale:
             round_weights()
             self.fp8_stale = False

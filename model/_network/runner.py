@@ -91,7 +91,7 @@ class Runner:
         bound.work.upload(batch, rows, key)
         self.network.params.refresh()
         if shape.fp8:
-            self.network.params.refresh_fp8(bound.work.round_weights)
+            self.network.params.begin_fp8_pass(bound.work.round_weights)
         return bound
 
     def load_whole(self, rows: Rows) -> WholeBatch:

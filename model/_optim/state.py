@@ -204,7 +204,9 @@ class OptimizerState:
         for key, host in staged.items():
             if not key.startswith("exp_avg") and not _is_usable(key, host):
                 raise ValueError(f"state[{key!r}]: got {host.tolist()}, expected what state_dict gave")
-        self.leave_fp8_stale()
+        if FP8_SCALES in staged:
+            self.turns.rescalings += 1
+            self.leave_fp8_stale()
         for key, host in staged.items():
             if host.size:
                 self.backend.upload(host, targets[key])

@@ -219,6 +219,25 @@ def test_the_weights_copies_follow_any_change(backend, rule, change):
         np.testing.assert_array_equal(actual, nearest(working, scale), name)
 
 
+@pytest.mark.parametrize("whole_model", [False, True])
+@pytest.mark.parametrize("cause", ["loaded state", "shallow copy"])
+def test_backward_refuses_scales_that_are_not_its_forward_passes(backend, whole_model, cause):
+    model = fp8_bert(backend) if whole_model else encoder(backend, fp8=True)
+    inputs, gradient = (random_batch("mlm"), ()) if whole_model else ((X,), (DY,))
+    optimizer = Adam(model.params)
+    state = optimizer.state_dict()
+    model(*inputs)
+    if cause == "loaded state":
+        optimizer.load_state_dict(state)
+    else:
+        copy.copy(model)(*inputs)
+    with pytest.raises(RuntimeError, match="the FP8 scales have changed since the forward pass"):
+        model.backward(*gradient)
+    model(*inputs)
+    copy.copy(model).eval()(inputs[0])  # in 16 bits
+    model.backward(*gradient)
+
+
 def test_either_order_of_loading_keeps_the_scales(backend):
     bert, other, data = fp8_bert(backend), fp8_bert(backend), random_batch("mlm")
     optimizer = Adam(bert.params)
