@@ -35,12 +35,12 @@ class Split(NamedTuple):
 
 class WholeWords:
     def __init__(self, pipeline: Any, vocabulary: Mapping[str, int], added: Sequence[str]) -> None:
-        """`added` has the text of each added token, both as it is written and normalized."""
+        """`added` has the text of each added token, as it is written and normalized. None has white space."""
         spelling = bytes([255, *range(1, 256)])  # a zero byte would pass for the end of a key
         self._spelling = spelling.lower() if pipeline.normalizer.lowercase else spelling
         # Nothing may part an added token, nor hide the "_" that keeps a `single_word` one from matching.
         joining = {"_", *"".join(added)}
-        spaces, marks = set(" \t\n\r") - joining, set(string.punctuation) - joining
+        spaces, marks = set(" \t\n\r"), set(string.punctuation) - joining
         self._kinds = bytes(
             _SPACE if each in spaces else _MARK if each in marks else _LETTER for each in map(chr, range(256))
         )

@@ -1,7 +1,7 @@
 """BERT's tokenizer a word at a time, so that most words cost one look-up.
 
 No stage of that tokenizer looks across a space or a punctuation mark, so a text's tokens are those of its
-words, end to end. A word that the vocabulary lacks goes through `tokenizers` once, and is remembered.
+words, end to end. A word that is not found whole goes through `tokenizers` once, and is remembered.
 Very long texts, and pairs that must be cut, go through it whole.
 """
 
@@ -20,7 +20,7 @@ from .truncation import Encoded, Text, Truncation
 from .whole_words import MISSING, WholeWords
 
 _MOST_KEPT = 1 << 25  # bytes, after which the words are forgotten
-_ENTRY = 150  # bytes that Python spends on a word, beside its characters
+_ENTRY = 150  # bytes that Python spends on a word, beside its text
 _CHARACTERS_AT_ONCE = 1 << 22
 _WORDS_FOR_A_CORE = 64
 
@@ -60,7 +60,7 @@ class Words:
 
     @classmethod
     def of(cls, pipeline: Any, vocabulary: Mapping[str, int]) -> Self | None:
-        """None for a pipeline of another kind, or one with a space within an added token."""
+        """None for a pipeline of another kind, or one with an added token that may reach past a word."""
         if not (
             isinstance(pipeline.model, models.WordPiece)
             and isinstance(pipeline.normalizer, normalizers.BertNormalizer)
@@ -70,7 +70,7 @@ class Words:
             return None
         added = [token.content for token in pipeline.get_added_tokens_decoder().values()]
         added += [pipeline.normalizer.normalize_str(text) for text in added]
-        if any(" " in text for text in added):
+        if any(text.split() != [text] for text in added):  # it has white space, or is normalized away
             return None
         pipeline.no_truncation()
         single, pair = pipeline.encode("a"), pipeline.encode("a", "a")
@@ -87,7 +87,7 @@ class Words:
         self._numbers: defaultdict[bytes, int] = defaultdict(itertools.count().__next__)
         self._edges: Integers = np.zeros(1, np.int64)
         self._tokens: Integers = np.zeros(0, np.int32)
-        self._size = 0
+        self._word_bytes = 0
 
     def encode(self, examples: Sequence[Text], truncation: Truncation) -> Encoded:
         """What `truncation.encode` gives."""
@@ -132,11 +132,14 @@ class Words:
 
     def _remembered(self, words: list[bytes]) -> tuple[Integers, Integers]:
         """The same for words."""
-        if self._size > _MOST_KEPT or self._count_new():  # the second, if the last call failed
+        is_full = self._word_bytes + self._tokens.nbytes > _MOST_KEPT
+        if is_full or self._count_new():  # the second, if the last call failed
             self.forget()
         numbers = np.fromiter(map(self._numbers.__getitem__, words), np.intp, len(words))
         if new := self._count_new():
-            self._learn([word.decode() for word in itertools.islice(reversed(self._numbers), new)][::-1])
+            unknown = [*itertools.islice(reversed(self._numbers), new)][::-1]
+            self._learn([word.decode() for word in unknown])
+            self._word_bytes += sum(map(len, unknown)) + _ENTRY * new
         ends = self._edges[numbers + 1]
         sizes = ends - self._edges[numbers]
         return self._tokens[tokens_of(ends, sizes)], sizes
@@ -157,7 +160,6 @@ class Words:
         ends = np.cumsum([*map(len, found)]) + len(self._tokens)
         self._tokens = np.concatenate([self._tokens, np.fromiter(itertools.chain(*found), np.int32)])
         self._edges = np.concatenate([self._edges, ends])
-        self._size += sum(map(len, words)) + _ENTRY * len(words)
 
     def _through_pipeline(self, words: list[str]) -> list[list[int]]:
         """Each word's tokens, on all cores."""

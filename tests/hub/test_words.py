@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from rawkernels.model._data.columns import Example
 from rawkernels.model._hub import words
+from rawkernels.model._hub.tokenizer import Tokenizer as OurTokenizer
 from rawkernels.model._hub.truncation import Truncation
 from rawkernels.model._hub.words import Words
 
@@ -98,7 +99,25 @@ def test_the_words_that_are_kept_are_bounded(monkeypatch):
         assert 0 < len(ours._numbers) < 16
 
 
-@pytest.mark.parametrize("token", ["lazy dog", "a東b", "x\ty"])
+def test_words_count_by_their_bytes_and_tokens(monkeypatch):
+    monkeypatch.setattr(words, "_MOST_KEPT", 5000)
+    pipeline = tiny_pipeline("WordPiece")
+    ours = _words(pipeline)
+    for number in range(20):  # a text without spaces is one word, of 7 bytes for each character
+        ours.encode([Example(1, chr(0x4E00 + number) * 300)] * 2, Truncation(pipeline, 8, "right", 8))
+        assert sum(map(len, ours._numbers)) + ours._tokens.nbytes <= 5000 + 7 * 300
+
+
+@pytest.mark.parametrize("space", ["\v", "\f", "\x85"])
+def test_a_token_of_white_space_takes_the_spaces_around_it(space):
+    pipeline = tiny_pipeline("WordPiece")
+    pipeline.add_tokens([AddedToken(space, lstrip=True, rstrip=True, normalized=False)])
+    text = f"{space} {space}"
+    found = OurTokenizer.trained(pipeline.to_str().encode()).encode([Example(1, text)] * 2, 16)
+    assert found.ids.tolist() == pipeline.encode(text).ids * 2
+
+
+@pytest.mark.parametrize("token", ["lazy dog", "a東b", "x\ty", "\u200b"])
 def test_an_added_token_that_may_span_words_is_left_to_the_library(token):
     pipeline = tiny_pipeline("WordPiece")
     pipeline.add_tokens([token])
