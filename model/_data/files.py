@@ -6,8 +6,10 @@ import hashlib
 import io
 import os
 import re
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import IO, TypeAlias, cast
 
@@ -137,14 +139,16 @@ def text_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def digest_files(paths: Iterable[Path]) -> str:
-    """Changes whenever the files' contents or order do."""
+def digest_files(paths: Iterable[Path], stop: threading.Event | None = None) -> str:
+    """Changes whenever the files' contents or order do. Another thread may `stop` it."""
     digest = hashlib.sha256()
     block = memoryview(bytearray(1 << 24))  # large, since a thread waits for Python's lock after each
     for path in paths:
         with path.open("rb") as file:
             own = hashlib.sha256()
             while size := file.readinto(block):
+                if stop and stop.is_set():
+                    raise CancelledError
                 own.update(block[:size])
         digest.update(own.digest())
     return digest.hexdigest()[:32]

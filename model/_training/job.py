@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import threading
 import time
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
@@ -89,11 +90,15 @@ class Job:
 
 def prepare(settings: Settings, backend: Backend) -> Job:
     """Read and check everything. Nothing but the cache is written."""
+    ended = threading.Event()
     with Pool(2, "rawkernels-prepare") as beside:
-        return _prepare(settings, backend, beside)
+        try:
+            return _prepare(settings, backend, beside, ended)
+        finally:
+            ended.set()  # or an error or Ctrl-C would wait for gigabytes of weights to be hashed
 
 
-def _prepare(settings: Settings, backend: Backend, beside: Executor) -> Job:
+def _prepare(settings: Settings, backend: Backend, beside: Executor, ended: threading.Event) -> Job:
     """`beside` takes work that does not hold Python's lock."""
     started = time.perf_counter()
     kind, settings = task_named(settings.task), with_sources(settings)
@@ -105,7 +110,7 @@ def _prepare(settings: Settings, backend: Backend, beside: Executor) -> Job:
         settings = dataclasses.replace(settings, model=model_folder(name, weights=False))
     config = _architecture(settings)
     is_local = bool(name) and Path(str(name)).expanduser().is_dir()
-    weights = beside.submit(_digest_weights, Path(str(settings.model))) if is_local else None
+    weights = beside.submit(_digest_weights, Path(str(settings.model)), ended) if is_local else None
     if settings.freeze_layers is not None:
         as_integer("--freeze-layers", settings.freeze_layers, 0, config.num_hidden_layers)
     if settings.tokenizer and Path(settings.tokenizer).is_file():
@@ -146,7 +151,8 @@ def _prepare(settings: Settings, backend: Backend, beside: Executor) -> Job:
         if getattr(settings, option) and not data.held_out:
             raise InputError(f"{flag(option)}: expected data to evaluate on; see --eval and --held-out")
     if name and not is_local:  # the hub's folder is named for its commit, which must not change now
-        weights = beside.submit(_digest_weights, model_folder(name, revision=Path(str(settings.model)).name))
+        fetched = model_folder(name, revision=Path(str(settings.model)).name)
+        weights = beside.submit(_digest_weights, fetched, ended)
     batches = task.batches(data.train, settings.batch_size, settings.seed)
     epochs = settings.epochs or (math.inf if settings.max_steps else 1 if kind.pretrains else 5)
     steps = batches.steps(epochs, settings.max_steps or math.inf)
@@ -175,8 +181,8 @@ def _check_options(settings: Settings, kind: type[Task]) -> None:
         summary_writer()
 
 
-def _digest_weights(folder: Path) -> str:
-    return digest_files(sorted(folder.glob("*.safetensors")) or [folder / PICKLED])
+def _digest_weights(folder: Path, stop: threading.Event) -> str:
+    return digest_files(sorted(folder.glob("*.safetensors")) or [folder / PICKLED], stop)
 
 
 def _identity_of(config: BertConfig) -> dict[str, Any]:

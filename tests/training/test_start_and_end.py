@@ -1,6 +1,9 @@
 """What a run does around its steps: compiling ahead, evaluating in larger batches, and drawing."""
 
-from concurrent.futures import Future
+import errno
+import threading
+from concurrent.futures import CancelledError, Future
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from support.training_runs import small_run
 from rawkernels import get_backend
 from rawkernels.model import train
 from rawkernels.model._core.messages import TrainingError
+from rawkernels.model._data.files import digest_files
 from rawkernels.model._tasks._evaluator import Evaluator, Share
 from rawkernels.model._tasks._settings import Settings
 from rawkernels.model._tasks._task import Report
@@ -87,6 +91,29 @@ def test_weights_that_are_not_finite_at_the_end_are_not_saved(tmp_path, monkeypa
     with pytest.raises(TrainingError, match="the weights are not finite after step 1,"):
         train(**small_run(tmp_path) | {"max_steps": 1})
     assert not list(tmp_path.glob("out/**/*.safetensors"))
+
+
+def test_ctrl_c_does_not_wait_for_the_weights_to_be_hashed(tmp_path, monkeypatch):
+    model, stopped = train(**small_run(tmp_path))["out"], []
+
+    def slow(paths, stop):
+        stop.wait(60)
+        with pytest.raises(CancelledError):
+            digest_files(paths, stop)
+        stopped.append(threading.current_thread())
+
+    monkeypatch.setattr("rawkernels.model._training.job.digest_files", slow)
+    monkeypatch.setattr("rawkernels.model._training.job._model", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        train(**small_run(tmp_path) | {"config": None, "model": model, "out": tmp_path / "tuned"})
+    assert [thread.is_alive() for thread in stopped] == [False]
+
+
+def test_a_run_whose_picture_cannot_be_written_is_not_marked_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "plot_confusions", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    with pytest.raises(TrainingError, match=r"cannot write to .* \(No space\)"):
+        train(**small_run(tmp_path))
+    assert not {"metrics.json", "config.json", ".staging"} & {each.name for each in tmp_path.glob("out/*")}
 
 
 @pytest.mark.parametrize(
