@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -66,7 +66,7 @@ def run_predict(
         progress = not quiet and (out is not None or not sys.stdout.isatty())
         answers = LazyPipeline(model, backend, dtype)._answers(source, progress=progress, **options)
         rows = (list(map(fields_of, result.examples, chunk)) for result, chunk in answers.chunks)
-        with _output(out) as file:
+        with closing(answers.chunks), _output(out) as file:
             count = write_predictions(rows, answers.columns, file, out.suffix.lower() if out else ".csv")
     done = "Scored" if "score" in answers.columns and not answers.has_labels else "Labelled"
     log.info(f"{done} {counted(count, 'text')}" + (f" in {out}" if out else ""))

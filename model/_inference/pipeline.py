@@ -28,7 +28,7 @@ from .._hub.tokenizer import Encoded
 from .._tasks import task_named
 from .._tasks._evaluator import Evaluator
 from .._tasks._settings import Settings, flag
-from .._tasks._task import Evaluation, Task
+from .._tasks._task import Evaluation, Report, Task
 from .loading import Loaded, ModelFiles, load, task_of
 from .outputs import output_file, write_vectors
 from .predictions import Ranked, fields_of, prediction_of
@@ -190,10 +190,12 @@ class Pipeline:
         feed = feed._replace(examples=(_with_query(query, passage) for passage in feed.examples))
         ranked: list[Ranked] = []
         logits: list[float] = []  # which still differ where scores are rounded to 1
-        for examples, encoded, outputs in _run(model, task, feed, batch_size, progress):
-            logits += outputs[:, 0].tolist()
-            for example, answer in zip(examples, task.answers(examples, encoded, outputs, None), strict=True):
-                ranked.append(Ranked(len(ranked), answer["score"], str(example.pair)))
+        with closing(_run(model, task, feed, batch_size, progress)) as results:
+            for examples, encoded, outputs in results:
+                logits += outputs[:, 0].tolist()
+                answers = task.answers(examples, encoded, outputs, None)
+                for example, answer in zip(examples, answers, strict=True):
+                    ranked.append(Ranked(len(ranked), answer["score"], str(example.pair)))
         return sorted(ranked, key=lambda each: -logits[each.position])[:top_k]
 
     def embed(
@@ -229,11 +231,11 @@ class Pipeline:
             )
         if start:
             feed = feed._replace(examples=(each._replace(text=start + each.text) for each in feed.examples))
-        results = _run(model, task, feed, batch_size, progress, skipped or None)
-        blocks = (_vectors(result, skipped, width) for result in results)
-        if path:
-            return write_vectors(blocks, width, path)
-        return np.concatenate([np.empty((0, width), np.float32), *blocks])
+        with closing(_run(model, task, feed, batch_size, progress, skipped or None)) as results:
+            blocks = (_vectors(result, skipped, width) for result in results)
+            if path:
+                return write_vectors(blocks, width, path)
+            return np.concatenate([np.empty((0, width), np.float32), *blocks])
 
     def evaluate(
         self,
@@ -262,10 +264,13 @@ class Pipeline:
             evaluation = _evaluation(task, data, asked, trained.label)
         deque(_noting_pairs(iter(evaluation.examples), trained.pairs), maxlen=0)
         _warn_of_cuts(task)
+
+        def judge(tokens: int) -> Report:
+            return task.judge(Evaluator(model.bert, size, tokens=tokens, progress=progress), evaluation)
+
         explaining = explaining_memory(counted(size, "text"), "lower --batch-size or --max-length")
-        tokens = 0 if batch_size else model.bert.batch_tokens
         with explaining, np.errstate(all="ignore"):
-            report = task.judge(Evaluator(model.bert, size, tokens=tokens, progress=progress), evaluation)
+            report = judge(0) if batch_size else model.bert.within_memory(judge)
         if not all(map(math.isfinite, report.metrics.values())):
             raise not_finite("the result for some text", model.bert)
         return report.as_json()
@@ -285,6 +290,8 @@ def _checked_size(batch_size: int | None) -> int | None:
 def _run(
     model: Loaded, task: Task, feed: Feed, batch_size: int | None, progress: bool, skipped: int | None = None
 ) -> Generator[Result, None, None]:
+    """Close it, or the traceback of an error in the caller keeps the tokenizer's thread and the bar."""
+
     def encode(examples: Sequence[Example]) -> Encoded:
         with model.tokenizing:
             return task.encode(examples)

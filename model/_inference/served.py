@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -17,7 +17,9 @@ from .._network.passes import Pass
 _MOST_RECORDED_TOKENS = 8192  # in larger batches launches cost little, and a shape seldom comes again
 #: Hidden values in a batch: enough to repay a GPU's launches, and few enough to stay near a CPU's caches.
 _GPU_BATCH, _CPU_BATCH = 3 << 23, 1 << 21
-_MOST_TOKENS = 1 << 16
+_LEAST_TOKENS, _MOST_TOKENS = 1 << 8, 1 << 16
+
+T = TypeVar("T")
 
 
 class ServedBert(Bert):
@@ -30,6 +32,23 @@ class ServedBert(Bert):
     def batch_tokens(self) -> int:
         is_cpu = self.backend.name == "numpy" or "cpu" in self.backend.spec
         return min((_CPU_BATCH if is_cpu else _GPU_BATCH) // self.config.hidden_size, _MOST_TOKENS)
+
+    def within_memory(self, work: Callable[[int], T]) -> T:
+        """Call `work` with the tokens in a batch, halving them while memory runs out.
+
+        Only a size that worked is kept, so a text that can never fit does not slow later calls.
+        """
+        tokens = self.batch_tokens
+        while True:
+            try:
+                result = work(tokens)
+            except MemoryError:
+                tokens //= 2
+                if tokens < _LEAST_TOKENS:
+                    raise
+            else:
+                self.batch_tokens = min(self.batch_tokens, tokens)
+                return result
 
     @property
     def per_token(self) -> bool:

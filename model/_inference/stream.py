@@ -6,6 +6,7 @@ Only tokenizing has a thread of its own, and the device works through its queue 
 in the caller's thread, so an error or Ctrl-C unwinds as in any generator, and at most five chunks exist.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
@@ -73,17 +74,18 @@ class Stream(NamedTuple):
         queued: deque[tuple[list[Example], Encoded, list[Download]]] = deque()
         with closing(self._tokenized(chunks)) as tokenized:
             for chunk, encoded in tokenized:
-                queued.append((chunk.examples, encoded, self._queue(encoded)))
+                downloads = self.bert.within_memory(functools.partial(self._queue, encoded))
+                queued.append((chunk.examples, encoded, downloads))
                 while len(queued) > (0 if chunk.is_due else 1):
                     yield self._fetch(*queued.popleft())
         for last in queued:
             yield self._fetch(*last)
 
-    def _queue(self, encoded: Encoded) -> list[Download]:
+    def _queue(self, encoded: Encoded, batch_tokens: int) -> list[Download]:
         ids, lengths = encoded.ids, encoded.lengths
         types = encoded.types if self.bert.config.type_vocab_size > 1 else None
         outputs = []
-        for sequences, tokens in batches(lengths, self.bert.batch_tokens, self.batch_size):
+        for sequences, tokens in batches(lengths, batch_tokens, self.batch_size):
             work = counted(sequences.stop - sequences.start, "text")
             # An overflow is reported with its line.
             with explaining_memory(work, "lower --batch-size or --max-length"), np.errstate(all="ignore"):

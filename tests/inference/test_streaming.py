@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import os
 import shutil
 import threading
@@ -14,7 +15,9 @@ from support.training_runs import labelled_rows, small_run
 
 from rawkernels.model import Bert, Pipeline, embed, predict, train
 from rawkernels.model._cli import main
+from rawkernels.model._core import workspace
 from rawkernels.model._hub.tokenizer import Tokenizer
+from rawkernels.model._inference import pipeline as pipeline_module
 from rawkernels.model._inference.served import ServedBert
 from rawkernels.model._inference.stream import batches
 
@@ -81,6 +84,37 @@ def test_batches_follow_tokens_unless_a_size_is_given(folder, monkeypatch):
     list(predict(folder, TEXTS, backend="numpy"))
     list(predict(folder, TEXTS, backend="numpy", batch_size=64))
     assert sizes == [150, 64, 64, 22]
+
+
+@pytest.mark.parametrize("call", ["predict", "embed", "evaluate"])
+def test_batches_are_halved_until_they_fit_the_memory(folder, backend, monkeypatch, call):
+    rows = [{"text": text, "label": label} for text, label in labelled_rows(1500, seed=3)]
+    allocate, asked = workspace.allocate, []
+    most = math.inf
+
+    def small_card(backend, size, *others):
+        asked.append(size)
+        if size > most:
+            raise MemoryError(f"Could not allocate {size:,} bytes")
+        return allocate(backend, size, *others)
+
+    def run(pipeline):
+        if call == "evaluate":
+            return np.array([pipeline.evaluate(rows)["eval_loss"]])
+        return pipeline.embed(rows) if call == "embed" else logits(pipeline.predict(rows))
+
+    monkeypatch.setattr(workspace, "allocate", small_card)
+    expected, pipeline = run(Pipeline(folder, backend)), Pipeline(folder, backend)
+    bert = pipeline._model("embed" if call == "embed" else "classify").bert
+    most, needed, usual = 0, max(asked), bert.batch_tokens
+    with pytest.raises(MemoryError, match="lower --batch-size or --max-length"):
+        run(pipeline)
+    assert bert.batch_tokens == usual
+    most = needed // 3
+    assert_close(call, run(pipeline), expected, 1e-5)
+    asked.clear()
+    assert_close(call, run(pipeline), expected, 1e-5)
+    assert max(asked, default=0) <= most
 
 
 def test_batches_cover_every_token_within_both_limits():
@@ -159,7 +193,7 @@ def test_a_line_on_standard_input_is_answered_before_the_next_comes(folder, monk
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-@pytest.mark.parametrize("stage", ["reading", "tokenizing", "computing"])
+@pytest.mark.parametrize("stage", ["reading", "tokenizing", "computing", "writing"])
 def test_a_failure_in_any_stage_ends_all(folder, small_batches, tmp_path, monkeypatch, stage, error):
     calls = itertools.count()
 
@@ -173,7 +207,11 @@ def test_a_failure_in_any_stage_ends_all(folder, small_batches, tmp_path, monkey
 
     texts = map(failing(str, 90), TEXTS) if stage == "reading" else TEXTS
     if stage != "reading":
-        owner, name = (Tokenizer, "encode") if stage == "tokenizing" else (ServedBert, "_run")
+        owner, name = {
+            "tokenizing": (Tokenizer, "encode"),
+            "computing": (ServedBert, "_run"),
+            "writing": (pipeline_module, "_vectors"),
+        }[stage]
         monkeypatch.setattr(owner, name, failing(getattr(owner, name), 6))
     with pytest.raises(error, match="on purpose") as caught:
         embed(folder, texts, out=tmp_path / "vectors.npy", backend="numpy")
