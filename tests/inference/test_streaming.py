@@ -110,7 +110,7 @@ def test_batches_are_halved_until_they_fit_the_memory(folder, backend, monkeypat
     with pytest.raises(MemoryError, match="lower --batch-size or --max-length"):
         run(pipeline)
     assert bert.batch_tokens == usual
-    most = needed // 3
+    most = (2 * min(asked) + needed) // 3  # a GPU needs much for any batch
     assert_close(call, run(pipeline), expected, 1e-5)
     asked.clear()
     assert_close(call, run(pipeline), expected, 1e-5)
