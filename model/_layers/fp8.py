@@ -49,7 +49,7 @@ def model_scales(params: Parameters, real_tokens: Array | None = None) -> Scales
     return Scales(params.fp8_scales, real_tokens, layers)
 
 
-def check_fp8(backend: Backend, block: Block, dtype: DType) -> None:
+def check_fp8_products(backend: Backend, dtype: DType) -> None:
     if not backend.fp8_dtypes:
         raise BackendUnavailableError(
             f"fp8: {backend.spec} ({backend.device}) has no FP8 products; expected CUDA on sm_89 or later,"
@@ -58,6 +58,10 @@ def check_fp8(backend: Backend, block: Block, dtype: DType) -> None:
     if dtype not in backend.fp8_dtypes:
         expected = " or ".join(each.name for each in backend.fp8_dtypes)
         raise ValueError(f"fp8: got dtype {dtype.name}, expected {expected} around the FP8 products")
+
+
+def check_fp8(backend: Backend, block: Block, dtype: DType) -> None:
+    check_fp8_products(backend, dtype)
     widths = {
         "a hidden size": block.hidden,
         "an intermediate size": block.feed_forward.inner,

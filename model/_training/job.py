@@ -28,6 +28,7 @@ from .._families._config import OPTIONAL
 from .._hub.folder import PICKLED, model_folder, read_json
 from .._hub.sentence import TextSettings
 from .._hub.tokenizer import Tokenizer
+from .._layers.fp8 import check_fp8_products
 from .._network.readouts import LastToken
 from .._optim.optimizers import Adam, Lamb
 from .._optim.schedule import Schedule
@@ -104,6 +105,8 @@ def _prepare(settings: Settings, backend: Backend, beside: Executor, ended: thre
     kind, settings = task_named(settings.task), with_sources(settings)
     _check_options(settings, kind)
     dtype = as_compute_dtype(backend, settings.dtype or default_dtype(backend))
+    if settings.fp8:
+        check_fp8_products(backend, dtype)
     beside.submit(backend.warm_up, dtype)  # a failure would come again at the first product
     name = settings.model
     if name:  # its weights are fetched last, once everything else is known to be in order

@@ -7,6 +7,7 @@ from support.fp8 import needs_fp8
 from support.task_runs import crash_after, task_run
 from support.training_runs import assert_same_run, losses, small_run
 
+from rawkernels import BackendUnavailableError, get_backend
 from rawkernels.model import _cli, train
 from rawkernels.model._core.messages import InputError
 from rawkernels.model._training.checkpoint import read_checkpoint
@@ -35,6 +36,14 @@ def test_the_flag_changes_the_numbers_a_little_and_not_the_saved_model(tmp_path)
     assert fp8 != plain and fp8 == pytest.approx(plain, abs=0.02)
     configs = [json.loads((tmp_path / name / "config.json").read_text()) for name in ("out", "plain")]
     assert configs[0] == configs[1]
+
+
+def test_a_device_without_fp8_is_refused_before_the_data_is_read(tmp_path, monkeypatch):
+    settings = small_run(tmp_path)
+    settings["data"].write_text("")
+    monkeypatch.setattr(type(get_backend("numpy")), "fp8_dtypes", ())
+    with pytest.raises(BackendUnavailableError, match="has no FP8 products"):
+        train(**settings, fp8=True)
 
 
 def test_profile_takes_the_flag(tmp_path, capsys):
