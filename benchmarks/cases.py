@@ -5,14 +5,12 @@ from typing import Any
 from .cards import CARD_CASES
 from .family_cases import FAMILY_CASES
 from .fp8_cases import FP8_CASES
-from .inputs import Shape
+from .inputs import BASE, LARGE, Shape
 from .pipeline_cases import PIPELINE_CASES
 from .plan import Case, Row, Side, faster, ours, peer
 from .task_cases import TASK_CASES
 
-BASE = Shape(32, 512)
 LONG = Shape(2, 8192)
-LARGE = Shape(48, 512, 1024, 16, 24)
 MEMORY_FLAGS = dict.fromkeys(("normalize_invertible", "gelu_checkpoint", "attn_dropout_checkpoint"), True)
 
 UNMASKED = ("cudnn", "flash")

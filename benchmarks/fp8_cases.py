@@ -1,9 +1,8 @@
 """Training in FP8: its speed against the faster of PyTorch in bf16 and with torchao, and its quality."""
 
-from .inputs import Shape
+from .inputs import BASE, LARGE
 from .plan import Case, Row, faster, ours, peer
 
-_BASE, _LARGE = Shape(32, 512), Shape(48, 512, 1024, 16, 24)
 _PEERS = "best PyTorch, bf16 or FP8"
 _BF16 = ("bf16",), "ours in bf16"
 
@@ -11,14 +10,14 @@ _STEP_BASE = Case(
     "fp8-base",
     "fp8",
     {
-        "ours": ours("fp8:masked_lm_step", shape=_BASE),
-        "bf16": ours("steps:masked_lm_step", shape=_BASE, fp32_twin=False),
-        "cudnn": peer("pytorch:masked_lm_step", 3, shape=_BASE, kernel="cudnn"),
-        "flash": peer("pytorch:masked_lm_step", 3, shape=_BASE, kernel="flash"),
-        "torchao": peer("torchao:masked_lm_step", 3, shape=_BASE, kernel="cudnn"),
+        "ours": ours("fp8:masked_lm_step", shape=BASE),
+        "bf16": ours("steps:masked_lm_step", shape=BASE, fp32_twin=False),
+        "cudnn": peer("pytorch:masked_lm_step", 3, shape=BASE, kernel="cudnn"),
+        "flash": peer("pytorch:masked_lm_step", 3, shape=BASE, kernel="flash"),
+        "torchao": peer("torchao:masked_lm_step", 3, shape=BASE, kernel="cudnn"),
     },
     (
-        faster(f"FP8, BERT-base step, {_BASE}", 1.75, "cudnn", "flash", "torchao", name=_PEERS),
+        faster(f"FP8, BERT-base step, {BASE}", 1.75, "cudnn", "flash", "torchao", name=_PEERS),
         faster(
             "FP8, BERT-base step, over 20 s",
             1.7,
@@ -28,7 +27,7 @@ _STEP_BASE = Case(
             name=_PEERS,
             fact="sustained_ms",
         ),
-        Row(f"FP8, BERT-base step, {_BASE}", "ms", "ours", *_BF16, "speed-up"),
+        Row(f"FP8, BERT-base step, {BASE}", "ms", "ours", *_BF16, "speed-up"),
         Row("FP8, BERT-base step, peak memory", "peak_gb", "ours", *_BF16, "ratio", at_most=1),
     ),
     gigabytes=50,
@@ -40,10 +39,10 @@ _STEP_BASE = Case(
 def _step_large(name: str, module: str, against: str) -> Case:
     """The card has no room for both peers at once."""
     sides = {
-        "ours": ours("fp8:masked_lm_step", shape=_LARGE),
-        "peer": peer(f"{module}:masked_lm_step", 3, shape=_LARGE, kernel="cudnn"),
+        "ours": ours("fp8:masked_lm_step", shape=LARGE),
+        "peer": peer(f"{module}:masked_lm_step", 3, shape=LARGE, kernel="cudnn"),
     }
-    row = faster(f"FP8, BERT-large step, {_LARGE}", 1.6, "peer", name=against)
+    row = faster(f"FP8, BERT-large step, {LARGE}", 1.6, "peer", name=against)
     return Case(name, "fp8", sides, (row,), gigabytes=58, prepare_seconds=200)
 
 

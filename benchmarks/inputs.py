@@ -52,6 +52,9 @@ class Shape(NamedTuple):
         }
 
 
+BASE, LARGE = Shape(32, 512), Shape(48, 512, 1024, 16, 24)  # BERT's two sizes
+
+
 def normal(
     shape: tuple[int, ...], seed: int, dtype: str, deviation: float = 1, mean: float = 0
 ) -> NDArray[Any]:

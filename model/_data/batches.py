@@ -8,15 +8,13 @@ from numpy.typing import NDArray
 
 from rawkernels._rounding import ceil_div
 
-from .._core.ranges import tokens_of
+from .._core.ranges import Integers, tokens_of
 from .._hub.tokenizer import Encoded, Tokenizer
 
 UNSCORED = -100
 
 # Streams of random numbers drawn from one seed.
 SPLIT, ORDER, _MASKS, _EVALUATION = range(1, 5)
-
-Integers = NDArray[np.integer[Any]]
 
 
 class Batch(NamedTuple):

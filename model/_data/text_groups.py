@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.ranges import tokens_of
+from .._core.ranges import Integers, tokens_of
 from .._hub.tokenizer import Encoded
-from .batches import ORDER, UNSCORED, Batch, Batches, Integers, Room
+from .batches import ORDER, UNSCORED, Batch, Batches, Room
 
 
 class Texts:
