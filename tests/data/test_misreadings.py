@@ -1,26 +1,16 @@
 """Files that could be misread give the clean file's rows, or a message that names the line and the flag."""
 
 import csv
-import json
 
 import pytest
+from support.examples import TWO, rows, texts
 
 from rawkernels.model._core.messages import InputError
-from rawkernels.model._data import files, json_records
+from rawkernels.model._data import files
 from rawkernels.model._data.columns import Reading
 from rawkernels.model._data.labelled import read_labelled
 from rawkernels.model._data.split import HeldOut
 from rawkernels.model._data.tables import Table, read_texts
-
-TWO = [("good", "pos"), ("bad", "neg")]
-
-
-def rows(examples):
-    return [(each.text, each.label) for each in examples]
-
-
-def texts(examples):
-    return [each.text for each in examples]
 
 
 @pytest.mark.parametrize("separator", ",\t;")
@@ -238,71 +228,6 @@ def test_other_spaces_after_commas_get_no_note(read, content, caplog):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "guess"),
-    [
-        ("Děkuji", "cp1250", "cp1250"),
-        ("配送が遅かったです", "shift_jis", "cp932"),
-        ("Привет, как дела", "cp1251", "cp1251"),
-        ("Très bien, “déjà” reçu", "cp1252", "cp1252"),
-    ],
-)
-def test_a_guessed_encoding_is_named(read, text, encoding, guess, caplog):
-    assert texts(read(f'text,label\n"{text}",x\n'.encode(encoding))) == [text]
-    assert f"line 2: not UTF-8, so read as {guess}" in caplog.text and "--encoding" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "La carte n’est pas arrivée",
-        "Die Gebühr ist zu groß",
-        "¿Cuándo llegará mañana?",
-        "Perché non funziona più?",
-        "Não recebi o cartão",
-        "Jag förstår inte, tack ändå",
-        "I paid €20 – not £5…",
-        "It was 25°C in the café",
-    ],
-)
-def test_one_row_of_western_text_is_enough(read, text):
-    assert texts(read(f'text,label\n"{text}",x\n'.encode("cp1252"))) == [text]
-
-
-@pytest.mark.parametrize("text", ["Il campo è vuoto", "crème brûlée", "geïnstalleerd", "ÇA VA ÉTÉ"])
-def test_western_bytes_that_spell_another_language_come_with_the_flag(read, text, caplog):
-    content = f"text,label\n{text},x\n".encode("cp1252")
-    assert texts(read(content)) == [text] or "--encoding (cp1252 for Western text)" in caplog.text
-    assert texts(read(content, encoding="cp1252")) == texts(read(content, first_rules=True)) == [text]
-
-
-@pytest.mark.parametrize("word", ["così", "crème", "naïve", "señor", "£5", "it’s"])
-def test_a_western_file_may_have_its_first_accent_late(read, word, caplog):
-    content = "text,label\n" + "some plain words,x\n" * 15_000 + f"{word},x\n"
-    assert read(content.encode("cp1252"))[-1].text == word
-    assert f"line 15002: not UTF-8, so read as cp1252: {word!r}" in caplog.text
-
-
-def test_utf8_may_have_its_first_accent_past_what_is_examined(read, monkeypatch, caplog):
-    monkeypatch.setattr(files, "_EXAMINED", 100)
-    content = "text,label\n" + "plain words,x\n" * 10 + "café,x\n"
-    assert read(content)[-1].text == "café" and not caplog.text
-    with pytest.raises(InputError, match=r"line 12: this is not valid utf-8.*--encoding"):
-        read(content.encode("cp1252"))
-
-
-def test_the_note_shows_what_a_stray_byte_does_to_utf8(read, caplog):
-    found = read("text,label\ncafé,x\n".encode() + b"d\xe9j\xe0,y\n")
-    assert f"line 2: not UTF-8, so read as cp1252: {found[0].text!r}" in caplog.text
-
-
-def test_the_first_rules_know_one_code_page(read):
-    content = "text,label\nDěkuji,x\n"
-    assert texts(read(content.encode("cp1250"), first_rules=True)) == ["Dìkuji"]
-    for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32":
-        assert texts(read(content.encode(encoding), first_rules=True)) == ["Děkuji"]
-
-
-@pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
         ("a.txt", " indented \r\n", " indented "),
@@ -314,95 +239,6 @@ def test_a_text_to_embed_keeps_its_spaces(saved, name, content, expected):
     table = Table(saved(content, name), Reading())
     assert texts(read_texts(table, as_vectors=True)) == [expected]
     assert texts(read_texts(table)) == ["indented"]  # as a classifier saw it in training
-
-
-@pytest.mark.parametrize("text", ["plain", "a\x1b[2Jb", "é\x07\x08"])
-def test_unicode_needs_no_note(read, text, caplog):
-    assert texts(read(f"text,label\n{text},x\n")) == [text]
-    assert not caplog.text
-
-
-RECORDS = [{"text": text, "label": label} for text, label in TWO]
-SHAPES = {
-    "wrapped": {"data": RECORDS},
-    "described": {"description": "Two reviews", "version": 1, "data": RECORDS},
-    "wrapped twice": {"result": {"count": 2, "reviews": RECORDS}},
-    "beside a message": {"message": "OK", "label": "v1", "tickets": RECORDS},
-    "wrapped beside a message": {"message": "OK", "label": "v1", "data": {"items": RECORDS}},
-    "columns": {"text": {"0": "good", "1": "bad"}, "label": {"1": "neg", "0": "pos"}},
-    "index": dict(enumerate(RECORDS)),
-    "split": {"columns": ["text", "label"], "index": [0, 1], "data": TWO},
-    "table": {"schema": {"fields": [{"name": "text"}]}, "data": RECORDS},
-    "lists": {"text": ["good", "bad"], "label": ["pos", "neg"]},
-    "pages": [RECORDS[:1], [], RECORDS[1:]],
-    "rows": [["text", "label"], *TWO],
-}
-
-
-@pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_json_tables_of_every_shape(read, shape, indent):
-    assert rows(read(json.dumps(SHAPES[shape], indent=indent), "a.json")) == TWO
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_a_json_table_on_one_line_may_be_longer_than_a_line(read, shape, monkeypatch):
-    for module in files, json_records:
-        monkeypatch.setattr(module, "MAX_CHARACTERS", 20)
-    assert rows(read(json.dumps(SHAPES[shape]), "a.json")) == TWO
-
-
-def test_other_json(read):
-    for content in (
-        '["good", "bad"]',
-        '"good"\n"bad"\n',
-        '{"texts": ["good", "bad"]}',
-        '{"all": ["good", "bad"]}',
-        '{"0": "good", "1": "bad"}',
-        '{"message": "OK", "data": ["good", "bad"]}',
-        json.dumps({"query": "cards", "hits": RECORDS}),
-    ):
-        assert texts(read(content, "a.json", False)) == ["good", "bad"]
-    assert rows(read(json.dumps(TWO), "a.json", header="text,label")) == TWO
-    assert rows(read('{"text": "a", "label": "b", "by": [{"text": "c"}], "x": NaN}', "a.json")) == [
-        ("a", "b")
-    ]
-    for content, message in [
-        (json.dumps({"train": RECORDS, "test": RECORDS}), "line 1: the rows could be 'train' or 'test'"),
-        (json.dumps({"data": [*RECORDS, {"text": "a", "label": ""}]}), "record 3: the label is empty"),
-        ('{"text": ["a", "b"], "label": ["x"]}', "differ in length"),
-        ('[\n"a",\nb\n]', "line 3: this record is not valid JSON"),
-        (json.dumps(TWO), "record 1: a list of 2 values; name each with --header"),
-    ]:
-        with pytest.raises(InputError, match=message):
-            read(content, "a.json")
-    with pytest.raises(InputError, match="line 1: a list of 2 values"):
-        read('["a", "b"]\n["c", "d"]\n', "a.jsonl", False)
-
-
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"text": "good", "items": [{"sku": 1}]},
-        {"text": "good", "results": [{"text": "other"}]},
-        {"body": "good", "items": [{"sku": 1}], "replies": [{"body": "other"}]},
-        {"body": "good", "data": [{"sku": 1}]},
-    ],
-)
-def test_a_lone_record_is_a_row_whatever_it_holds(read, record):
-    assert texts(read(json.dumps(record), "a.jsonl", False)) == ["good"]
-
-
-@pytest.mark.parametrize("layout", ["{}\n{}", "{},\n{},\n", "[{}, {},]", "[{}]\n\ufeff[{}]"])
-@pytest.mark.parametrize("indent", ["", "\n"])
-def test_json_that_strict_parsers_refuse(read, layout, indent):
-    first = f'{{{indent}"text": "a\tb\\ud83d", "label": 1.10, "n": NaN}}'
-    found = read(layout.format(first, '{"text": "c", "label": 1e3}'), "a.json")
-    assert rows(found) == [("a\tb\ufffd", "1.10"), ("c", "1e3")]
-
-
-def test_a_gap_in_an_array_of_texts_keeps_its_place(read):
-    assert texts(read('["good", null, "bad"]', "a.json", False)) == ["good", "", "bad"]
 
 
 def test_the_one_column_that_r_writes(read, caplog):
@@ -511,9 +347,6 @@ def test_limits_are_refused_with_their_line(read, monkeypatch):
     assert len(read("a\n" + "b" * 100 + "\n", "a.txt", False)) == 2
     with pytest.raises(InputError, match=r"line 2: more than .* characters, the limit"):
         read("a\n" + "b" * 101, "a.txt", False)
-    monkeypatch.setattr(json_records, "MAX_DOCUMENT", 20)
-    with pytest.raises(InputError, match="more than 20 characters of JSON; write one record on each line"):
-        read(json.dumps(RECORDS), "a.json")
     assert csv.field_size_limit() >= 2**26
 
 

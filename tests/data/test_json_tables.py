@@ -1,0 +1,97 @@
+"""Tables in JSON, in the shapes that programs and pandas write."""
+
+import json
+
+import pytest
+from support.examples import TWO, rows, texts
+
+from rawkernels.model._core.messages import InputError
+from rawkernels.model._data import files, json_records
+
+RECORDS = [{"text": text, "label": label} for text, label in TWO]
+SHAPES = {
+    "wrapped": {"data": RECORDS},
+    "described": {"description": "Two reviews", "version": 1, "data": RECORDS},
+    "wrapped twice": {"result": {"count": 2, "reviews": RECORDS}},
+    "beside a message": {"message": "OK", "label": "v1", "tickets": RECORDS},
+    "wrapped beside a message": {"message": "OK", "label": "v1", "data": {"items": RECORDS}},
+    "columns": {"text": {"0": "good", "1": "bad"}, "label": {"1": "neg", "0": "pos"}},
+    "index": dict(enumerate(RECORDS)),
+    "split": {"columns": ["text", "label"], "index": [0, 1], "data": TWO},
+    "table": {"schema": {"fields": [{"name": "text"}]}, "data": RECORDS},
+    "lists": {"text": ["good", "bad"], "label": ["pos", "neg"]},
+    "pages": [RECORDS[:1], [], RECORDS[1:]],
+    "rows": [["text", "label"], *TWO],
+}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_json_tables_of_every_shape(read, shape, indent):
+    assert rows(read(json.dumps(SHAPES[shape], indent=indent), "a.json")) == TWO
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_json_table_on_one_line_may_be_longer_than_a_line(read, shape, monkeypatch):
+    for module in files, json_records:
+        monkeypatch.setattr(module, "MAX_CHARACTERS", 20)
+    assert rows(read(json.dumps(SHAPES[shape]), "a.json")) == TWO
+
+
+def test_other_json(read):
+    for content in (
+        '["good", "bad"]',
+        '"good"\n"bad"\n',
+        '{"texts": ["good", "bad"]}',
+        '{"all": ["good", "bad"]}',
+        '{"0": "good", "1": "bad"}',
+        '{"message": "OK", "data": ["good", "bad"]}',
+        json.dumps({"query": "cards", "hits": RECORDS}),
+    ):
+        assert texts(read(content, "a.json", False)) == ["good", "bad"]
+    assert rows(read(json.dumps(TWO), "a.json", header="text,label")) == TWO
+    assert rows(read('{"text": "a", "label": "b", "by": [{"text": "c"}], "x": NaN}', "a.json")) == [
+        ("a", "b")
+    ]
+    for content, message in [
+        (json.dumps({"train": RECORDS, "test": RECORDS}), "line 1: the rows could be 'train' or 'test'"),
+        (json.dumps({"data": [*RECORDS, {"text": "a", "label": ""}]}), "record 3: the label is empty"),
+        ('{"text": ["a", "b"], "label": ["x"]}', "differ in length"),
+        ('[\n"a",\nb\n]', "line 3: this record is not valid JSON"),
+        (json.dumps(TWO), "record 1: a list of 2 values; name each with --header"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(content, "a.json")
+    with pytest.raises(InputError, match="line 1: a list of 2 values"):
+        read('["a", "b"]\n["c", "d"]\n', "a.jsonl", False)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "good", "items": [{"sku": 1}]},
+        {"text": "good", "results": [{"text": "other"}]},
+        {"body": "good", "items": [{"sku": 1}], "replies": [{"body": "other"}]},
+        {"body": "good", "data": [{"sku": 1}]},
+    ],
+)
+def test_a_lone_record_is_a_row_whatever_it_holds(read, record):
+    assert texts(read(json.dumps(record), "a.jsonl", False)) == ["good"]
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}", "{},\n{},\n", "[{}, {},]", "[{}]\n\ufeff[{}]"])
+@pytest.mark.parametrize("indent", ["", "\n"])
+def test_json_that_strict_parsers_refuse(read, layout, indent):
+    first = f'{{{indent}"text": "a\tb\\ud83d", "label": 1.10, "n": NaN}}'
+    found = read(layout.format(first, '{"text": "c", "label": 1e3}'), "a.json")
+    assert rows(found) == [("a\tb\ufffd", "1.10"), ("c", "1e3")]
+
+
+def test_a_gap_in_an_array_of_texts_keeps_its_place(read):
+    assert texts(read('["good", null, "bad"]', "a.json", False)) == ["good", "", "bad"]
+
+
+def test_a_document_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(json_records, "MAX_DOCUMENT", 20)
+    with pytest.raises(InputError, match="more than 20 characters of JSON; write one record on each line"):
+        read(json.dumps(RECORDS), "a.json")
