@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -121,11 +121,23 @@ def _source(texts: str, options: dict[str, Any], is_table: bool = False) -> Iter
                 shutil.copyfileobj(sys.stdin.buffer, file)
             yield path
     else:
-        encoding = options.pop("encoding", None)
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict", newline=None)
-        lines = (line.rstrip("\r\n") for line in _input_lines())
+        stdin, encoding = sys.stdin, options.pop("encoding", None)
+        if isinstance(stdin, io.TextIOWrapper):
+            if stdin is sys.__stdin__:
+                stdin = io.TextIOWrapper(io.BufferedReader(_WakefulFile(stdin.fileno(), closefd=False)))
+            stdin.reconfigure(encoding=encoding_named(encoding or "utf-8"), errors="strict", newline=None)
+        lines = (line.rstrip("\r\n") for line in _input_lines(stdin))
         yield Lines(lines, _has_input)
+
+
+class _WakefulFile(io.FileIO):
+    """Python handles a signal that comes just before a read only after it, which for a pipe may be never."""
+
+    def readinto(self, buffer: Any) -> int | None:
+        with suppress(OSError):  # it is no file that the system can watch
+            while not select.select([self], [], [], 0.2)[0]:
+                pass
+        return super().readinto(buffer)
 
 
 def _has_input() -> bool:
@@ -136,9 +148,9 @@ def _has_input() -> bool:
         return False
 
 
-def _input_lines() -> Iterator[str]:
+def _input_lines(stdin: IO[str]) -> Iterator[str]:
     origin = Origin("standard input")
-    lines = (line.removeprefix("\ufeff") for line in bounded_lines(sys.stdin, origin))  # of joined files
+    lines = (line.removeprefix("\ufeff") for line in bounded_lines(stdin, origin))  # of joined files
     try:
         first = []
         for line in itertools.islice(lines, 5):  # each goes on at once, since its writer may be waiting

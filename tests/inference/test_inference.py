@@ -157,6 +157,26 @@ def test_sigterm_leaves_no_file(classifier, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_signal_that_interrupts_no_read_still_ends_the_wait_for_input(classifier, tmp_path):
+    """As one does that comes just before the read, or here to another thread."""
+    script = """
+import os, signal, sys, threading, time
+from rawkernels.model._cli import main
+def send():
+    while not os.listdir(sys.argv[2]):
+        time.sleep(0.01)
+    time.sleep(0.5)
+    signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+threading.Thread(target=send, daemon=True).start()
+main(["predict", sys.argv[1], "-", "--out", sys.argv[2] + "/out.csv", "--backend", "numpy"])
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script, classifier, tmp_path], stdin=subprocess.PIPE
+    ) as process:
+        assert process.wait(60) == -signal.SIGTERM
+    assert not any(tmp_path.iterdir())
+
+
 def test_other_peoples_classifiers(classifier, tmp_path):
     folder = shutil.copytree(classifier, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text()) | {"problem_type": "multi_label_classification"}
