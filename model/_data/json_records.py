@@ -11,8 +11,9 @@ from .columns import ColumnError, Record, Wanted, listed
 from .files import MAX_CHARACTERS, TextFile
 
 MAX_DOCUMENT = 2**29  # characters of JSON that is not one record to a line, and so is read whole
-# What stands between values. Brackets do too where objects follow, so that each of those has its own line.
-_GAP = re.compile(r"[\s,\[\]\ufeff\x1a]*+(?={|\Z)|[\s,\ufeff]*")
+# The brackets and commas around objects, up to a first name or the end. The usual "}, {" is left alone.
+# None of it lies in a string: the quote would end that, and one of ,:]} would come next.
+_JOINT = re.compile(r'(?:\A|}(?!,[ \n]*{))[][,\s\ufeff\x1a]*+(?:{(?=\s*"\s*[^],:}\s])|\Z)')
 _WRAPPERS = "data", "rows", "records", "items", "results", "examples"
 
 
@@ -54,7 +55,8 @@ def _rows_in(whole: object, wanted: Wanted) -> list[Any] | None:
     tables = [key for key, rows in whole.items() if isinstance(rows, list) and rows and type(rows[0]) is dict]
     wrapped = [key for key in tables if key in _WRAPPERS]
     if not (found := _text_column(whole, wanted)):
-        if len(keys := wrapped or tables) > 1:
+        keys = wrapped or tables or [key for key in (*_WRAPPERS, "values") if is_nested(whole.get(key))]
+        if len(keys) > 1:
             raise ColumnError(f"the rows could be {' or '.join(map(repr, keys))}; save one of them")
         inner = [whole[key] for key in keys or whole]
         if len(inner) == 1 and is_nested(inner[0]):
@@ -95,45 +97,50 @@ def _text_column(record: dict[str, Any], wanted: Wanted) -> tuple[str, str] | No
 
 
 def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
-    """Each value with its line. JSONL streams; from the first line that is no object, all is read at once."""
+    """Each value with its line. JSONL streams; from the first line that is no value, all is read at once."""
     with file.open() as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS), ""), 1):
-            if (record := _object_in(line)) is not None:
-                yield number, record
-            elif not line.isspace():
+            try:
+                values = _unpacked(JSON.decode(line.strip(" \t,\n\ufeff\x1a") or "[]"))
+            except (ValueError, RecursionError):
                 # In blocks, since one read would take memory for all that it may return.
                 blocks = itertools.islice(iter(lambda: text.read(1 << 20), ""), (MAX_DOCUMENT >> 20) + 1)
-                yield from _values_in("".join([line, *blocks]), file, number)
+                yield from _document("".join([line, *blocks]), file, number)
+            else:
+                yield from zip(itertools.repeat(number), values)
 
 
-def _object_in(line: str) -> Any:
-    line = line.strip(" \t,\n\ufeff\x1a")
-    try:
-        return JSON.decode(line) if line.startswith("{") else None
-    except (ValueError, RecursionError):
-        return None
-
-
-def _values_in(text: str, file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
-    """The `json` module reads each value, but gives no lines, and stops at a second one or a last comma."""
+def _document(text: str, file: TextFile, line: int) -> Iterator[tuple[int, Any]]:
+    """The values of JSON that starts on `line` and spreads over others."""
     if len(text) > MAX_DOCUMENT:
-        cause = f"more than {MAX_DOCUMENT:,} characters of JSON"
+        cause = f"no whole record, and the limit for other JSON is {MAX_DOCUMENT:,} characters"
         raise file.error(line, f"{cause}; write one record on each line")
-    start = end = unclosed = 0
-    while gap := _GAP.match(text, end):
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
-        unclosed += gap[0].count("[") - gap[0].count("]")
-        if start == len(text):
-            break
-        try:
-            value, end = JSON.raw_decode(text, start)
-        except RecursionError:
-            cause = "this record is nested too deeply; the limit is about 900 levels"
-            raise file.error(line, cause) from None
-        except json.JSONDecodeError as error:
-            cause = f"{error.msg}, at column {error.colno}"
-            at = line + text.count("\n", start, error.pos) if text[start] == "[" else line
-            raise file.error(at, f"this record is not valid JSON ({cause})") from None
-        yield line, value
-    if unclosed > 0:
-        raise file.error(line, "the file ends before its array does")
+    try:
+        whole = JSON.decode(f"[{_JOINT.sub(_with_commas, text)}]")
+        values = [each for value in whole for each in _unpacked(value)]
+    except RecursionError:
+        raise file.error(line, "this record is nested too deeply; the limit is about 900 levels") from None
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and not text.startswith("["):  # an array's last lines, as `tail` gives
+            return _document(f"[{text}", file, line)
+        at, found = line + error.lineno - 1, error.doc[error.pos : -1][:20]
+        cause = f"this record is not valid JSON ({error.msg}: {found!r}, on line {at})"
+        at = line if text.startswith('{"') else at  # a line of JSONL that is cut short fails on a later one
+        raise file.error(at, cause if found else "the file ends before its array or record does") from None
+    # The module gives no positions, but an object starts at the first brace that those before it do not hold.
+    lines = list(itertools.accumulate((piece.count("\n") for piece in text.split("{")), initial=line))
+    braces = itertools.accumulate((str(value).count("{") for value in values[:-1]), initial=1)
+    return zip((lines[min(brace, len(lines) - 1)] for brace in braces), values, strict=False)
+
+
+def _with_commas(joint: re.Match[str]) -> str:
+    """Commas as JSON wants them. jq and joined files leave them out, and people type one too many."""
+    return re.sub(r"(?<=[]}])(?=\n*[{[])", ",", re.sub(r"[^][{}\n]", "", joint[0]))
+
+
+def _unpacked(value: Any) -> list[Any]:
+    """The objects of an array, or of an array of pages. Any other value stands for itself."""
+    if type(value) is not list:
+        return [value]
+    inner = [each for item in value for each in _unpacked(item)]
+    return inner if not inner or type(inner[0]) is dict else [value]

@@ -21,6 +21,8 @@ SHAPES = {
     "table": {"schema": {"fields": [{"name": "text"}]}, "data": RECORDS},
     "lists": {"text": ["good", "bad"], "label": ["pos", "neg"]},
     "pages": [RECORDS[:1], [], RECORDS[1:]],
+    "beside a status": {"status": 200, "data": {"items": RECORDS}},
+    "a sheet's range": {"range": "A1:B3", "values": [["text", "label"], *TWO]},
     "rows": [["text", "label"], *TWO],
 }
 
@@ -45,6 +47,7 @@ def test_other_json(read):
         '{"texts": ["good", "bad"]}',
         '{"all": ["good", "bad"]}',
         '{"0": "good", "1": "bad"}',
+        '{"name": "text", "index": [0, 1], "data": ["good", "bad"]}',
         '{"message": "OK", "data": ["good", "bad"]}',
         json.dumps({"query": "cards", "hits": RECORDS}),
     ):
@@ -79,7 +82,9 @@ def test_a_lone_record_is_a_row_whatever_it_holds(read, record):
     assert texts(read(json.dumps(record), "a.jsonl", False)) == ["good"]
 
 
-@pytest.mark.parametrize("layout", ["{}\n{}", "{},\n{},\n", "[{}, {},]", "[{}]\n\ufeff[{}]"])
+@pytest.mark.parametrize(
+    "layout", ["{}\n{}", "{}{}", "{},\n{},\n", "[{}, {},]", "[{}]\n\ufeff[{}]", "{},\n{}\n]"]
+)
 @pytest.mark.parametrize("indent", ["", "\n"])
 def test_json_that_strict_parsers_refuse(read, layout, indent):
     first = f'{{{indent}"text": "a\tb\\ud83d", "label": 1.10, "n": NaN}}'
@@ -93,5 +98,27 @@ def test_a_gap_in_an_array_of_texts_keeps_its_place(read):
 
 def test_a_document_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(json_records, "MAX_DOCUMENT", 20)
-    with pytest.raises(InputError, match="more than 20 characters of JSON; write one record on each line"):
-        read(json.dumps(RECORDS), "a.json")
+    with pytest.raises(InputError, match=r"line 1: .* is 20 characters; write one record on each line"):
+        read(json.dumps(RECORDS, indent=1), "a.json")
+
+
+@pytest.mark.parametrize("text", ['}{"a', "},]", "} {", '}\n[{"a": 1},\n]', "{{"])
+def test_punctuation_in_a_text_is_kept_and_moves_no_line(read, text):
+    record = json.dumps({"text": text, "label": "x", "by": [{"a": {}}, {"b": [[], [{}]]}]}, indent=1)
+    record, height = record.replace("\\n", "\n"), record.count("\n") + text.count("\n") + 1
+    found = read(f"[{record},\n{record},]\n{record}{record}\n[]", "a.json")
+    assert texts(found) == [text] * 4
+    assert [each.line for each in found] == [1, 1 + height, 1 + 2 * height, 3 * height]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[\n{"text": "a"},\n{"text": b}\n]', "line 3: this record is not valid JSON .*'b}"),
+        ('{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: this record is not valid JSON"),
+        ('{"text": "a", "by": [\n{"text": "b"}\n', "line 1: the file ends before"),
+    ],
+)
+def test_broken_json_is_refused_with_its_line(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content, "a.json", False)
