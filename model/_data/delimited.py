@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import functools
 import itertools
 import re
 from collections import Counter
@@ -17,6 +16,7 @@ from .grid import HEAD_ROWS, Cells, Header, check_width, find_header, grid_recor
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are then part of the text
 _NAME_LINES = 5  # that a name in a header may span
+_R_HEADER = re.compile(r'"[^",;|\t]+"( "[^",;|\t]+")++\n?')  # as R's write.table has it
 _Lines: TypeAlias = Sequence[tuple[int, str]]
 _Rows: TypeAlias = Iterator[Cells]
 
@@ -27,30 +27,32 @@ def delimited_records(file: TextFile, wanted: Wanted) -> Iterator[Record]:
     separators = "\t,;|" if file.suffix == ".tsv" else _SEPARATORS
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0][1], re.IGNORECASE)):  # Excel's
         separators, lines = hint[1], lines[1:]
-    elif lines and (_is_r_header(lines[0][1]) or lines[-1][1].startswith(f'"{len(lines) - 1}" "')):
+    elif lines and (_R_HEADER.fullmatch(lines[0][1]) or lines[-1][1].startswith(f'"{len(lines) - 1}" "')):
         separators = " "
     elif lines and wanted.reading.header:
         separators = _best_separator(file, lines, separators, wanted)
     joined = lines if wanted.reading.header else list(_joined(lines, separators))
     heads = {each: [(number, split(text, each)) for number, text in joined] for each in separators}
     header = find_header(file, heads, wanted)
-    head = heads[header.separator]
-    if numbered := not wanted.reading.header and _has_row_names(lines, head, header):
+    if numbered := not wanted.reading.header and _has_row_names(lines, header):
         header = header._replace(names=["", *header.names])
     separator = header.separator if len(header.names) > 1 else _NO_SEPARATOR
-    from_r = numbered or separator == " "
-    rows = functools.partial(_rows, file, header, separator, from_r, wanted.schema.spaces)
+
+    def rows(quoted: bool) -> _Rows:
+        texts = _doubting_spaces(file, header, wanted) if separator in ",;" else file.lines()
+        if numbered or separator == " ":  # R's way to write a quote
+            texts = (text.replace('\\"', '""') for text in texts)
+        return _rows(file, texts, header, quoted, wanted.schema.spaces)
+
     quoted = separator != "\t" or _quotes_are_syntax(file, rows, len(header.names), wanted)
     spaced = f"{separator} " in dict(lines).get(header.line, "")
     warned = False
-    for line, names, cells in grid_records(file, head, header, rows(quoted), wanted):
+    for line, names, cells in grid_records(file, header, rows(quoted), wanted):
         if not warned and (warned := _holds_rows(cells, separator, spaced)):
             note = "a quoted cell starts here whose lines look like rows; they are read as one text"
             advice = 'If its quote is part of a text, put the text in quotes and write that one as ""'
             file.warn(line, f"{note}. {advice}")
         yield line, names, cells
-    if separator in ",;":
-        _doubt_spaces(file, header, wanted)
 
 
 def first_lines(file: TextFile, count: int) -> _Lines:
@@ -61,7 +63,7 @@ def first_lines(file: TextFile, count: int) -> _Lines:
 
 def header_in(line: str, wanted: Wanted, separators: str = _SEPARATORS) -> tuple[str, list[str]] | None:
     """The separator and the names, if a line could be the header of several columns."""
-    for separator in " " if _is_r_header(line) and not wanted.reading.first_rules else separators:
+    for separator in " " if _R_HEADER.fullmatch(line) and not wanted.reading.first_rules else separators:
         names = trimmed(split(line, separator))
         if len(names) > 1 and wanted.recognised(names):
             return separator, names
@@ -72,13 +74,11 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _rows(file: TextFile, header: Header, separator: str, from_r: bool, spaces: bool, quoted: bool) -> _Rows:
+def _rows(file: TextFile, lines: Iterator[str], header: Header, quoted: bool, spaces: bool) -> _Rows:
     """The rows under a header, each with the line on which it starts. A blank one has no cells."""
-    # Files that were joined end to end have byte-order marks inside.
-    lines = (line.removeprefix("\ufeff") for line in itertools.islice(file.lines(), header.line, None))
     reader = csv.reader(
-        (line.replace('\\"', '""') for line in lines) if from_r else lines,
-        delimiter=separator,
+        itertools.islice(lines, header.line, None),
+        delimiter=header.separator if len(header.names) > 1 else _NO_SEPARATOR,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
         strict=True,
@@ -137,16 +137,11 @@ def _best_separator(file: TextFile, lines: _Lines, separators: str, wanted: Want
     return best
 
 
-def _is_r_header(line: str) -> bool:
-    """R's write.table quotes every name, and puts spaces between them."""
-    return re.fullmatch(r'"[^",;|\t]+"( "[^",;|\t]+")+\n?', line[:4096]) is not None
-
-
-def _has_row_names(lines: _Lines, head: Sequence[Cells], header: Header) -> bool:
+def _has_row_names(lines: _Lines, header: Header) -> bool:
     """R starts each row with a name of its own, and gives that column no name in the header."""
     starts = [text[0] for number, text in lines if number >= header.line][:2]
     # Narrower ones are the later lines of a text.
-    rows = [cells for number, cells in head if number > header.line and len(cells) >= len(header.names)]
+    rows = [cells for _, cells in header.below if len(cells) >= len(header.names)]
     wider = [cells[0] for cells in rows if len(cells) > len(header.names) and cells[-1]]
     if not wider or len(set(wider)) < len(wider):
         return False
@@ -189,18 +184,21 @@ def _kinds(cells: Sequence[str]) -> list[tuple[int, str]]:
     return [(i, "0" if re.fullmatch(r"\S*[\d_]\S*", cell[:40]) else cell) for i, cell in enumerate(cells)]
 
 
-def _doubt_spaces(file: TextFile, header: Header, wanted: Wanted) -> None:
-    """A row that leaves out its last cell has room for a text's comma, of which a space is the only sign."""
+def _doubting_spaces(file: TextFile, header: Header, wanted: Wanted) -> Iterator[str]:
+    """The file's lines. A row without its last cell has room for a text's comma, which a space betrays."""
     separator, width, found = header.separator, len(header.names), wanted.locate(header.names)
     after = [found[role] + 1 for role in ("text", "pair") if role in found]
-    if width - 1 in found.values():
-        return
     first = balance = 0  # of the separators with a space after them, against those without
-    for number, line in itertools.islice(enumerate(file.lines(), 1), max(header.line - 1, 0), None):
-        if '"' in line:  # its writer quotes what needs it
+    lines, spaced = file.lines(), f"{separator} "
+    for number, line in enumerate(lines, 1):
+        yield line
+        if number < header.line:
+            continue
+        if '"' in line or width - 1 in found.values():  # its writer quotes what needs it, or no cell is spare
+            yield from lines
             return
-        balance += 2 * line.count(f"{separator} ") - line.count(separator)
-        if not first and f"{separator} " in line and len(cells := line.split(separator)) == width:
+        balance += 2 * line.count(spaced) - line.count(separator)
+        if not first and spaced in line and len(cells := line.split(separator)) >= width:
             first = number if any(re.match(r" +\S", cells[i]) for i in after) else 0
     if first and balance < 0:
         note = f"a text ends at a {separator!r} with a space after it, unlike the others"

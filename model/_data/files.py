@@ -92,7 +92,9 @@ class TextFile(Origin):
             )
         if not found["encoding"] and found["mime_type"] != "application/octet-stream":
             raise InputError(f"{self.path} is {found['mime_type']}; save it as CSV, JSONL or plain text")
-        return found["encoding"] or "utf-8"  # it names none for a text with many control characters
+        return (
+            found["encoding"] or "cp1252"
+        )  # its own default, which it withholds if control characters abound
 
     def _check(self, guessed: bool) -> None:
         line, name = 1, self.encoding.removesuffix("-sig")
@@ -116,12 +118,10 @@ def regular_file(path: PathLike) -> Path:
 
 
 def bounded_lines(text: IO[str], origin: Origin) -> Iterator[str]:
-    number = 0
-    while line := text.readline(MAX_CHARACTERS + 2):
-        number += 1
+    for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 2), ""), 1):
         if len(line) > MAX_CHARACTERS and line[MAX_CHARACTERS] != "\n":
             raise origin.error(number, TOO_LONG)
-        yield line
+        yield line.removeprefix("\ufeff")  # files that were joined end to end have marks inside
 
 
 def encoding_named(encoding: str) -> str:

@@ -19,6 +19,9 @@ class Header(NamedTuple):
     line: int  # the rows start after it
     separator: str
     names: list[str]
+    above: Sequence[Cells]  # the rest of the head
+    below: Sequence[Cells]
+    width: int  # with the empty cells at its end
 
 
 def trimmed(cells: Sequence[str]) -> list[str]:
@@ -33,7 +36,7 @@ def find_header(origin: Origin, heads: Mapping[str, Sequence[Cells]], wanted: Wa
     if not head:
         raise InputError(f"{origin.name} is empty")
     if wanted.reading.header:
-        return Header(head[0][0] - 1, separator, listed(wanted.reading.header))
+        return Header(head[0][0] - 1, separator, listed(wanted.reading.header), [], head, 0)
 
     def rank(header: Header) -> tuple[int, int]:
         return wanted.recognised(header.names), len(header.names)
@@ -41,44 +44,38 @@ def find_header(origin: Origin, heads: Mapping[str, Sequence[Cells]], wanted: Wa
     def names_the_text(header: Header) -> bool:
         return plain(wanted.reading.text or "text") in (plain(name[:1000]) for name in header.names)
 
-    readings = [
-        max((Header(line, each, trimmed(heads[each][i][1])) for each in heads), key=rank)
-        for i, (line, _) in enumerate(head)
-    ]
-    header = next((reading for reading in readings if rank(reading)[0]), readings[0])
+    def reading(separator: str, i: int) -> Header:
+        (line, cells), *below = heads[separator][i:]
+        return Header(line, separator, trimmed(cells), heads[separator][:i], below, len(cells))
+
+    readings = [max((reading(separator, i) for separator in heads), key=rank) for i in range(len(head))]
+    header = next((each for each in readings if rank(each)[0]), readings[0])
     if sum(map(bool, header.names)) == 1 and (wanted.schema.labelled or not names_the_text(header)):
         # Perhaps only a title, such as "Review".
-        wider = (reading for reading in readings if len(reading.names) > 1)
-        header = next(
-            (reading for reading in wider if rank(reading)[0] > 1 or names_the_text(reading)), header
-        )
-    above = readings[: readings.index(header)]
+        wider = (each for each in readings if len(each.names) > 1)
+        header = next((each for each in wider if rank(each)[0] > 1 or names_the_text(each)), header)
+    above = readings[: len(header.above)]
     if rank(header)[0] == 1 and any(len(other.names) == len(header.names) > 1 for other in above):
         return readings[0]  # a row of data that happens to hold such a word
     return header
 
 
-def grid_records(
-    origin: Origin, head: Sequence[Cells], header: Header, rows: Iterable[Cells], wanted: Wanted
-) -> Iterator[Record]:
+def grid_records(origin: Origin, header: Header, rows: Iterable[Cells], wanted: Wanted) -> Iterator[Record]:
     """The `rows` under the header, but for blank ones, which have no cells, and repeats of the header."""
     names, corrects = header.names, not wanted.reading.first_rules
-    check_width(origin, max(header.line, 1), names)
     try:
         positions = list(wanted.locate(names).values())
     except ColumnError as error:
         advice = "" if wanted.recognised(names) else ". If there is no header, pass --header"
         raise origin.error(max(header.line, 1), f"{error}{advice}") from None
-    below = [row for row in head if row[0] > header.line]
-    _pass_over_titles(origin, [row for row in head if row[0] < header.line], header, positions)
+    _pass_over_titles(origin, header, positions)
     if corrects and not wanted.reading.header:
-        _doubt_header(origin, header, below, positions[0], wanted)
+        _doubt_header(origin, header, positions[0], wanted)
         _doubt_marks(origin, header, positions)
     # Some programs end every row with a separator.
-    narrowest = min((len(cells) for _, cells in below), default=0)
-    usual = max(len(names), len(dict(head).get(header.line, ())), narrowest)
+    usual = max(len(names), header.width, min((len(cells) for _, cells in header.below), default=0))
     keys, blank, gap = list(map(plain, names)), 0, 0
-    whole = [cells for _, cells in below if len(cells) == usual]
+    whole = [cells for _, cells in header.below if len(cells) == usual]
     filled = [i for i, key in enumerate(keys) if key in wanted.known and all(cells[i] for cells in whole)]
     last = max(positions + filled)  # of the texts and labels, whether or not they are read
     words, needed = wanted.known | set(keys), {keys[position] for position in positions}
@@ -133,14 +130,15 @@ def check_width(origin: Origin, line: int, cells: Sequence[object]) -> None:
         raise origin.error(line, f"{len(cells):,} cells, but the limit for a row is {MAX_COLUMNS:,}")
 
 
-def _pass_over_titles(origin: Origin, above: Sequence[Cells], header: Header, positions: list[int]) -> None:
+def _pass_over_titles(origin: Origin, header: Header, positions: list[int]) -> None:
     """Sorting a file, or joining two, puts rows above its header. They must not be taken for titles."""
-    width, numbers = len(header.names), [*(number for number, _ in above), header.line]
+    width, above = len(header.names), header.above
+    numbers = [*(number for number, _ in above), header.line]
     # A first line with a blank one under it is a title, even if it has a comma.
     set_apart = len(numbers) > 1 and numbers[1] > numbers[0] + 1
     for number, cells in above[set_apart:]:
-        is_full = len(cells) >= width and sum(map(bool, cells)) >= min(width, 2)
-        if is_full and all(cells[i] for i in positions):
+        is_wide = len(cells) >= (width if header.separator else max(positions) + 1)  # a sheet stores no gaps
+        if is_wide and sum(map(bool, cells)) >= min(width, 2) and all(cells[i] for i in positions):
             raise origin.error(
                 number,
                 f"this could be a row of data, but {origin.unit} {header.line} reads as the header; "
@@ -151,12 +149,10 @@ def _pass_over_titles(origin: Origin, above: Sequence[Cells], header: Header, po
         log.warning(f"{origin.name}: passed over {lines} above the header, starting with {first!r:.80}")
 
 
-def _doubt_header(
-    origin: Origin, header: Header, below: Sequence[Cells], position: int, wanted: Wanted
-) -> None:
+def _doubt_header(origin: Origin, header: Header, position: int, wanted: Wanted) -> None:
     """In a file with no header, a label such as "question" can pass for the name of the texts' column."""
     name, others = header.names[position], header.names[:position] + header.names[position + 1 :]
-    column = {number: cells[position][:1000] for number, cells in below if position < len(cells)}
+    column = {number: cells[position][:1000] for number, cells in header.below if position < len(cells)}
     if wanted.recognised(header.names) > 1 or plain(name) in wanted.given:
         return
     if 2 * sum(len(cell.split()) > 3 for cell in column.values()) > len(column):

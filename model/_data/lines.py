@@ -39,7 +39,9 @@ def doubt_lines(origin: Origin, first: Iterable[str], reading: Reading, remedy: 
         separator, names = header_in(line, wanted) or ("\x1f", [line])
         below = [len(split(text, separator)) >= len(names) for _, text in lines[index + 1 :]]
         is_header = len(names) > 1 and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
-        starts_table = TEXT.is_among([line]) or _JSON_START.match(line) or line.startswith('["')
+        starts_table = TEXT.is_among([line]) or _JSON_START.match(line)
+        if index == 0 and (line == "[" or line.startswith('["')):
+            starts_table, remedy = True, "name the file .json"
         if is_header or (index == 0 and starts_table) or (index == 1 and line.startswith(_R_FIRST_ROW)):
             name = next((each for each in names if TEXT.is_among([each])), "NAME")
             advice = f"to read one column, {remedy or f'pass --text-column {name!r}'}"
@@ -58,9 +60,9 @@ def line_records(file: TextFile, reading: Reading) -> Iterator[Record]:
     doubt_lines(file, file.start().split("\n")[:HEAD_ROWS], reading)
     blank, last = 0, 0
     for number, line in enumerate(file.lines(), 1):
-        if not line.isspace():
+        if line and not line.isspace():
             blank += number - last - 1
             last = number
-            yield number, ONE_TEXT, [line.removeprefix("\ufeff").removesuffix("\n")]
+            yield number, ONE_TEXT, [line.removesuffix("\n")]
     if blank:
         log.warning(f"{file.path}: passed over {counted(blank, 'blank line')}")

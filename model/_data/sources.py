@@ -5,7 +5,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,25 +41,36 @@ def frame_records(frame: Any, origin: Origin) -> Iterator[Record]:
         yield from _mappings(frame, origin)
 
 
-@contextmanager
-def _library(module: str, extra: str, path: Path) -> Iterator[Any]:
-    """These libraries raise errors of many kinds for a damaged file."""
+def _library(module: str, extra: str, path: Path) -> Any:
     try:
-        yield importlib.import_module(module)
+        return importlib.import_module(module)
     except ImportError:
         advice = f'pip install "rawkernels[{extra}]"'
         raise InputError(f"{path}: reading it needs the {extra} extra; {advice}") from None
-    except (InputError, MemoryError):
+
+
+@contextmanager
+def _damage(path: Path, kind: str) -> Iterator[None]:
+    """For a library's calls alone. They raise errors of many kinds for a damaged file."""
+    try:
+        yield
+    except MemoryError:
         raise
     except Exception as error:
-        raise InputError(f"{path} cannot be read as {extra} ({str(error).strip()[:200]})") from None
+        raise InputError(f"{path} cannot be read as {kind} ({str(error).strip()[:200]})") from None
 
 
 def _parquet_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Record]:
-    with _library("pyarrow.parquet", "parquet", path) as parquet, parquet.ParquetFile(path) as file:
-        about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-        rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-        yield from _mappings(rows, origin, about.get("info", {}).get("features"))
+    parquet = _library("pyarrow.parquet", "parquet", path)
+
+    def rows() -> Iterator[Any]:
+        with _damage(path, "parquet"), parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(1024):
+                yield from batch.to_pylist()
+
+    with _damage(path, "parquet"):
+        about = json.loads((parquet.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
+    return _mappings(rows(), origin, about.get("info", {}).get("features"))
 
 
 def _mappings(
@@ -90,23 +101,28 @@ def _named(value: Any, names: Sequence[str]) -> Any:
 
 def _workbook_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Record]:
     """The rows of the visible sheet that has the best header. Formulas give their saved values."""
+    openpyxl = _library("openpyxl", "xlsx", path)
+
+    def values_in(sheet: Any) -> Iterator[Sequence[object]]:
+        with _damage(path, "xlsx"):
+            sheet.reset_dimensions()  # some programs write wrong ones
+            yield from sheet.iter_rows(values_only=True)
 
     def rows(sheet: Any, width: int) -> Iterator[Cells]:
-        sheet.reset_dimensions()  # some programs write wrong ones
-        for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-            cells = [openpyxl.utils.escape.unescape(as_written(v)).replace("\r\n", "\n") for v in values]
+        for line, values in enumerate(values_in(sheet), 1):
+            texts = (value if type(value) is str else as_written(value) for value in values)
+            cells = [openpyxl.utils.escape.unescape(text).replace("\r\n", "\n") for text in texts]
             cells = [cell if wanted.schema.spaces and cell.strip() else cell.strip() for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
             yield line, cells and cells + [""] * (width - len(cells))
 
-    def head(sheet: Any, width: int = 0) -> list[Cells]:
-        return list(itertools.islice((row for row in rows(sheet, width) if row[1]), HEAD_ROWS))
+    def head(sheet: Any) -> list[Cells]:
+        return list(itertools.islice((row for row in rows(sheet, 0) if row[1]), HEAD_ROWS))
 
-    with _library("openpyxl", "xlsx", path) as openpyxl, ExitStack() as stack:
-        with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
-            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        stack.callback(book.close)
+    with _damage(path, "xlsx"), warnings.catch_warnings(action="ignore"):  # of styles that it does not know
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    with closing(book):
         heads = {sheet: head(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
         headers = {sheet: find_header(origin, {"": lines}, wanted) for sheet, lines in heads.items() if lines}
         if not headers:
@@ -114,9 +130,9 @@ def _workbook_records(path: Path, origin: Origin, wanted: Wanted) -> Iterator[Re
         sheet = max(headers, key=lambda sheet: min(wanted.recognised(headers[sheet].names), 2))
         if others := [repr(other.title) for other in headers if other is not sheet]:
             log.warning(f"{path}: read the sheet {sheet.title!r}, and passed over {', '.join(others)}")
-        header, width = headers[sheet], len(headers[sheet].names)
-        below = itertools.islice(rows(sheet, width), header.line, None)
-        yield from grid_records(origin, head(sheet, width), header, below, wanted)
+        header = headers[sheet]
+        below = itertools.islice(rows(sheet, len(header.names)), header.line, None)
+        yield from grid_records(origin, header, below, wanted)
 
 
 READERS = dict.fromkeys((".parquet", ".pq"), _parquet_records)

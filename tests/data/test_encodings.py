@@ -65,6 +65,12 @@ def test_the_note_shows_what_a_stray_byte_does_to_utf8(read, caplog):
     assert f"line 2: not UTF-8, so read as cp1252: {found[0].text!r}" in caplog.text
 
 
+@pytest.mark.parametrize("text", ["café \x1b[0m", "déjà\x0b\x07"])
+def test_control_characters_do_not_hide_western_text(read, text, caplog):
+    assert texts(read(f"text,label\n{text},x\n\x1a".encode("cp1252"))) == [text]
+    assert "line 2: not UTF-8, so read as cp1252" in caplog.text
+
+
 def test_the_first_rules_know_one_code_page(read):
     content = "text,label\nDěkuji,x\n"
     assert texts(read(content.encode("cp1250"), first_rules=True)) == ["Dìkuji"]

@@ -152,7 +152,6 @@ def test_a_table_in_a_text_file_says_how_to_get_its_texts(read, content, line, c
         "ID;Nachricht\n1;gut so",
         "id,feedback\n1,good day\n2,bad\n",
         "a\tb\nc\td",
-        '["a", "b"]',
         "Review\ngood",
     ],
 )
@@ -161,6 +160,12 @@ def test_so_does_a_table_of_any_names(read, content, caplog):
     assert not caplog.text
     read(content, "a.txt", False)
     assert "line 1: " in caplog.text and "--text-column" in caplog.text
+
+
+@pytest.mark.parametrize("content", ['["a", "b"]', '[\n "a",\n "b"\n]'])
+def test_an_array_in_a_text_file_says_how_to_get_its_texts(read, content, caplog):
+    read(content, "a.txt", False)
+    assert "line 1: " in caplog.text and "name the file .json" in caplog.text
 
 
 def test_text_files_that_were_joined_lose_their_byte_order_marks(read):
@@ -204,6 +209,7 @@ def test_an_empty_last_cell_hides_no_extra_one(read):
         ("text,label,note\ngood,pos,x\nbad, really,neg", {}),
         ("Title\ntext;label;note\nbad; really;neg\ngood;pos", {}),
         ("id,text,note\n1,good\n2,bad, really", {"labelled": False}),
+        ("Title\ntext,label,note\nbad, really,neg,\ngood, really,pos,", {}),
         ("label,text,text_pair,note\npos,a,b\nneg,a,bad, really", {}),
         ("good,pos\nfine,pos\nbad, really,neg", {"header": "text,label,note"}),
     ],

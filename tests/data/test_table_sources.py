@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support.training_runs import assert_same_run, labelled_rows, small_run
 
 from rawkernels.model import predict, train
 from rawkernels.model._core.messages import InputError
+from rawkernels.model._data import sources
 from rawkernels.model._data.columns import Reading
 from rawkernels.model._data.labelled import labelled_examples
 from rawkernels.model._data.multilabel import multilabel_examples
@@ -127,6 +129,22 @@ def test_a_damaged_file_or_a_missing_library_is_named(saved, monkeypatch, suffix
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"rawkernels\[{suffix}\]"):
         list(read_texts(table))
+
+
+@pytest.mark.parametrize(("source", "step"), [(parquet, "_mappings"), (workbook, "find_header")])
+def test_a_fault_of_ours_is_not_blamed_on_the_file(tmp_path, monkeypatch, source, step):
+    table = Table(source(tmp_path), Reading())
+    monkeypatch.setattr(sources, step, None)
+    with pytest.raises(TypeError, match="not callable"):
+        list(read_texts(table))
+
+
+def test_a_workbook_that_breaks_off_within_a_sheet_is_damaged(tmp_path):
+    with zipfile.ZipFile(workbook(tmp_path)) as whole, zipfile.ZipFile(tmp_path / "cut.xlsx", "w") as cut:
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name).partition(b"</sheetData>")[0])
+    with pytest.raises(InputError, match=r"cut\.xlsx cannot be read as xlsx"):
+        list(read_texts(Table(tmp_path / "cut.xlsx", Reading())))
 
 
 def test_kept_columns_are_named_and_stay_as_they_are(read):

@@ -123,7 +123,7 @@ REFUSED = [
     (gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "is application/x-tar"),
     (bz2.compress(PLAIN.encode()), "is application/x-bzip2"),
     (lzma.compress(PLAIN.encode()), "is application/x-xz"),
-    (bytes(range(256)), "line 3: this is not valid utf-8.*--encoding"),
+    (bytes(range(256)), "line 3: this is not valid cp1252.*--encoding"),
     ("text,label\na,x\nb, c,y\n", "line 3: 3 cells under a header of 2"),
     ("text,label\na,x\nb\n", "line 3: the row ends before its 'label'"),
     ("text,label\na,x\nb,\n", "line 3: the label is empty"),
