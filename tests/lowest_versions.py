@@ -54,6 +54,9 @@ def main():
     print("Installing", *pins, flush=True)
     subprocess.run([programs / "python", "-m", "pip", *install], check=True)
     variables = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles PyTorch
+    variables.setdefault("OMP_NUM_THREADS", "1")  # as `./rk test` has it
+    variables["PYTHONUTF8"] = "1"  # some tests call NVRTC 12.4 on the main thread, which leaves it in ASCII
     return subprocess.call([programs / "python", "-m", "pytest", *pytest_arguments], cwd=ROOT, env=variables)
 
 

@@ -108,8 +108,9 @@ def with_trainer(device, kind, precision, folder):
 
 
 @pytest.fixture
-def fresh_accelerate():
+def fresh_accelerate(monkeypatch):
     """Its settings are shared by the whole process."""
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # Transformers 4 leaves its choice there
     reset = functools.partial(needs("accelerate.state").AcceleratorState._reset_state, True)
     reset()
     yield
