@@ -176,7 +176,7 @@ TENSOR_ROW = np.dtype(
 
 
 class Update(NamedTuple):
-    """What Adam and LAMB share. The arrays hold one value each, in device memory."""
+    """What Adam and LAMB share. The arrays are in device memory, and all but the last hold one value."""
 
     lr: float
     beta1: float
@@ -189,6 +189,10 @@ class Update(NamedTuple):
     lr_scale: Array | None = None  # float32, multiplies `lr`
     grad_scale: Array | None = None  # float32, divides gradients
     skip: Array | None = None  # any type; if any bit is set, nothing changes, counters included
+    # Bytes, `_tables.blanks_size` of them, in which Adam may note the moments that are still zero, so as not
+    # to move those. They belong to one table, whose working copies are up to date, and are zeroed at first
+    # and whenever anything else writes its moments.
+    blanks: Array | None = None
 
 
 class LossScaling(NamedTuple):

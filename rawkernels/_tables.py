@@ -73,6 +73,11 @@ def borrow_flag(backend: Backend, name: str, value: object) -> Array:
     return (flag if on_device else backend.asarray(flag)).reshape(1)
 
 
+def blanks_size(rows: NDArray[Any]) -> int:
+    """Of `Update.blanks` for a table of these rows: eight bytes for every 4,096 values of each, begun."""
+    return 8 * int((-(-rows["size"] // 4096)).sum())
+
+
 def object_ids(objects: Iterable[object], count: int = -1) -> bytes:
     """The objects' addresses, gathered without running any Python for each."""
     return np.fromiter(objects, object, count).tobytes()

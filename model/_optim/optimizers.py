@@ -21,7 +21,7 @@ from rawkernels._records import (
     LossScaling,
     Update,
 )
-from rawkernels._tables import Staging
+from rawkernels._tables import Staging, blanks_size
 
 from .._core.guards import exclusive, fixed
 from .settings import GROUP_SETTINGS, Settings, checked_groups, checked_limits, checked_update
@@ -34,6 +34,7 @@ class Tables(NamedTuple):
     everything: Any
     groups: list[Any]
     names: list[list[Name]]
+    blanks: list[Array | None]  # of each group, for tables that last
 
 
 @fixed("params", "backend", "groups")
@@ -155,7 +156,14 @@ class Optimizer(ABC):
         tables = [self.backend.tensor_table(*pair) for pair in zip(rows, copies, strict=True)]
         plain = len(rows) == 1 and not copies[0]
         everything = tables[0] if plain else self.backend.tensor_table(np.concatenate(rows))
-        return Tables(everything, tables, names)
+        blanks = [self.backend.zeros(blanks_size(each), np.uint8) if own else None for each in rows]
+        return Tables(everything, tables, names, blanks)
+
+    def _forget_blanks(self) -> None:
+        """Before anything but a step on the model's own gradients writes the moments."""
+        with self.backend.operations() as ops:
+            for blanks in self._own_tables.blanks if self._own_tables else ():
+                ops.zero(blanks)
 
     def prepare(self) -> Settings:
         """Check the settings and upload the next step's learning rates."""
@@ -187,7 +195,9 @@ class Optimizer(ABC):
                 decided = {"grad_scale": state[GRAD_SCALE : GRAD_SCALE + 1], "skip": state[SKIP : SKIP + 1]}
             for i, update in enumerate(settings.updates):
                 if tables.names[i]:
-                    update = update._replace(lr_scale=self._rates[i : i + 1], **decided)
+                    update = update._replace(
+                        lr_scale=self._rates[i : i + 1], blanks=tables.blanks[i], **decided
+                    )
                     self._apply(ops, tables, i, update, settings.rule)
 
     def step(self, grads: Arrays | None = None) -> None:
@@ -221,6 +231,7 @@ class Optimizer(ABC):
         arrays = self._state.borrow_grads(grads)
         tables, settings = self._tables(arrays, staging), self._prepare_step()
         self._state.leave_fp8_stale()
+        self._forget_blanks()
         staging.run(lambda: self.queue(settings, tables))
         self.steps += 1
 
@@ -266,6 +277,7 @@ class Optimizer(ABC):
         if not isinstance(state, Mapping):
             raise TypeError(f"state: got a {type(state).__name__}, expected a mapping from names to arrays")
         steps = as_integer("state['steps']", state.get("steps"), 0)
+        self._forget_blanks()
         self._state.from_host({key: value for key, value in state.items() if key != "steps"})
         self.steps = steps
         if not self._scaling:  # a fixed scale is a setting, not state

@@ -14,12 +14,11 @@ def lamb(
     limits: tuple[float, float],
     coefficients: Array,
 ) -> None:
-    fields, sizes = begin_update(block, "lamb", table, update), table.sizes
+    measure = table.update_entry("lamb", "lamb_measure")
+    fields, sizes = begin_update(block, measure, table, update), table.sizes
     if table.chunks:
         moved = sizes["grad"] + sizes["param"] + 4 * sizes["m"]
-        block.launch(
-            table.update_entry("lamb", "lamb_measure"), table.chunks, *fields, eps_inside_sqrt, moved=[moved]
-        )
+        block.launch(measure, table.chunks, *fields, eps_inside_sqrt, moved=[moved])
     if table.count:
         block.launch(table.update_entry("lamb", "lamb_trust"), table.count, *fields, *limits, coefficients)
     if table.chunks:

@@ -53,9 +53,9 @@ class TensorTable:
     def entry(self, source: str, name: str) -> Entry:
         return _entry(source, name, self._types)
 
-    def update_entry(self, source: str, name: str) -> Entry:
+    def update_entry(self, source: str, name: str, **constants: object) -> Entry:
         """For a source on weight_codes.cuh."""
-        return _entry(source, name, self._types, CODES=self.copies is not None)
+        return _entry(source, name, self._types, CODES=self.copies is not None, **constants)
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:

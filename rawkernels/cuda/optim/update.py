@@ -12,8 +12,8 @@ from .tensor_table import TensorTable
 from .weight_codes import BLOCKS_AGAIN
 
 
-def begin_update(block: Block, source: str, table: TensorTable, update: Update) -> tuple[Any, ...]:
-    """Advances the counters, and returns the fields of `struct Table` and `struct Update`."""
+def begin_update(block: Block, entry: Entry, table: TensorTable, update: Update) -> tuple[Any, ...]:
+    """Advances the counters with `entry`'s source. Returns the fields of the structs `Table` and `Update`."""
     betas = update.beta1, update.beta2
     fields = (
         *table.fields,
@@ -31,8 +31,7 @@ def begin_update(block: Block, source: str, table: TensorTable, update: Update) 
         update.skip,
     )
     if table.has_counters:
-        entry = table.update_entry(source, "count_step")
-        block.launch(entry, ceil_div(table.count, entry.threads), *fields)
+        block.launch(entry._replace(name="count_step"), ceil_div(table.count, entry.threads), *fields)
     return fields
 
 

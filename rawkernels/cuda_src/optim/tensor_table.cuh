@@ -45,12 +45,19 @@ struct TensorChunk {
         start = i64(blockIdx.x - table.first_chunk[index]) * CHUNK;
     }
 
+    DEVICE bool is_aligned() const {
+        u64 addresses =
+            u64(row.grad) | u64(row.param) | u64(row.m) | u64(row.v) | u64(row.v_max) | u64(row.working);
+        return addresses % 16 == 0;
+    }
+
+    // Whether every thread has its full share, four values at a time.
+    DEVICE bool is_whole() const { return is_aligned() && row.size - start >= CHUNK; }
+
     // Calls visit(position, Width<N>) for the thread's values: four at a time where addresses allow.
     // There are none in the spare chunks of a matrix that weight_codes.cuh cuts into tiles.
     template <class Visit> DEVICE void for_each(Visit visit) const {
-        u64 addresses =
-            u64(row.grad) | u64(row.param) | u64(row.m) | u64(row.v) | u64(row.v_max) | u64(row.working);
-        int size = min(row.size - start, i64(CHUNK)), wide = addresses % 16 ? 0 : size / 4 * 4;
+        int size = min(row.size - start, i64(CHUNK)), wide = is_aligned() ? size / 4 * 4 : 0;
         if (wide == CHUNK) {
             UNROLL
             for (int i = 0; i < CHUNK; i += 4 * THREADS) visit(start + i + 4 * threadIdx.x, Width<4>());
