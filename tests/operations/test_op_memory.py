@@ -98,7 +98,7 @@ def test_views_and_wrapped_addresses_share_memory_and_keep_it_alive(backend, dty
     assert_same_bits("wrapped", backend.to_numpy(wrapped), VALUES.astype(dtype).ravel())
 
 
-@pytest.mark.parametrize("size", [1, 3, 1000, 1025, 300_001])
+@pytest.mark.parametrize("size", [1, 3, 1000, 1025, 1040, 16384, 16400, 300_001])
 @pytest.mark.parametrize("kind", ["int32", "uint8"])
 def test_upload_frees_the_host_array_at_once(backend, size, kind):
     host, outs = np.empty(size, kind), [backend.empty(size, kind) for _ in range(5)]

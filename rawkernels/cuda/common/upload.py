@@ -9,7 +9,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from ..._rounding import round_up
+from ..._rounding import ceil_div, round_up
 from ..block import Block
 from ..compiler import variant
 from ..errors import with_room
@@ -17,7 +17,8 @@ from ..kernel import Entry
 from ..stream import is_capturing
 
 _UPLOAD = Entry(variant("upload"), 256)
-_PAYLOAD = 1024
+_FETCH = _UPLOAD._replace(name="fetch_pinned")
+_PAYLOAD, _MOST_FETCHED = 1024, 64 << 10
 _RING_SIZE = 8 << 20
 
 
@@ -50,7 +51,10 @@ class Uploader:
         start = self._reserve(data.size)
         staged = self._ring.ptr + start % _RING_SIZE
         ctypes.memmove(staged, data.ctypes.data, data.size)
-        _copy(block, staged, address, data.size)
+        if data.size <= _MOST_FETCHED and not (address | data.size) % 16:
+            block.launch(_FETCH, ceil_div(data.size, 16 * _FETCH.threads), address, staged, data.size // 16)
+        else:
+            _copy(block, staged, address, data.size)
         copied = cupy.cuda.Event(disable_timing=True)
         runtime.eventRecord(copied.ptr, block.stream)
         self._in_flight.append((start, copied))
