@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rawkernels._rounding import ceil_div, round_up
 
 UNSCORED = -100
+SHORT = 64  # a batch with no longer sequence gets attention's small tiles
 
 Integers: TypeAlias = NDArray[Any]
 
@@ -107,7 +108,7 @@ def bucket(count: int) -> int:
 
 
 def shape_of(goal: Goal, tokens: int, sequences: int, longest: int, rows: int) -> Shape:
-    padded, max_length = bucket(tokens), bucket(round_up(max(longest, 1), 128))
+    padded, max_length = bucket(tokens), SHORT if longest <= SHORT else bucket(round_up(longest, 128))
     if not padded == tokens == sequences * max_length:
         sequences = round_up(sequences + ceil_div(_granule(padded), max_length), 8)  # room for the filling
     return Shape(goal, padded, sequences, max_length, bucket(rows))

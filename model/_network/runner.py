@@ -1,6 +1,6 @@
 """Getting a batch onto the device and its loss back, with no allocation and no wait once warm."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ from rawkernels._records import Array
 
 from .._core.limits import FOR_INFERENCE, FOR_TRAINING
 from .._core.workspace import Workspace
-from .batch import Batch, Goal, Integers, Rows, Shape, bucket, shape_of
+from .batch import SHORT, Batch, Goal, Integers, Rows, Shape, bucket, shape_of
 from .network import Network
 from .passes import Pass, PassPlan
 from .whole_batch import WholeBatch, WholeBatchPlan
@@ -56,7 +56,8 @@ class Runner:
         """FP8 is for training. Evaluation computes as the saved model will, and leaves the scales alone."""
         shape = shape_of(goal, tokens, sequences, longest, rows)
         if self.network.params.fp8_scales is not None and (training or shape.for_backward):
-            return shape._replace(fp8=True)
+            # Attention's small tiles cannot write it.
+            return shape_of(goal, tokens, sequences, max(longest, SHORT + 1), rows)._replace(fp8=True)
         return shape
 
     def size_for(
@@ -130,3 +131,15 @@ class Runner:
         with self.backend.operations() as ops:
             ops.copy(buffers["loss"], slot)
         return slot.reshape(())
+
+    def read_losses(self, losses: Sequence[Array]) -> list[float]:
+        """Those that `keep_loss` gave. Any in the newest slab come in one copy."""
+        slab, start = (
+            self.backend.to_numpy(self._losses[: self._losses_used]),
+            self.backend.address(self._losses),
+        )
+        places = ((self.backend.address(loss) - start) // slab.itemsize for loss in losses)
+        return [
+            float(slab[place] if 0 <= place < len(slab) else loss)
+            for place, loss in zip(places, losses, strict=True)
+        ]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 
 from .._data.batches import Batch
-from .._network.batch import Goal
+from .._network.batch import SHORT, Goal
 from .._tasks._evaluator import Share
 from .job import Job
 
@@ -23,11 +23,11 @@ def compile_ahead(job: Job, share: Share, first_step: int) -> None:
 
 
 def _start_each_size(job: Job, goal: Goal, batches: Iterable[Batch]) -> None:
-    seen, left = set[int](), _LOOKING_SECONDS
+    seen, left = set[tuple[int, bool]](), _LOOKING_SECONDS
     since = time.perf_counter()
     for batch in batches:
         left -= time.perf_counter() - since
-        if (size := len(batch.ids) // 64) not in seen:
+        if (size := (len(batch.ids) // 64, batch.lengths.max(initial=0) <= SHORT)) not in seen:
             seen.add(size)
             _start(job, goal, batch)
         if left < 0 or len(seen) == 16:

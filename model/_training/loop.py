@@ -184,7 +184,7 @@ class Loop:
             if self._signal and team.size == 1:  # several ranks can stop only where they all agree to
                 break
         job.bert.backend.synchronize()
-        values = team.sum([sum(map(float, parts)) for parts in losses])
+        values = team.sum(self._step.read(losses))
         seconds = time.perf_counter() - started
 
         position.tokens += tokens

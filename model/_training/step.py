@@ -43,6 +43,11 @@ class Step:
             for part in parts
         ]
 
+    def read(self, steps: list[list[Array]]) -> list[float]:
+        """This rank's share of the loss of each of several steps."""
+        values = iter(self._bert._runner.read_losses([loss for parts in steps for loss in parts]))
+        return [sum(next(values) for _ in parts) for parts in steps]
+
     def _whole(self, batch: Batch) -> list[Array]:
         """Every rank computes the same loss, so the leader's alone counts."""
         loss = self._train(

@@ -188,7 +188,8 @@ def test_graphs_go_with_the_workspace(backend):
 
 def test_shapes_are_few_and_waste_little():
     assert shape_of("loss", 32 * 512, 32, 512, 2458)[1:5] == (16384, 32, 512, 2560)
-    assert len({shape_of("loss", n, 32, n // 7, 32) for n in range(300, 700)}) == 4
+    assert len({shape_of("loss", n, 32, n // 7, 32) for n in range(300, 700)}) == 5
+    assert [shape_of("loss", 500, 32, n, 32).max_length for n in (0, 64, 65, 129)] == [64, 64, 128, 256]
     for tokens in range(2048, 70000, 37):
         shape = shape_of("loss", tokens, 600, 128, 1)
         assert tokens <= shape.tokens <= min(tokens * 17 / 16, tokens + (shape.sequences - 600) * 128)
@@ -201,3 +202,12 @@ def test_wrong_partners(backend):
     with pytest.raises(TypeError, match="labels: got a NoneType"):
         TrainStep(bert, optimizer)(*random_batch("mlm")[:2])
     assert (bert.passes, optimizer.steps) == (0, 0)
+
+
+def test_losses_are_read_together_from_either_side_of_a_new_slab(backend, monkeypatch):
+    monkeypatch.setattr("rawkernels.model._network.runner._LOSSES_PER_SLAB", 3)
+    bert, optimizer = trainee(backend)
+    step = TrainStep(bert, optimizer)
+    losses = [step(*random_batch("mlm", seed=seed)) for seed in range(5)]
+    expected = list(map(float, losses))
+    assert bert._runner.read_losses(losses) == expected and len(set(expected)) == 5
