@@ -57,7 +57,8 @@ def cache_folder() -> Path:
 def source_path(source: str) -> str:
     """Such as "rows/embed.cu". No two sources share a name, so launchers need not give the role."""
     folder = source_folder()
-    paths = [path.relative_to(folder).as_posix() for path in sorted(folder.glob(f"*/{source}.cu"))]
+    places = (f"{role}/{source}.cu" for role in sorted(os.listdir(folder)))
+    paths = [place for place in places if os.path.exists(os.path.join(folder, place))]
     if len(paths) != 1:
         raise CompileError(f"{folder}: got {paths}, expected one {source}.cu in its sub-folders")
     return paths[0]
@@ -68,10 +69,14 @@ def read_sources(source: str) -> dict[str, str]:
     return source_and_headers(source_folder(), source_path(source))
 
 
+@functools.lru_cache(256)
+def _constants_in(text: str) -> tuple[str, ...]:
+    return tuple(name for lines in _CONSTANTS.findall(text) for name in _CONSTANT.findall(lines))
+
+
 def declared_constants(texts: dict[str, str]) -> set[str]:
     """The names that a source and its headers list under "// Constants"."""
-    lists = (found for text in texts.values() for found in _CONSTANTS.findall(text))
-    return {name for lines in lists for name in _CONSTANT.findall(lines)}
+    return {name for text in texts.values() for name in _constants_in(text)}
 
 
 def check_constants(kernel: Variant, texts: dict[str, str]) -> None:

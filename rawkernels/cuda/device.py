@@ -132,7 +132,6 @@ class Device:
             compiler.Variant, tuple[str, Future[bytes]]
         ] = {}  # source and cubin, until loaded
         self._kernels: dict[Entry, Kernel] = {}
-        self._retired: list[Any] = []
         self._side_streams: dict[int, tuple[Any, Any]] = {}
         self._capture_stream: Any = None
         self._lock = threading.RLock()
@@ -229,7 +228,6 @@ class Device:
         self.generation += 1
 
     def forget_kernels(self) -> None:
-        self._retired.append((self._modules, self._kernels))  # queued work may still run their code
         self._modules, self._started, self._kernels = {}, {}, {}
         self.generation += 1
 

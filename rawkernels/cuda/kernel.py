@@ -1,20 +1,18 @@
 """A compiled kernel, loaded on one device."""
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import cupy
 from cuda.bindings import driver
 
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from .compiler import Variant, read_sources
 from .errors import check
-from .signature import Signature, kernel_names
+from .signature import Signature
 
 #: What kernel source calls each type.
 ELEMENTS = {FLOAT32: "f32", FLOAT16: "f16", BFLOAT16: "bf16"}
+_ATTRIBUTE = driver.CUfunction_attribute
 
 
 class Entry(NamedTuple):
@@ -31,7 +29,7 @@ class Entry(NamedTuple):
 
 
 class Module(NamedTuple):
-    functions: dict[str, Any]
+    handle: Any
     text: str  # as it was when compiled: arguments must not be packed by a later edit of it
 
 
@@ -45,11 +43,10 @@ def vector_width(columns: int) -> int:
 
 
 def load_module(text: str, cubin: bytes) -> Module:
-    with tempfile.TemporaryDirectory() as folder:  # CuPy takes a binary only by its path
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        module = cupy.RawModule(path=str(path))
-        return Module({name: module.get_function(name) for name in kernel_names(text)}, text)
+    """It stays loaded, since queued work and graphs may run its code at any time."""
+    status, handle = driver.cuModuleLoadData(cubin + b"\0")  # PTX is a C string
+    check(status, "loading a module")
+    return Module(handle, text)
 
 
 class Kernel:
@@ -60,14 +57,16 @@ class Kernel:
     ) -> None:
         """The last two hold a newer card to the shared memory of the one whose kernels it runs."""
         self._name = entry.function
-        self._kernel = module.functions[self._name]
-        if (shared := entry.shared + self._kernel.shared_size_bytes) > most_shared:
+        self._function = self._call(driver.cuModuleGetFunction, module.handle, self._name.encode())
+        static = self._call(
+            driver.cuFuncGetAttribute, _ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function
+        )
+        if (shared := entry.shared + static) > most_shared:
             raise RuntimeError(f"{entry.variant} needs {shared:,} bytes of shared memory, of {most_shared:,}")
         if entry.shared and shared_percent is not None:
-            self._kernel.preferred_shared_memory_carveout = shared_percent
+            self._set(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, shared_percent)
         if entry.shared:
-            self._kernel.max_dynamic_shared_size_bytes = entry.shared
-        self._function = driver.CUfunction(self._kernel.kernel.ptr)
+            self._set(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, entry.shared)
         self._signature = Signature(self._name, module.text)
         config = self._config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = entry.threads, 1, 1, 1
@@ -77,6 +76,14 @@ class Kernel:
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        status, *results = function(*arguments)
+        check(status, f"loading {self._name}")
+        return results[0] if results else None
+
+    def _set(self, attribute: Any, value: int) -> None:
+        self._call(driver.cuFuncSetAttribute, self._function, attribute, value)
 
     def launch(self, grid: tuple[int, int], arguments: Sequence[Any], stream: int) -> None:
         """The caller holds the device's lock."""

@@ -4,6 +4,7 @@ Launchers pass plain Python values, a struct as its fields in order, and cannot 
 """
 
 import ctypes
+import functools
 import re
 import struct
 from collections.abc import Sequence
@@ -14,11 +15,15 @@ _POINTER = "P"
 _QUALIFIERS = re.compile(r"\b(const|__grid_constant__)\b")
 _COMMENT = re.compile(r"//.*")
 _KERNEL = re.compile(r"^KERNEL\s+(?:__\w+\([^)]*\)\s+)*(\w+)\(([^)]*)\)", re.MULTILINE)
+_STRUCT = re.compile(r"struct (?:alignas\((\d+)\) )?(\w+) \{(?=(.*?)(?:DEVICE|\}))", re.DOTALL)
 _DECLARATION = re.compile(r"\s*(\w+)\s*(\*?)\s*\w+(?:\[(\d+)\])?\s*")
 
 
-def kernel_names(source: str) -> list[str]:
-    return [match[1] for match in _KERNEL.finditer(_COMMENT.sub("", source))]
+@functools.lru_cache(64)
+def _parsed(source: str) -> tuple[str, dict[str, str]]:
+    """Its code without comments, and each kernel's parameters. The variants of a source share them."""
+    code = _COMMENT.sub("", source)
+    return code, dict(_KERNEL.findall(code))
 
 
 def _fields(declaration: str, source: str) -> tuple[list[str], int]:
@@ -32,10 +37,10 @@ def _fields(declaration: str, source: str) -> tuple[list[str], int]:
     if pointer or kind in _CODES:
         code = _POINTER if pointer else _CODES[kind]
         return [code] * count, struct.calcsize(code)
-    body = re.search(rf"struct (?:alignas\((\d+)\) )?{kind} \{{(.*?)(?:DEVICE|\}})", source, re.DOTALL)
+    body = next((found for found in _STRUCT.finditer(source) if found[2] == kind), None)
     if not body:
         raise ValueError(f"Cannot pass {declaration.strip()!r}: {kind} is no known scalar or struct")
-    codes, _, alignment = _layout(body[2].split(";")[:-1], source, int(body[1] or 1))
+    codes, _, alignment = _layout(body[3].split(";")[:-1], source, int(body[1] or 1))
     return codes * count, alignment
 
 
@@ -62,8 +67,7 @@ class Signature:
     """One kernel's arguments. The driver copies them at launch, so a single buffer serves all launches."""
 
     def __init__(self, name: str, source: str) -> None:
-        source = _COMMENT.sub("", source)
-        parameters = dict(_KERNEL.findall(source))
+        source, parameters = _parsed(source)
         if name not in parameters:
             raise ValueError(f"The source has no kernel called {name}")
         self._name = name
