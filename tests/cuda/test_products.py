@@ -185,6 +185,18 @@ def test_when_a_product_is_fused_on_mma(capability, name, default, offered, monk
     assert candidates(device, product) == [*offered, "cublaslt:0"]
 
 
+@pytest.mark.parametrize(
+    ("name", "default"),
+    [
+        ("grad_input 640x384x1536 bfloat16 add", "hopper:64x64"),
+        ("grad_input 1024x768x3072 bfloat16 add", "cublaslt:0"),
+        ("forward 640x384x1536 bfloat16", "cublaslt:0"),
+    ],
+)
+def test_a_small_product_beside_a_weight_gradient_is_ours(name, default):
+    assert default_kernel(Properties(0, "", 90, 132, 90), Product.parse(name)) == default
+
+
 def test_plain_tf32_is_left_to_cublaslt():
     product = Product.parse("forward 16384x3072x768 float32 bias gelu_erf")
     assert default_kernel(Properties(0, "", 80, 108, 80, allow_tf32=True), product) == "cublaslt:0"

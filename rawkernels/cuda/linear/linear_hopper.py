@@ -20,6 +20,7 @@ TILES = Tile(128, 192), Tile(128, 128), Tile(64, 192), Tile(64, 128), Tile(64, 6
 _LONGEST_FP8_SUM = {"bfloat16": 4096, "float16": 1024}
 
 _PASS_AS_INNER = 250  # a pass over a result takes as long as this much of its inner loop
+_SMALL_FLOPS = 2e9
 
 
 def tiles(properties: Properties, product: Product) -> list[Tile]:
@@ -57,6 +58,9 @@ def default_tile(properties: Properties, product: Product) -> Tile | None:
     # The last epilogue has no product to hide behind.
     tile = min(usable, key=lambda t: _cycles(properties, product, t) + t.rows * t.columns / 4)
     if product.activation or product.rotary:  # cuBLASLt would need another pass over the result
+        return tile
+    # A small one runs beside a weight gradient, and cuBLASLt's kernels would wait for each other's room.
+    if product.kind == "grad_input" and product.flops < _SMALL_FLOPS and not product.fp8:
         return tile
     # Its bias and its addend cost cuBLASLt a tenth, and it is as good as ours once the inner loop is long.
     adds = product.bias or product.add
