@@ -1,9 +1,7 @@
 """The sub-commands and their flags."""
 
 import argparse
-import atexit
 import dataclasses
-import gc
 import logging
 import os
 import sys
@@ -35,8 +33,6 @@ _SETTINGS = {"predict": ("threshold",), "evaluate": ("label_column", "label_sepa
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:  # the process is ours
-        _collect_less()
     options = vars(_parser().parse_args(spelled_out(sys.argv[1:] if arguments is None else arguments)))
     command = options.pop("command")
     handler, level = logging.StreamHandler(), log.level
@@ -59,13 +55,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.removeHandler(handler)
         log.setLevel(level)
     return 0
-
-
-def _collect_less() -> None:
-    """Most objects are modules or rows and last to the end, so searching them for cycles is wasted."""
-    gc.freeze()
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -218,8 +218,11 @@ class Parameters(Mapping[str, Array]):
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the master weights, as NumPy arrays."""
-        with self.turns:
-            return {name: self.backend.to_numpy(view) for name, view in self._masters.items()}
+        with self.turns:  # one array fills twice as fast as many, since it gets large pages
+            flat = self.backend.to_numpy(self.flat_master)
+        return {
+            name: flat[slot.offset :][: slot.size].reshape(slot.shape) for name, slot in self.slots.items()
+        }
 
     @exclusive
     def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:

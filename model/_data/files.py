@@ -13,6 +13,8 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import IO, TypeAlias, cast
 
+import numpy as np
+
 from .._core.messages import InputError, log
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -142,7 +144,7 @@ def text_suffix(path: Path) -> str:
 def digest_files(paths: Iterable[Path], stop: threading.Event | None = None) -> str:
     """Changes whenever the files' contents or order do. Another thread may `stop` it."""
     digest = hashlib.sha256()
-    block = memoryview(bytearray(1 << 24))  # large, since a thread waits for Python's lock after each
+    block = np.empty(1 << 24, np.uint8).data  # large, since a thread waits for Python's lock after each
     for path in paths:
         with path.open("rb") as file:
             own = hashlib.sha256()

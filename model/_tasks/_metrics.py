@@ -12,7 +12,8 @@ Numbers: TypeAlias = NDArray[Any]
 
 def log_softmax(logits: Numbers) -> Numbers:
     wide = logits.astype(np.float64)
-    wide -= np.logaddexp.reduce(wide, axis=1, keepdims=True)
+    wide -= wide.max(axis=1, keepdims=True)
+    wide -= np.log(np.exp(wide).sum(axis=1, keepdims=True))
     return wide
 
 
