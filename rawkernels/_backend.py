@@ -99,6 +99,12 @@ class Backend(Protocol):
         `add_norm`, `prepare_mask` and the updates need no scratch.
         """
 
+    def tallying(self, table: Any, gradients: Sequence[Array]) -> AbstractContextManager[object]:
+        """Blocks in which `check_gradients(table)` may get some squares from the products that made them.
+
+        The caller promises that one `linear_grad_weight` is all that writes each of `gradients` there.
+        """
+
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that repeats `work` on the same memory: a graph where the device has them.
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -42,9 +43,10 @@ class _Recording(NamedTuple):
     calls: list[Callable[[], object]]  # graphs, and the hooks between them
 
 
-def _run_all(works: Sequence[Work]) -> None:
-    for work in works:
-        work()
+def _run_all(works: Sequence[Work], around: Callable[[], AbstractContextManager[object]]) -> None:
+    with around():
+        for work in works:
+            work()
 
 
 class TrainStep:
@@ -185,9 +187,15 @@ class TrainStep:
         # A pass without a loss of its own has been forward already.
         waiting: list[Work] = [functools.partial(work.forward, dropping)] if work.shape.scores else []
 
+        # A hook may change the gradients between their products and their norm.
+        tallies = settings and settings.measure and not (self._on_gradients or self._before_update)
+        around = (
+            functools.partial(self._optimizer.tallying, work.network.written_once) if tallies else nullcontext
+        )
+
         def cut(*hooks: Callable[[], object]) -> None:
             if waiting:
-                calls.append(self._bert.backend.record(functools.partial(_run_all, tuple(waiting))))
+                calls.append(self._bert.backend.record(functools.partial(_run_all, tuple(waiting), around)))
             waiting.clear()
             calls.extend(hooks)
 

@@ -18,6 +18,7 @@ from rawkernels._operations import Operations
 from rawkernels._records import Array, Dropout, Norm
 
 from . import attention, feed_forward, relative
+from .block import Block
 from .context import ATTENTION_OUTPUT, FEED_FORWARD_OUTPUT, Layer, Tokens
 from .fp8 import WEIGHTS
 from .weights import BlockWeights
@@ -82,6 +83,12 @@ def forward(layer: Layer, w: BlockWeights, tokens: Tokens, x: Array, y: Array) -
         else:
             outer = w.outer_norm.norm, y, b.get("outer_stats")
             w.output.forward_add_norm(ops, activated, ff_dropout, b["ff_in"], b["ff_sum"], *outer)
+
+
+def written_once(block: Block, w: BlockWeights) -> list[Array]:
+    """The gradients that backward finishes in one product. The relative table's adds to that of `qkv`."""
+    linears = w.attention_output, w.inner, w.output, *([] if block.attention.relative_rows else [w.qkv])
+    return [linear.dweight for linear in linears if linear.dweight is not None]
 
 
 def rebuild_input(layer: Layer, below: Layer, of_below: BlockWeights, x: Array) -> None:

@@ -5,6 +5,7 @@ import itertools
 from rawkernels._checks import as_number
 
 from .._core.parameters import Parameters
+from .._layers.layer import written_once
 from .._layers.stack import layer_prefixes
 from .._layers.weights import Tensors
 from .architecture import Architecture
@@ -24,6 +25,7 @@ class Network:
         self.tensors = Tensors(params.kernel_weights, params.kernel_grads)
         prefixes = layer_prefixes(len(architecture.blocks))
         self.layers = [self.tensors.block(*pair) for pair in zip(architecture.blocks, prefixes, strict=True)]
+        self.written_once = list(itertools.chain(*map(written_once, architecture.blocks, self.layers)))
 
         # Each part's slice of the flat gradient. They lie there in this order.
         parts = ["embeddings.", *prefixes, *["final."] * bool(architecture.final_norm), "head."]

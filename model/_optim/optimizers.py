@@ -1,7 +1,8 @@
 """Adam and LAMB, with groups, a schedule, clipping and loss scaling. No step waits for the device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class Tables(NamedTuple):
 
 @fixed("params", "backend", "groups")
 class Optimizer(ABC):
-    """What `Adam` and `Lamb` share. `prepare` and `queue` are for `TrainStep`, and may change."""
+    """What `Adam` and `Lamb` share. `prepare`, `tallying` and `queue` are for `TrainStep`, and may change."""
 
     _OPTIONS: tuple[str, ...] = ("bias_correction", "max_grad_norm")
     _CONNECTED: tuple[str, ...] = "_state", "_turns", "_rates", "_uploaded_rates", "_own_tables", "_frozen"
@@ -183,6 +184,11 @@ class Optimizer(ABC):
             self._uploaded_rates = rates
         self._turns.updates += 1
         return settings
+
+    def tallying(self, gradients: Sequence[Array]) -> AbstractContextManager[object]:
+        """`Backend.tallying`, for a backward pass that `queue` follows at once."""
+        assert self._own_tables is not None
+        return self.backend.tallying(self._own_tables.everything, gradients)
 
     def queue(self, settings: Settings, tables: Tables | None = None) -> None:
         """The kernels of one step. They can be recorded."""

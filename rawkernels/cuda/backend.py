@@ -27,6 +27,7 @@ from .device import ADA, AMPERE, CaptureSpoiledError, Device
 from .errors import explained, free_memory, is_out_of_memory
 from .linear.product_kernels import candidates
 from .operations import CudaOperations, scratch_size
+from .optim.tally import Tally
 from .optim.tensor_table import TensorTable
 from .products import Product, Times
 from .stream import Place, current_stream, external_stream, is_capturing
@@ -165,6 +166,15 @@ class CudaBackend:
 
     def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
         return CudaOperations(self._gpu, scratch)
+
+    @contextmanager
+    def tallying(self, table: TensorTable, gradients: Sequence[Array]) -> Iterator[None]:
+        with self._gpu:
+            self._gpu.tally = Tally(table, gradients)
+            try:
+                yield
+            finally:
+                self._gpu.tally = None
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return _Recording(self._gpu, work)

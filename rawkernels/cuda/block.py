@@ -16,6 +16,7 @@ from .device import Device
 from .kernel import Entry
 
 SCRATCH_ALIGNMENT = 256
+SHARED_WORKSPACE_SIZE = 2 * WORKSPACE_SIZE  # cuBLASLt's, for the block's stream and the one beside it
 
 
 class Block:
@@ -23,7 +24,8 @@ class Block:
         self.device, self.properties = device, device.properties
         self._scratch = scratch
         self._used, self._end = 0, 0 if scratch is None else scratch.size  # what lies between is free
-        self._workspaces: dict[int, int] = {}
+        self._workspace: int | None = None
+        self._deferred: dict[Callable[[Block, list[Any]], None], list[Any]] = {}
         self._sums: list[Sum] = []
         self._settled = False
         self._side: tuple[Any, Any] | None = None
@@ -36,13 +38,16 @@ class Block:
     def __exit__(self, error_type: object, *error: object) -> None:
         try:
             if error_type is None:
+                for finish, items in self._deferred.items():
+                    finish(self, items)
                 finish_sums(self.launch, self._sums, self._settled)
-            if self._side:
-                side, event = self._side
-                runtime.eventRecord(event.ptr, side.ptr)
-                runtime.streamWaitEvent(self.stream, event.ptr)
+            self._join()
         finally:
             self.device.__exit__()
+
+    def defer(self, finish: Callable[["Block", list[Any]], None], item: Any) -> None:
+        """As the block ends, `finish` gets all the items that were left for it."""
+        self._deferred.setdefault(finish, []).append(item)
 
     def launch(
         self,
@@ -84,6 +89,12 @@ class Block:
         runtime.streamWaitEvent(side.ptr, event.ptr)
         return int(side.ptr)
 
+    def _join(self) -> None:
+        if self._side:
+            (side, event), self._side = self._side, None
+            runtime.eventRecord(event.ptr, side.ptr)
+            runtime.streamWaitEvent(self.stream, event.ptr)
+
     def take(self, size: int) -> int:
         """The address of `size` bytes of scratch, which are the caller's until the block ends."""
         start = 0 if self._scratch is None else self._scratch.data.ptr
@@ -112,9 +123,14 @@ class Block:
         self._end = end
 
     def product_workspace(self, stream: int) -> int:
-        if stream not in self._workspaces:
-            self._workspaces[stream] = self.take(WORKSPACE_SIZE)
-        return self._workspaces[stream]
+        if self._workspace is None:
+            self._workspace = self.take(SHARED_WORKSPACE_SIZE)
+        return self._workspace + WORKSPACE_SIZE * (stream != self.stream)
+
+    def shared_workspace(self) -> int:
+        """Both streams' workspaces as one, for a kernel of ours. Work beside the block ends first."""
+        self._join()
+        return self.product_workspace(self.stream)
 
     def partial_sums(self, rows: int, out: Array, accumulate: bool) -> int:
         """The address of float32 [rows, out.size], whose columns are summed into `out` as the block ends."""

@@ -17,6 +17,7 @@ from .context import make_current, on_device, restore
 from .cublas import Cublas
 from .errors import with_room
 from .kernel import Entry, Kernel, load_module, source_text
+from .optim.tally import Tally
 from .products import Choices, Times
 from .stream import current_stream
 from .timeline import Timeline
@@ -126,6 +127,7 @@ class Device:
         self.timeline: Timeline | None = None  # while a profile is taken
         self.wanted: set[Entry] | None = None  # while launches are only collected
         self.tuning: Times | None = None  # while tuning
+        self.tally: Tally | None = None  # within `Backend.tallying`
         self.generation = 0  # rises when kernels or choices change, so that graphs are recorded again
         self._modules: dict[compiler.Variant, Any] = {}
         self._started: dict[

@@ -3,11 +3,10 @@
 from .._records import Extent
 from .attention import attention
 from .attention.prepare_mask import prepare_mask
-from .block import SCRATCH_ALIGNMENT, Block
+from .block import SCRATCH_ALIGNMENT, SHARED_WORKSPACE_SIZE, Block
 from .common.copy import copy, zero
 from .common.fp8 import MOST_MAXIMA
 from .common.quantize import quantize
-from .cublas import WORKSPACE_SIZE
 from .device import HOPPER, Properties
 from .linear import activation, gate, linear, linear_hopper, linear_mma
 from .optim.adam import adam
@@ -84,4 +83,4 @@ def scratch_size(properties: Properties, extent: Extent) -> int:
     if extent.features:  # gates and attention may leave their biases to `column_sum`
         sums += activation.scratch_size(extent)
     losses, gaps = cosent.scratch_size(extent), 32 * SCRATCH_ALIGNMENT  # no other loss needs as much
-    return 2 * WORKSPACE_SIZE + max(layer, embed_grad_tables.scratch_size(extent)) + sums + losses + gaps
+    return SHARED_WORKSPACE_SIZE + max(layer, embed_grad_tables.scratch_size(extent)) + sums + losses + gaps

@@ -8,9 +8,8 @@ import numpy as np
 
 from .._backend import Backend
 from .._dtypes import DType
-from .block import Block
+from .block import SHARED_WORKSPACE_SIZE, Block
 from .compiler import variant
-from .cublas import WORKSPACE_SIZE
 from .device import Device
 from .kernel import Entry
 from .timeline import Launch, Timeline
@@ -43,7 +42,7 @@ def time_kernels(device: Device, work: Callable[[], object]) -> list[Launch]:
 
 def measure_limits(backend: Backend, device: Device) -> Limits:
     noise = np.random.default_rng(0).standard_normal(_SIDE * 64, np.float32)  # zeros would run faster
-    scratch = backend.empty(2 * WORKSPACE_SIZE, np.uint8)
+    scratch = backend.empty(SHARED_WORKSPACE_SIZE, np.uint8)
     flops, rates = {}, []
     for dtype in backend.dtypes:
         x = backend.asarray(np.resize(noise.astype(dtype), (_SIDE, _SIDE)))

@@ -145,6 +145,9 @@ class NumpyBackend:
         with np.errstate(all="ignore"):  # overflow is a result here, which loss scaling looks for
             yield NumpyOperations()
 
+    def tallying(self, table: Any, gradients: Sequence[Any]) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 

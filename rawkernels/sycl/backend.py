@@ -242,6 +242,9 @@ class SyclBackend:
     def operations(self, scratch: Array | None = None) -> AbstractContextManager[Operations]:
         return nullcontext(SyclOperations(self.stream, scratch))
 
+    def tallying(self, table: Any, gradients: Sequence[Array]) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return self.stream.record(work)
 

@@ -1,5 +1,7 @@
 """Launches every kernel at small, odd sizes, for compute-sanitizer to watch. See test_sanitizer.py."""
 
+from unittest import mock
+
 import cupy
 import numpy as np
 from newer_layers import NewerLayers
@@ -9,8 +11,8 @@ from rawkernels._dtypes import as_dtype
 from rawkernels._records import Extent, Spans
 from rawkernels.cuda import compiler
 from rawkernels.cuda.attention import attention_relay_hopper
-from rawkernels.cuda.linear import linear, linear_mma
-from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TransformerLayer
+from rawkernels.cuda.linear import grad_weights_hopper, linear, linear_mma
+from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TrainStep, TransformerLayer
 from rawkernels.model._core.planner import Plan
 
 FP8_SOURCES = {"quantize", "norm_fp8", "linear_fp8_hopper", "slope_bytes"}
@@ -33,6 +35,20 @@ def train_bert(backend):
         bert.forward(ids, labels=np.where(ids % 5, -100, ids), lengths=[200, 1, 77])
         bert.backward()
         optimizer.step()
+
+
+def train_with_grouped_gradients(backend):
+    """On seven clusters, each tile has both whole pairs and cut ones."""
+    gpu, module = backend._gpu, grad_weights_hopper
+    bert = Bert(BertConfig(301, 200, 1, 5, 264), "tag", num_labels=2, backend=backend, dtype="float16")
+    optimizer, ids = Adam(bert.params, max_grad_norm=1.0), random.integers(0, 2, 278)
+    for tile in module.TILES:
+        with (
+            mock.patch.multiple(module, TILES=[tile], pays=lambda product: True),
+            mock.patch.object(module, "best_plan", lambda *problem: list(module.plans(*problem))[1]),
+            mock.patch.object(gpu, "properties", gpu.properties._replace(multiprocessors=14)),
+        ):
+            TrainStep(bert, optimizer)(ids, None, ids, lengths=[200, 1, 77])
 
 
 def launch_pooling_and_losses(backend, dtype):
@@ -88,7 +104,9 @@ def main():
 
     backend = rk.get_backend("cuda")
     # cuBLASLt is slow under racecheck and crashes if excluded from it. No address depends on its results.
-    backend._gpu.cublas.multiply = lambda product, algorithm, x, *_: x.out.data.memset(0, x.out.nbytes)
+    backend._gpu.cublas.multiply = lambda product, algorithm, x, workspace, stream: (
+        cupy.cuda.runtime.memsetAsync(x.out.data.ptr, 0, x.out.nbytes, stream)
+    )
     # With two multiprocessors, resident blocks go round their rings of buffers even at these sizes.
     backend._gpu.properties = backend._gpu.properties._replace(multiprocessors=2)
     train_bert(backend)
@@ -103,6 +121,7 @@ def main():
     train_layer(backend, "float32", LayerConfig(128, 2, 8, causal=True), (403,), lengths=[270, 0, 133])
     train_layer(backend, "float32", LayerConfig(72, 1, 8), (1, 70))  # wider than the accumulators
     train_newer_layers(backend)
+    train_with_grouped_gradients(backend)
     if backend.fp8_dtypes:
         train_in_fp8(backend)
     attention_relay_hopper._SHORTEST, attention_relay_hopper.pays = 200, lambda *_: True

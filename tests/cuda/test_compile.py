@@ -23,7 +23,7 @@ from rawkernels.cuda.attention.attention_tile import JOINT_HEAD, NO_MASK, Featur
 from rawkernels.cuda.block import Block
 from rawkernels.cuda.device import Properties
 from rawkernels.cuda.kernel import Entry, source_text
-from rawkernels.cuda.linear import linear_hopper, linear_mma
+from rawkernels.cuda.linear import grad_weights_hopper, linear_hopper, linear_mma
 from rawkernels.cuda.products import Product
 from rawkernels.cuda.profile import _DELAY
 from rawkernels.model import Adam, Bert, BertConfig, Lamb, LayerConfig, TrainStep, TransformerLayer
@@ -109,7 +109,8 @@ def faults(entry, properties, usual=True):
     cubin, log = compiled(variant, properties.target, usual)
     assert "bytes spill stores" in log
     if "_hopper" in variant.source:  # roles that ask for more registers than the launch has would hang
-        four_warpgroups = re.search("joint|relay", variant.source) or ("ROWS", 192) in variant.constants
+        tall = {("ROWS", 192), ("TILE_M", 192)} & {*variant.constants}
+        four_warpgroups = re.search("joint|relay", variant.source) or tall
         assert f"Used {128 if four_warpgroups else 168} registers" in log, variant
     # A stack frame holds spills and arrays with run-time indices. The rest is about wgmma and setmaxnreg.
     slow = r"[1-9]\d* bytes (?:stack frame|spill stores)|Potential Performance Loss.*|"
@@ -297,6 +298,11 @@ def test_every_attention_tiling_fits_its_card(capability):
         _, dq, dkv, *_ = choices = [choose(source, properties, features) for source in sources]
         assert dq.rows == dkv.rows
         assert max(choice.entry.shared for choice in choices) <= 1024 * CARDS[capability], features
+
+
+@pytest.mark.parametrize("tile", grad_weights_hopper.TILES, ids=str)
+def test_weight_gradient_tiles(tile, monkeypatch):
+    assert_clean(DryBackend(90, monkeypatch), grad_weights_hopper._entries(FLOAT16, tile))
 
 
 @pytest.mark.parametrize("tile", linear_hopper.TILES, ids=str)

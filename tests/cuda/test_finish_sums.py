@@ -15,6 +15,7 @@ ROWS, COLUMNS = 16384, 768
         ("our product", False, True),
         ("our product", True, False),
         ("our product with a sum", False, False),
+        ("our weight gradients", False, True),
         ("a library's product", False, False),
         ("another sum", False, False),
         ("a memset", False, False),
@@ -35,6 +36,9 @@ def test_when_they_start_early(last, accumulate, early, monkeypatch):
         ops.linear_grad_input(x, weight, out)
         if last == "our product with a sum":
             ops.linear_grad_activation(x, weight, pre, "gelu_erf", out, second, False)
+        elif last == "our weight gradients":
+            for _ in range(3):
+                ops.linear_grad_weight(x, pre, backend.empty(dweight.shape), False)
         elif last == "a library's product":
             ops.linear_grad_weight(x, pre, dweight, False)
         elif last == "another sum":

@@ -93,11 +93,26 @@ def poisoned(backend):
         yield
 
 
+def _late_gradients(operations):
+    @contextmanager
+    def late(scratch=None):
+        with operations(scratch) as ops, pytest.MonkeyPatch.context() as patch:
+            calls = []
+            patch.setattr(ops, "linear_grad_weight", lambda *call: calls.append(call))
+            yield ops
+            patch.undo()
+            for call in calls:
+                ops.linear_grad_weight(*call)
+
+    return late
+
+
 @contextmanager
 def guarded(backend):
     """Every buffer of a plan has NaN bytes of its own, between guards that are checked at the end.
 
     No two share bytes then, so results that differ from the planned ones show a wrong lifetime.
+    NumPy also leaves weight gradients to the end of their block, as CUDA does only with large ones.
     """
     rig = Rig(backend, FLOAT32)
 
@@ -108,6 +123,8 @@ def guarded(backend):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Plan, "bind", bind)
+        if backend.name == "numpy":
+            patch.setattr(backend, "operations", _late_gradients(backend.operations))
         yield
     assert rig.blocks
     rig.results()

@@ -5,9 +5,10 @@ from ..._fp8 import Fp8
 from ..._records import Activation, Array, Attention, Dropout, HeadNorm, Norm
 from ..block import Block
 from ..common.quantize import quantized_after
+from ..device import Device
 from ..kernel import ELEMENTS
 from ..products import Kind, Operands, Product
-from . import linear_fp8_hopper
+from . import grad_weights_hopper, linear_fp8_hopper
 from .activation import column_sum
 from .product_kernels import candidates, default_kernel, run
 from .slope_bytes import through_slopes
@@ -29,7 +30,9 @@ def _multiply(
     rotary = 0 if x.heads is None else x.heads.head_size(x.out)
     after = x.dropout is not None, x.norm is not None or x.head_norm is not None, gated, rotary
     product = Product(kind, rows, columns, inner, dtype, out_dtype, *parts, *after, fp8)
-    if not isinstance(x.out, Fp8):
+    if kind == "grad_weight" and _joins_group(block.device, product):
+        block.defer(_run_group, (product, x))
+    elif not isinstance(x.out, Fp8):
         _run_chosen(block, product, x)
     elif linear_fp8_hopper.fits(block.properties, product, x):
         linear_fp8_hopper.linear_fp8_hopper(block, product, x)
@@ -38,6 +41,24 @@ def _multiply(
             _run_chosen(block, product, x._replace(out=out, rebuilt=rebuilt))
     else:
         _activate_to_fp8(block, product, x)
+
+
+def _joins_group(device: Device, product: Product) -> bool:
+    """A stored choice takes a weight gradient out of its group. Tuning forgets earlier ones."""
+    if not grad_weights_hopper.fits(device.properties, product):
+        return False
+    name = str(product)
+    if device.tuning is not None and name in device.choices.kernels and name not in device.tuning:
+        device.choose(name, None)
+    return name not in device.choices.kernels
+
+
+def _run_group(block: Block, gradients: list[tuple[Product, Operands]]) -> None:
+    if len(gradients) >= grad_weights_hopper.FEWEST_GRADIENTS:
+        grad_weights_hopper.grad_weights_hopper(block, [x for _, x in gradients])
+        return
+    for product, x in gradients:
+        _run_chosen(block, product, x)
 
 
 def _activate_to_fp8(block: Block, product: Product, x: Operands) -> None:

@@ -12,9 +12,8 @@ import numpy as np
 from ..._dtypes import FLOAT32, as_dtype
 from ..._fp8 import Fp8, transposed_shape
 from ..._records import Array, Attention, Dropout, Extent, HeadNorm, Norm, Rotary
-from ..block import Block
+from ..block import SHARED_WORKSPACE_SIZE, Block
 from ..common.quantize import quantize
-from ..cublas import WORKSPACE_SIZE
 from ..device import Device
 from ..errors import with_room
 from ..products import Kind, Operands, Product
@@ -133,7 +132,7 @@ def _race(device: Device, product: Product) -> tuple[str, dict[str, float]]:
     extent = Extent(
         product.rows, 1, 1, 1, 1, product.columns, FLOAT32, 0, frozenset(["gated"] if product.gated else [])
     )
-    size = WORKSPACE_SIZE + linear_mma.scratch_size(extent) + activation.scratch_size(extent) + 1024
+    size = SHARED_WORKSPACE_SIZE + linear_mma.scratch_size(extent) + activation.scratch_size(extent) + 1024
     size += gate.scratch_size(extent) + linear_hopper.scratch_size(extent)
     scratch, x = cupy.empty(size, np.uint8), _operands(product, product.dtype, product.out_dtype)
     queue = functools.partial(_queue, device, scratch)

@@ -16,6 +16,7 @@ from ..kernel import Entry
 from .weight_codes import WeightCodes, tiles
 
 _THREADS, _CHUNK, _MIXED = 256, 4096, -1
+SUMS_PER_CHUNK = 2  # doubles, in `partial`
 _ITEM_SIZES = np.array([dtype.itemsize for dtype in FLOATS])
 _TYPES = ("grad_type", "param_type", "moment_type", "working_type")
 
@@ -41,14 +42,15 @@ class TensorTable:
         self._rows = rows.copy()
         self._types = tuple(_common_type(rows[key]) for key in _TYPES)
 
-        first_chunk = np.concatenate([[0], chunks.cumsum()]).astype(np.int32)
+        self._first_chunk = first_chunk = np.concatenate([[0], chunks.cumsum()]).astype(np.int32)
         chunk_row = np.repeat(np.arange(self.count, dtype=np.int32), chunks)
         host = np.concatenate([part.view(np.uint8) for part in (self._rows, first_chunk, chunk_row)])
         partial = round_up(host.size, 8)
-        self._memory = backend.empty(partial + 8 * self.chunks, np.uint8)
+        self._memory = backend.empty(partial + 8 * SUMS_PER_CHUNK * self.chunks, np.uint8)
         backend.upload(host, self._memory[: host.size])
         offsets = 0, rows.nbytes, rows.nbytes + first_chunk.nbytes, partial
         self.fields = (*(backend.address(self._memory) + offset for offset in offsets), self.count)
+        self.partial = backend.address(self._memory) + partial
 
     def entry(self, source: str, name: str) -> Entry:
         return _entry(source, name, self._types)
@@ -56,6 +58,12 @@ class TensorTable:
     def update_entry(self, source: str, name: str, **constants: object) -> Entry:
         """For a source on weight_codes.cuh."""
         return _entry(source, name, self._types, CODES=self.copies is not None, **constants)
+
+    @functools.cached_property
+    def chunks_of_gradient(self) -> dict[tuple[int, int], range]:
+        """By its address and size."""
+        gradients = zip(self._rows["grad"].tolist(), self._rows["size"].tolist(), strict=True)
+        return dict(zip(gradients, map(range, self._first_chunk, self._first_chunk[1:]), strict=True))
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:

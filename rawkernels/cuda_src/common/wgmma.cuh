@@ -62,8 +62,8 @@ template <int N> DEVICE void fence_operand(u32 (&x)[N]) {
     for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
 }
 
-// How the right operand lies in its tile: [n][k] or [k][n].
-enum Layout { K_CONTIGUOUS, N_CONTIGUOUS };
+// How an operand lies in its tile: the right one as [n][k] or [k][n], the left one as [m][k] or [k][m].
+enum Layout { K_CONTIGUOUS, N_CONTIGUOUS, M_CONTIGUOUS = N_CONTIGUOUS };
 
 #define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define D16(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12)
@@ -71,11 +71,16 @@ enum Layout { K_CONTIGUOUS, N_CONTIGUOUS };
 #define OUTPUTS_64 OUTPUTS_32, D16(16)
 #define OUTPUTS_128 OUTPUTS_64, D16(32), D16(48)
 #define OUTPUTS_192 OUTPUTS_128, D16(64), D16(80)
+#define OUTPUTS_256 OUTPUTS_192, D16(96), D16(112)
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define NAMES_32 TEN() "%10,%11,%12,%13,%14,%15"
 #define NAMES_64 TEN() TEN(1) TEN(2) "%30,%31"
 #define NAMES_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
 #define NAMES_192 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95"
+#define NAMES_256                                                          \
+    TEN()                                                                  \
+    TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) \
+        TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127"
 #define INSTRUCTION(N, ADD)                             \
     "{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." QUOTE(ELEMENT) "." QUOTE(ELEMENT) " {" NAMES_##N "}, "
@@ -83,10 +88,11 @@ enum Layout { K_CONTIGUOUS, N_CONTIGUOUS };
 // d = a b, or d += a b, for 64 x 16 by 16 x N. `a` is a descriptor or four registers. The arguments
 // after N number the operands that follow the N / 2 accumulators.
 #define DEFINE_WGMMA(N, ADD, B, LAYOUT, A0, A1, A2, A3)                                                      \
-    template <Layout layout> DEVICE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool add) {                  \
-        asm volatile(INSTRUCTION(N, ADD) "%" #A0 ", %" #B ", add, 1, 1, 0, %" #LAYOUT ";}"                   \
+    template <Layout layout, Layout left = K_CONTIGUOUS>                                                     \
+    DEVICE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool add) {                                           \
+        asm volatile(INSTRUCTION(N, ADD) "%" #A0 ", %" #B ", add, 1, 1, %" #A1 ", %" #LAYOUT ";}"            \
                      : OUTPUTS_##N                                                                           \
-                     : "r"(int(add)), "l"(b), "n"(int(layout)), "l"(a));                                     \
+                     : "r"(int(add)), "l"(b), "n"(int(layout)), "l"(a), "n"(int(left)));                     \
     }                                                                                                        \
     template <Layout layout> DEVICE void wgmma(float (&d)[N / 2], const u32* a, u64 b, bool add) {           \
         asm volatile(INSTRUCTION(N, ADD) "{%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B                       \
@@ -99,6 +105,7 @@ DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
 #define WGMMA_FP8(N, ADD, A, B, TYPE)                                                       \
     asm volatile("{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n"                        \

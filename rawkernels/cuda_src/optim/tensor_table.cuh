@@ -28,7 +28,7 @@ struct Table {
     const TensorRow* rows;
     const int* first_chunk;  // of each row, and then the number of chunks
     const int* chunk_row;
-    float2* partial;  // two sums for each chunk
+    float2* partial;  // room for two doubles to each chunk
     int count;
 };
 
@@ -41,8 +41,9 @@ struct TensorChunk {
     TensorRow row;
     i64 start;
 
-    DEVICE TensorChunk(const Table& table) : index(table.chunk_row[blockIdx.x]), row(table.rows[index]) {
-        start = i64(blockIdx.x - table.first_chunk[index]) * CHUNK;
+    DEVICE TensorChunk(const Table& table, int number = blockIdx.x)
+        : index(table.chunk_row[number]), row(table.rows[index]) {
+        start = i64(number - table.first_chunk[index]) * CHUNK;
     }
 
     DEVICE bool is_aligned() const {
