@@ -162,6 +162,36 @@ def test_sharp_scores(backend, dtype):
     conform(backend, dtype, attention_case([200, 31], 2, 64, spread=3.0))
 
 
+@pytest.mark.parametrize("rise", [0.03, 0.1, 0.25, 2.0])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_scores_that_rise_from_key_to_key(backend, dtype, rise, dropout):
+    """Every third query's weights outgrow its first keys', up to beyond float32's range."""
+    length = 400
+    mask = np.zeros((1, 1, length, length), np.float32)
+    mask[:, :, ::3] = rise * np.arange(length)
+    conform(backend, dtype, attention_case([length], 2, 64, dropout=dropout, mask=mask))
+
+
+@gpu
+@pytest.mark.parametrize("head_size", [32, 64, 128])
+def test_a_later_key_changes_no_bit_of_a_causal_query(backend, dtype, head_size):
+    length, later = 400, 300
+
+    def out(scale):
+        rig = Rig(backend, dtype)
+        values = rig.random.standard_normal((length, 3 * head_size))
+        values[later:] *= scale
+        result, lse = rig.output("out", length, head_size), rig.opaque("lse", 1, length, dtype=rig.wide)
+        spec = Attention(rig.indices([0, length]), length, 1, causal=True)
+        with rig.operations(Extent(length, 1, length, head_size, 1, 1, dtype)) as ops:
+            ops.attention(rig.given(values), spec, result, lse, None)
+        return rig.results()["out"]
+
+    plain, sharp = out(1), out(12)
+    assert np.isfinite(sharp.astype(np.float32)).all()
+    assert_same_bits("out", sharp[:later], plain[:later])
+
+
 def make_mask(form, batch, heads, length):
     random = np.random.default_rng(1)
     if form == "keys":  # left padding that covers whole tiles, holes, and a sequence with no key

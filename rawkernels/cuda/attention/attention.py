@@ -301,13 +301,14 @@ def attention_backward(
 ) -> None:
     features = launch.features_of(qkv, spec)
     # The kernels sum dbias only if its keys' part is zero. Few other models have one, and it takes a pass.
-    sums = dbias is not None and spec.rotary is None and spec.group == 1 and not features.distance_qk
+    can_sum = spec.rotary is None and spec.group == 1 and not features.distance_qk
+    dbias_within, dbias_after = (dbias, None) if can_sum else (None, dbias)
     turns = spec.rotary is not None and can_turn_back(features)
-    turns_after, sums_after = spec.rotary is not None and not turns, dbias is not None and not sums
+    turns_after = spec.rotary is not None and not turns
     arrays = dout, qkv, out, lse, bits, spec
     distance_bias = prepare_distance_bias(block, spec, features.head)
-    backward = _Backward(block, *arrays, dqkv, dbias if sums else None, accumulate, distance_bias, d_distance)
-    features = features._replace(rotary=turns, bias_sums=sums)
+    backward = _Backward(block, *arrays, dqkv, dbias_within, accumulate, distance_bias, d_distance)
+    features = features._replace(rotary=turns, bias_sums=dbias_within is not None)
 
     def to_values(values: Array) -> None:
         if features.distance_qk:
@@ -316,10 +317,10 @@ def attention_backward(
             backward._replace(dqkv=values).run(features)
         if turns_after:
             turn_heads(block, values, spec, back=True)
-        if dbias is not None and sums_after:
-            column_sum(block, values, dbias, accumulate)
+        if dbias_after is not None:
+            column_sum(block, values, dbias_after, accumulate)
 
-    passes_follow = turns_after or sums_after
+    passes_follow = turns_after or dbias_after is not None
     if not isinstance(dqkv, Fp8):
         to_values(dqkv)
     elif can_write_codes(block.properties, features) and not (passes_follow or backward.relays(features)):

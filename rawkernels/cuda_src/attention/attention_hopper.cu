@@ -94,7 +94,7 @@ KERNEL __launch_bounds__(THREADS, 1)
         int first = tile.keys_from(query) / STEP;
         int end = WINDOWED ? ceil_div(tile.keys_before(query + 64), STEP) : tile.key_steps();
         skip_steps(tile.first_key_step(), first);
-        RunningSoftmax softmax;
+        LazySoftmax softmax;
         QueryBits bits;
         Accumulator context = {};
         Scores s;
@@ -108,8 +108,7 @@ KERNEL __launch_bounds__(THREADS, 1)
         await_products<0>();
         fence_operand(s);
         mask_scores(s, tile, first * STEP);
-        softmax.step(s);
-        pack_fragment(s, p);
+        softmax.start(s, p);
         bits.apply(p);
 
         for (int step = first + 1; step < end; step++) {
@@ -121,15 +120,12 @@ KERNEL __launch_bounds__(THREADS, 1)
             start_accumulate(context, p, m.v[previous]);
             pass_turn();
             bits.draw(source, tile, step * STEP);
-            await_products<1>();
-            fence_operand(s);
-            mask_scores(s, tile, step * STEP);
-            softmax.step(s);
             await_products<0>();
+            fence_operand(s);
             fence_operand(context);
             m.rings.steps.release(previous);
-            softmax.rescale(context);
-            pack_fragment(s, p);
+            mask_scores(s, tile, step * STEP);
+            softmax.step(s, p, context);
             bits.apply(p);
         }
 

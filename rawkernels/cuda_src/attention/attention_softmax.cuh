@@ -129,31 +129,44 @@ struct QueryBits {
 struct RunningSoftmax {
     float top[2] = {-INFINITE, -INFINITE};
     float sum[2] = {};  // over this thread's columns only
-    float shrink[2];    // what the last step did to everything before it
+    float offset[2];    // of the exponents
+    float shrink[2];    // what the last rise of `top` did to everything before it
 
     // Turns scores into weights relative to the highest score so far.
     DEVICE void step(Scores& s) {
-        float highest[2][2] = {{top[0], top[0]}, {top[1], top[1]}}, offset[2], added[2][2] = {};
+        float added[2][2] = {};
+        raise_top(s, {true, true});
+        UNROLL
+        for (int i = 0; i < SCORES; i++) {
+            s[i] = weight(s, i);
+            added[row_half(i)][i % 2] = i < 4 ? s[i] : added[row_half(i)][i % 2] + s[i];
+        }
+        UNROLL
+        for (int r = 0; r < 2; r++) sum[r] = fmaf(sum[r], shrink[r], added[r][0] + added[r][1]);
+    }
+
+    DEVICE void raise_top(const Scores& s, const bool (&wanted)[2]) {
+        float highest[2][2] = {{top[0], top[0]}, {top[1], top[1]}};
         UNROLL
         for (int i = 0; i < SCORES; i++)
             highest[row_half(i)][i % 2] = fmaxf(highest[row_half(i)][i % 2], s[i]);
         UNROLL
         for (int r = 0; r < 2; r++) {
             float new_top = warp_max<4>(fmaxf(highest[r][0], highest[r][1]));
-            // While all keys so far are masked they get no weight: some later one has a mask of 0. Relative
-            // to so large a top, the rounding of `offset` alone could overflow the exponential.
-            float base = (MASK != NO_MASK || WINDOWED) && new_top < -1e7f ? 0 : new_top;
+            if (!wanted[r]) new_top = top[r];
+            float base = is_masked(new_top) ? 0 : new_top;
             shrink[r] = fast_exp2((top[r] - base) * SCALE_LOG2);
             offset[r] = -base * SCALE_LOG2;
             top[r] = new_top;
         }
-        UNROLL
-        for (int i = 0; i < SCORES; i++) {
-            s[i] = fast_exp2(fmaf(s[i], SCALE_LOG2, offset[row_half(i)]));
-            added[row_half(i)][i % 2] = i < 4 ? s[i] : added[row_half(i)][i % 2] + s[i];
-        }
-        UNROLL
-        for (int r = 0; r < 2; r++) sum[r] = fmaf(sum[r], shrink[r], added[r][0] + added[r][1]);
+    }
+
+    // While all keys so far are masked they get no weight: some later one has a mask of 0. Relative to so
+    // large a top, the rounding of `offset` alone could overflow the exponential.
+    static DEVICE bool is_masked(float score) { return (MASK != NO_MASK || WINDOWED) && score < -1e7f; }
+
+    DEVICE float weight(const Scores& s, int i) const {
+        return fast_exp2(fmaf(s[i], SCALE_LOG2, offset[row_half(i)]));
     }
 
     DEVICE void rescale(Accumulator& out) const {
@@ -171,6 +184,45 @@ struct RunningSoftmax {
                 *tile.lse(tile.row(r)) = total == 0 ? INFINITE : fmaf(top[r], SCALE_LOG2, __log2f(total));
         }
         rescale(out);
+    }
+};
+
+// The same in two thirds of the instructions. Any score will do for `top` as long as no weight overflows, so
+// after the first step it rises only when a query's weights have grown too large.
+struct LazySoftmax : RunningSoftmax {
+    using Weights = u32[SCORES / 2];
+    static constexpr float LIMIT = same<T, f16> ? 0x1p15f : 0x1p32f;  // of a thread's sum over a step
+
+    DEVICE void start(const Scores& s, Weights& p) {
+        raise_top(s, {true, true});
+        weigh(s, p, sum);
+    }
+
+    // `out` has the earlier steps' products.
+    DEVICE void step(const Scores& s, Weights& p, Accumulator& out) {
+        float added[2];
+        weigh(s, p, added);
+        auto is_stale = [&](int r) { return !(added[r] < LIMIT) || is_masked(top[r]); };
+        if (__builtin_expect(__any_sync(ALL_LANES, is_stale(0) || is_stale(1)), 0)) {
+            // Other queries keep their top, so that their bits do not depend on their neighbours.
+            raise_top(s, {warp_sum<4>(int(is_stale(0))) > 0, warp_sum<4>(int(is_stale(1))) > 0});
+            rescale(out);
+            UNROLL
+            for (int r = 0; r < 2; r++) sum[r] *= shrink[r];
+            weigh(s, p, added);
+        }
+        UNROLL
+        for (int r = 0; r < 2; r++) sum[r] += added[r];
+    }
+
+private:
+    DEVICE void weigh(const Scores& s, Weights& p, float (&sums)[2]) const {
+        UNROLL
+        for (int i = 0; i < SCORES; i += 2) {
+            float left = weight(s, i), right = weight(s, i + 1);
+            p[i / 2] = pack<T>(left, right);
+            sums[row_half(i)] = (i < 4 ? left : sums[row_half(i)] + left) + right;
+        }
     }
 };
 
