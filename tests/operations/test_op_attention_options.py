@@ -161,7 +161,9 @@ def test_either_backward_in_few_blocks(backend, monkeypatch, name, joint, head_s
 
 
 @gpu
-@pytest.mark.parametrize(("multiprocessors", "any_order"), [(5, False), (None, False), (None, True)])
+@pytest.mark.parametrize(
+    ("multiprocessors", "any_order"), [(5, False), (None, False), (20, True), (None, True)]
+)
 @pytest.mark.parametrize(
     ("lengths", "head_size", "dropout", "options"),
     [

@@ -241,7 +241,8 @@ class _Backward(NamedTuple):
     def relay(self, main: Choice) -> None:
         block, qkv, tiles = self.block, self.qkv, launch.grid(main, self.spec, 1)
         gradients = self._gradients(main, self._wgmma_partial_rows(main))
-        structs = *self._attention(main), *gradients, *relay.fields(block, self.extent, main.step)
+        own = relay.fields(block, self.extent, main.step, self.spec.any_order)
+        structs = *self._attention(main), *gradients, *own
         maps = self._maps(main, (qkv, main.rows), (qkv, main.step), (self.dout, main.step))
         start, finish = (
             Entry(main.entry.variant, 2 * main.rows, f"attention_{name}_relay")

@@ -67,13 +67,15 @@ private:
     }
 };
 
-// A partner of `KeyPipeline::multiply` supplies delta and takes a copy of ds. This is none.
+// A partner of `KeyPipeline::multiply` supplies delta, takes a copy of ds, and may take dk and dv before they
+// are stored. This is none.
 struct NoPartner {
     static constexpr bool LATE_DELTA = false;
 
     DEVICE void await_delta(const Tile&, int, PipelineState<STAGES>) {}
     DEVICE void store(const Tile&, Packed&) {}
     DEVICE void publish() {}
+    DEVICE bool takes(const Accumulator&, const Accumulator&) { return false; }
 };
 
 // Each thread that loads or multiplies has one of these, and calls its method for every tile.
@@ -123,6 +125,7 @@ struct KeyPipeline {
             fence_operand(dk);
             m.rings.steps.release(previous);
         }
+        if (partner.takes(dk, dv)) return release_tile();
         turn_back(dk);
         if (CODES)
             store_codes(dk, dv, tile, g);

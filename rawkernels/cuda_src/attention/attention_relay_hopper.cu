@@ -2,6 +2,9 @@
 // a tile of keys, and adds its share of each step's dq to sums in L2. There it waits for its turn, which
 // comes after the tile before it, so the sums have a fixed order.
 //
+// With ANY_ORDER it does not wait. And the last tiles, which would leave some blocks idle, are then cut into
+// parts by queries, which add up their dk and dv in L2 too.
+//
 // `attention_start_relay` comes before the main kernel, and `attention_finish_relay` after it.
 //
 // Roles
@@ -15,7 +18,7 @@
 //     named 1 + g    joins warpgroup g's four warps, before they reuse v or add up the bias sums
 //
 // Constants
-//     ANY_ORDER    whether tiles add to the sums as they come, so that dq's last bits vary
+//     ANY_ORDER    whether tiles add to the sums as they come, so that the results' last bits vary
 #include "attention/attention_handover.cuh"
 
 constexpr int KEY_REGISTERS = 208, QUERY_REGISTERS = 64, PRODUCER_REGISTERS = 32;
@@ -24,6 +27,8 @@ constexpr int TURN_STEPS = 4;  // a turn needs a fence, which takes most of a st
 
 struct Place {
     int sequence, head, index;  // a sequence of -1 says that no tile is left
+    int cut;                    // which of the tiles that are cut, or negative for a whole one
+    int2 part;                  // for `Tile`
 };
 
 struct Memory : KeyMemory {
@@ -32,8 +37,8 @@ struct Memory : KeyMemory {
     Place places[TILE_BUFFERS];
 };
 
-// The dq of 16 queries, as a warp's registers hold it.
-struct alignas(128) DqSums {
+// The gradient of 16 rows, as a warp's registers hold it.
+struct alignas(128) Sums {
     static constexpr int QUADS = WIDTH / 8;
 
     float4 quads[QUADS][32];
@@ -75,32 +80,55 @@ struct alignas(128) DqSums {
     }
 };
 
-struct Relay {
-    DqSums* sums;  // one for each of `Gradients::queries`
-    u32* taken;    // how many tiles
-    u32 band;      // heads whose tiles are taken in turn
+struct CutTile {
+    Sums dk[WARPS], dv[WARPS];
+};
 
-    DEVICE DqSums& of(const Tile& tile, const Gradients& g, int query) const {
+DEVICE Tile tile_at(const Attention& a, const Place& place) {
+    Tile tile(a, place.sequence, place.head);
+    tile.index = place.index;
+    if (ANY_ORDER) tile.part = place.part;
+    return tile;
+}
+
+struct Relay {
+    Sums* sums;  // of dq: one for each of `Gradients::queries`
+    CutTile* cut_tiles;
+    u32* taken;  // how many tiles and parts
+    u32 band;    // heads whose tiles are taken in turn
+    u32 whole;   // tiles that are not cut
+    u32 parts;   // of each later one
+
+    DEVICE Sums& of(const Tile& tile, const Gradients& g, int query) const {
         return sums[tile.queries(g, query) - g.queries];
     }
 
     // A tile waits only for one that a running block has taken before, so there is no deadlock even if the
     // card is shared. That one is `band` tiles ahead, and seldom keeps it waiting.
-    DEVICE Place take(const Attention& a) const {
-        u32 ticket = atomicAdd(taken, 1), heads = a.sequences * a.heads.value;
-        if (ticket >= heads * a.tiles.value) return {-1};
-        u32 first = ticket / (band * a.tiles.value) * band, width = min(band, heads - first);
-        u32 in_band = ticket - first * a.tiles.value, head;
+    DEVICE Place place(const Attention& a, u32 number) const {
+        u32 heads = a.sequences * a.heads.value;
+        if (number >= heads * a.tiles.value) return {-1};
+        u32 first = number / (band * a.tiles.value) * band, width = min(band, heads - first);
+        u32 in_band = number - first * a.tiles.value, head;
         u32 sequence = a.heads.divide(first + in_band % width, head);
-        return {int(sequence), int(head), int(in_band / width)};
+        return {int(sequence), int(head), int(in_band / width), int(number - whole)};
+    }
+
+    DEVICE Place take(const Attention& a) const {
+        while (true) {
+            u32 ticket = atomicAdd(taken, 1);
+            if (!ANY_ORDER || ticket < whole) return place(a, ticket);
+            Place found = place(a, whole + (ticket - whole) / parts);
+            if (found.sequence < 0) return found;
+            Tile tile = tile_at(a, found);
+            if (tile.empty()) continue;
+            int end = tile.query_steps(), each = ceil_div(end - tile.first_query_step(), parts);
+            int first = tile.first_query_step() + (ticket - whole) % parts * each;
+            found.part = {first, min(first + each, end)};
+            if (first < end) return found;
+        }
     }
 };
-
-DEVICE Tile tile_at(const Attention& a, Place place) {
-    Tile tile(a, place.sequence, place.head);
-    tile.index = place.index;
-    return tile;
-}
 
 // For a tile of queries: stores their lse and delta = dout . out, and prepares their sums.
 KERNEL __launch_bounds__(32 * WARPS)
@@ -108,6 +136,12 @@ KERNEL __launch_bounds__(32 * WARPS)
                           const __grid_constant__ Gradients g, const Relay relay) {
     await_previous_kernel();
     if (blockIdx.x == 0 && threadIdx.x == 0) *relay.taken = 0;
+    alignas(16) Accumulator zeros = {};
+    if (ANY_ORDER && blockIdx.x >= relay.whole) {
+        CutTile& cut = relay.cut_tiles[blockIdx.x - relay.whole];
+        cut.dk[threadIdx.x / 32].write(zeros);
+        cut.dv[threadIdx.x / 32].write(zeros);
+    }
     Tile tile(a, gridDim.x - 1 - blockIdx.x);
     if (tile.empty()) return;
     float dots[2] = {};
@@ -122,8 +156,7 @@ KERNEL __launch_bounds__(32 * WARPS)
     }
     QueryGradient(tile).set_delta(dots, tile, g);
 
-    DqSums& sums = relay.of(tile, g, tile.row(0));
-    alignas(16) Accumulator zeros = {};
+    Sums& sums = relay.of(tile, g, tile.row(0));
     if (ANY_ORDER)
         sums.write(zeros);
     else
@@ -154,6 +187,20 @@ DEVICE void for_each_taken_tile(Memory& m, const Attention& a, const PipelineSta
     }
 }
 
+// The keys' side, which adds a part's dk and dv to those of the other parts.
+struct PartHandover : Handover<Memory, DS_BUFFERS> {
+    const Relay& relay;
+    const PipelineState<TILE_BUFFERS>& buffer;
+
+    DEVICE bool takes(const Accumulator& dk, const Accumulator& dv) {
+        int cut = m.places[buffer.index].cut;
+        if (!ANY_ORDER || cut < 0) return false;
+        relay.cut_tiles[cut].dk[warp_id()].add(dk);
+        relay.cut_tiles[cut].dv[warp_id()].add(dv);
+        return true;
+    }
+};
+
 // After it, the whole card sees this warp's additions, and the warp sees those that came before its turn.
 DEVICE void fence_sums() {
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
@@ -166,11 +213,11 @@ DEVICE void multiply_queries(Memory& m, const Attention& a, const Gradients& g, 
     for_each_taken_tile(m, a, buffer, [&](const Tile& tile) {
         constexpr int NEXT = STEP / 16;
         int first = tile.first_query_step(), end = tile.query_steps();
-        DqSums* sums = &relay.of(tile, g, first * STEP + tile.warp % 4 * 16);
+        Sums* sums = &relay.of(tile, g, first * STEP + tile.warp % 4 * 16);
 #pragma unroll 1
         for (u32 step = first; step < end; step++, ds_stage.advance(), sums += NEXT) {
             bool starts_turn = !ANY_ORDER && (step == first || step % TURN_STEPS == 0);
-            DqSums* leader = sums - step % TURN_STEPS * NEXT;  // whose counter stands for the turn's steps
+            Sums* leader = sums - step % TURN_STEPS * NEXT;  // whose counter stands for the turn's steps
             u32 turn = starts_turn ? leader->read_turn() : 0;
             alignas(16) Accumulator dq;
             m.ds_ring.wait(ds_stage);
@@ -214,7 +261,7 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
     if (warp < QUERY_WARP) {
         grow_registers<KEY_REGISTERS>();
         KeyPipeline keys{m};
-        Handover<Memory, DS_BUFFERS> handover(m);
+        PartHandover handover{m, relay, keys.buffer};
         for_each_taken_tile(m, a, keys.buffer, [&](const Tile& tile) { keys.multiply(tile, g, handover); });
     } else if (warp < PRODUCER_WARP) {
         shrink_registers<QUERY_REGISTERS>();
@@ -225,19 +272,29 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
     }
 }
 
-// For a tile of queries: from their sums to dqkv.
+// From a warp's sums to dqkv.
+template <Third third> DEVICE void finish(const Sums& sums, const Tile& tile, const Gradients& g) {
+    TurnBack turn_back(tile, g);
+    alignas(16) Accumulator x;
+    sums.read(x);  // past the sequence's end it may hold anything
+    if (third != VALUE) turn_back(x);
+    tile.store_gradient(x, (third == VALUE ? 1 : SCALE) * dropout_scale(tile.a), g, third);
+    __shared__ float column_sums[WARPS][WIDTH];
+    if (BIAS_SUMS && third != KEY) tile.store_column_sums(x, g, third, column_sums, [] { __syncthreads(); });
+}
+
+// For a tile of queries, and in the first blocks also for a tile of keys that was cut.
 KERNEL __launch_bounds__(32 * WARPS)
     attention_finish_relay(const __grid_constant__ Attention a, const __grid_constant__ Gradients g,
                            const Relay relay) {
     await_previous_kernel();
-    Tile tile(a, gridDim.x - 1 - blockIdx.x);
-    tile.clear_spare_slot(g);
-    if (tile.empty()) return;
-    TurnBack turn_back(tile, g);
-    alignas(16) Accumulator dq;
-    relay.of(tile, g, tile.row(0)).read(dq);  // past the sequence's end it may hold anything
-    turn_back(dq);
-    tile.store_gradient(dq, SCALE * dropout_scale(a), g, QUERY);
-    __shared__ float column_sums[WARPS][WIDTH];
-    if (BIAS_SUMS) tile.store_column_sums(dq, g, QUERY, column_sums, [] { __syncthreads(); });
+    Tile queries(a, gridDim.x - 1 - blockIdx.x);
+    queries.clear_spare_slot(g);
+    if (!queries.empty()) finish<QUERY>(relay.of(queries, g, queries.row(0)), queries, g);
+
+    if (!ANY_ORDER || relay.whole + blockIdx.x >= gridDim.x) return;
+    Tile keys = tile_at(a, relay.place(a, relay.whole + blockIdx.x));
+    if (keys.empty()) return;
+    finish<KEY>(relay.cut_tiles[blockIdx.x].dk[keys.warp], keys, g);
+    finish<VALUE>(relay.cut_tiles[blockIdx.x].dv[keys.warp], keys, g);
 }

@@ -98,6 +98,7 @@ struct Tile {
     u32 start;                  // of the sequence
     int length;
     u32 warp = threadIdx.x / 32;  // which 16 of the rows are this thread's
+    int2 part = {};  // if a tile of keys is cut: the first step of queries to meet, and their end
 
     // The first tile of a head.
     DEVICE Tile(const Attention& a, u32 sequence, u32 head)
@@ -156,9 +157,11 @@ struct Tile {
     DEVICE int first_key_step() const { return keys_from(first_row()) / STEP; }
     DEVICE int key_steps() const { return ceil_div(keys_before(first_row() + ROWS), STEP); }
     DEVICE int first_query_step() const {
+        if (part.y) return part.x;
         return CAUSAL ? first_row() / STEP : WINDOWED ? max(first_row() - WINDOW, 0) / STEP : 0;
     }
     DEVICE int query_steps() const {
+        if (part.y) return part.y;
         return ceil_div(WINDOWED ? min(length, first_row() + ROWS + WINDOW) : length, STEP);
     }
 
