@@ -119,7 +119,7 @@ class Attention(NamedTuple):
     rotary: Rotary | None = None  # by which `linear_rotary` turns q and k, and backward turns back
     distance_bias: Array | None = None  # [rows, heads], added to the scaled scores
     distance_qk: Array | None = None  # [rows, 2 · heads · d], Q and then K: see `Operations.attention`
-    any_order: bool = False  # whether backward may sum dq in an order that changes from run to run
+    any_order: bool = False  # whether backward may sum in an order that changes from run to run
 
     @property
     def kv_heads(self) -> int:

@@ -29,7 +29,6 @@ from .attention_tile import (
     can_write_codes,
     choose,
     choose_bits,
-    joint_far_bytes,
     joint_fits,
     joint_pays,
     uses_wgmma,
@@ -42,13 +41,6 @@ _TILE_ROWS = (64, 128)  # what the backward kernels may have
 def bits_size(extent: Extent) -> int:
     """Sixteen bytes for a query and a block of keys, and room for the last tile to read past the end."""
     return 16 * (extent.heads * ceil_div(extent.max_length, KEY_BLOCK) * extent.tokens + max(_TILE_ROWS))
-
-
-def _far_size(properties: Properties, extent: Extent) -> int:
-    if properties.family != HOPPER or extent.dtype.itemsize > 2 or extent.max_length <= KEY_BLOCK:
-        return 0
-    blocks = min(extent.sequences * extent.heads, properties.multiprocessors)
-    return blocks * joint_far_bytes(extent.head)
 
 
 def _waiting_size(properties: Properties, extent: Extent) -> int:
@@ -77,7 +69,6 @@ def scratch_size(properties: Properties, extent: Extent) -> int:
     )
     return (
         gradients
-        + _far_size(properties, extent)
         + _waiting_size(properties, extent)
         + relay.scratch_size(properties, extent)
         + _distance_sums_size(properties, extent)
@@ -210,16 +201,17 @@ class _Backward(NamedTuple):
 
     def joint_on_wgmma(self, joint: Choice) -> None:
         extent, properties = self.extent, self.block.properties
-        steps = ((matrix, joint.step) for matrix in (self.qkv, self.out, self.dout))
+        results = self.qkv if isinstance(self.dqkv, Fp8) else self.dqkv  # codes need no map
+        steps = ((matrix, joint.step) for matrix in (self.qkv, self.out, self.dout, results))
         maps = self._maps(joint, (self.qkv, joint.rows), *steps)
         heads = extent.sequences * extent.heads
         blocks = min(heads, properties.multiprocessors)
         gradients = self._gradients(joint, self._wgmma_partial_rows(joint), False, maxima=blocks)
         uneven = extent.tokens < extent.sequences * extent.max_length and blocks < heads
-        far, by_distance = self.block.take(_far_size(properties, extent)), None
+        by_distance = None
         if self.d_distance is not None:
             by_distance = self.block.partial_sums(extent.sequences, self.d_distance, True)
-        arguments = *maps, *self._attention(joint), *gradients, far, uneven, by_distance, extent.max_length
+        arguments = *maps, *self._attention(joint), *gradients, uneven, by_distance, extent.max_length
         self._launch(joint, blocks, (*arguments, False), products=5, passes=8)
         if isinstance(self.dqkv, Fp8):
             launch_again(self.block, joint.entry, blocks, arguments)

@@ -58,4 +58,5 @@ def fields(block: Block, extent: Extent, step: int, any_order: bool) -> tuple[in
     whole = tiles - tiles % blocks if parts > 1 else tiles
     sums, cut_tiles, _ = sizes = _sizes(block.properties, extent)
     start = block.take(sum(sizes))
-    return start, start + sums, start + sums + cut_tiles, ceil_div(_LEAD * blocks, steps), whole, parts
+    band = 1 if any_order else ceil_div(_LEAD * blocks, steps)  # the fewer heads at once, the less of L2
+    return start, start + sums, start + sums + cut_tiles, band, whole, parts

@@ -58,7 +58,7 @@ _HOPPER_TILINGS = {
     ("attention_dkv", 64): Tiling(128, 64, 8, 2),
     ("attention_dkv", 128): Tiling(128, 64, 2, 2),
     ("attention_joint", 32): Tiling(128, 64, 8, 2),
-    ("attention_joint", 64): Tiling(128, 64, 4, 2),
+    ("attention_joint", 64): Tiling(128, 64, 3, 2),
     ("attention_relay", 32): Tiling(128, 64, 8, 2),
     ("attention_relay", 64): Tiling(128, 64, 5, 2),
 }
@@ -72,7 +72,7 @@ _HOPPER_WINDOW_TILINGS = _HOPPER_TILINGS | {
     ("attention_dq", 64): Tiling(128, 64, 6, 2),
 }
 
-#: The joint kernels' limits: a wider head would not fit their registers, nor a longer one's dq stay in L2.
+#: The joint kernels' limits: a wider head would not fit their registers, nor a longer one's dq shared memory.
 JOINT_HEAD, JOINT_LONGEST = 64, 512
 _JOINT_COST = 0.8  # their time for a tile of scores, as a share of dq's and dkv's
 
@@ -112,11 +112,6 @@ def joint_pays(multiprocessors: int, extent: Extent) -> bool:
     joint = max(longest, ceil_div(heads, multiprocessors) * mean)
     split = math.ceil(heads * mean / multiprocessors)
     return _JOINT_COST * joint <= split
-
-
-def joint_far_bytes(head: int) -> int:
-    """A block's scratch for a head's dq, at three bytes a value. Shared memory holds a narrower head's."""
-    return 3 * JOINT_HEAD * JOINT_LONGEST if 32 < head <= JOINT_HEAD else 0
 
 
 def accumulator_width(dtype: DType, head: int) -> int:
@@ -164,7 +159,7 @@ def _choose_for_wgmma(source: Pass, features: Features, width: int, tile_heads: 
     }
     threads = 2 * rows + 128 * (2 if source in ("attention_joint", "attention_relay") else 1)
     if source == "attention_joint":
-        constants |= {"LONGEST": JOINT_LONGEST, "GLOBAL_DQ_BYTES": joint_far_bytes(features.head)}
+        constants["LONGEST"] = JOINT_LONGEST
     if source == "attention_relay":
         constants["ANY_ORDER"] = features.any_order
     kernel = variant(f"{source}_hopper", **constants, SHARED_BYTES=HOPPER_SHARED_BYTES)

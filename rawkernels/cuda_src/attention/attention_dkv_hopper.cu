@@ -14,15 +14,22 @@ KERNEL __launch_bounds__(THREADS, 1)
                          const __grid_constant__ TensorMap qkv_steps,
                          const __grid_constant__ TensorMap dout_steps, const __grid_constant__ Attention a,
                          const __grid_constant__ Gradients g, int again) {
-    KeyMemory& m = shared_memory<KeyMemory>();
+    SplitMemory& m = shared_memory<SplitMemory>();
     if (CODES && !GradientCodes::begin(m.writer, a, g, again, false)) return;
-    KeyPipeline keys{m};
-    NoPartner partner;
+    KeyPipeline<SplitMemory> keys{m};
+    NoHandover handover;
 
     auto produce = [&](const Tile& tile) {
         keys.load_with_queries(tile, qkv_tiles, qkv_steps, dout_steps, g);
     };
-    auto consume = [&](const Tile& tile) { keys.multiply(tile, g, partner); };
+    auto consume = [&](const Tile& tile) {
+        if (tile.empty()) return;
+        TurnBack turn_back(tile, g);
+        Accumulator dk = {}, dv = {};
+        keys.multiply(dk, dv, tile, handover);
+        turn_back(dk);
+        keys.store(dk, dv, tile, g);
+    };
     run_roles(
         m.rings, [&] { for_each_tile<FIRST_TO_LAST>(a, produce); },
         [&] { for_each_tile<FIRST_TO_LAST>(a, consume); });

@@ -8,8 +8,17 @@ constexpr int QUERY_WARP = WARPS, PRODUCER_WARP = WARPS + 4, JOINT_THREADS = THR
 
 using SharedGradient = SharedTile<STEP, ROWS>;
 
-// The keys' side, as a partner of `KeyPipeline::multiply`.
-template <class Memory, int BUFFERS> struct Handover : NoPartner {
+// Keys past the end may have any weight.
+template <int N> DEVICE void clear_past_end(u32 (&packed)[N], const Tile& tile) {
+    if (tile.first_row() + ROWS <= tile.length) return;
+    __syncwarp();  // keeps this a branch, where selects would cost every tile
+    UNROLL
+    for (int i = 0; i < N; i++)
+        if (tile.row(i % 2) >= tile.length) packed[i] = 0;
+}
+
+// The keys' side, for `KeyPipeline::multiply`.
+template <class Memory, int BUFFERS> struct Handover {
     static constexpr bool LATE_DELTA = true;  // registers are shorter with a third warpgroup
 
     Memory& m;
@@ -18,12 +27,7 @@ template <class Memory, int BUFFERS> struct Handover : NoPartner {
     DEVICE Handover(Memory& m) : m(m) {}
 
     DEVICE void store(const Tile& tile, Packed& ds) {
-        if (tile.first_row() + ROWS > tile.length) {  // keys past the end may have any weight
-            __syncwarp();  // keeps this a branch, where selects would cost every step
-            UNROLL
-            for (int i = 0; i < SCORES / 2; i++)
-                if (tile.row(i % 2) >= tile.length) ds[i] = 0;
-        }
+        clear_past_end(ds, tile);
         m.ds_ring.wait_until_free(ds_stage);
         UNROLL
         for (int n = 0; n < STEP; n += 16)
@@ -40,12 +44,13 @@ private:
     DEVICE u32 buffer() const { return BUFFERS == 1 ? 0 : ds_stage.index; }
 };
 
-// The queries' side: dq = ds k.
-DEVICE void multiply_by_keys(Accumulator& dq, const SharedGradient& ds, const TileOperand& k) {
+// The queries' side: dq = ds k, or dq += ds k.
+DEVICE void multiply_by_keys(Accumulator& dq, const SharedGradient& ds, const TileOperand& k, bool add) {
+    if (add) fence_operand(dq);
     begin_products();
     UNROLL
     for (int key = 0; key < ROWS; key += 16)
-        wgmma<N_CONTIGUOUS>(dq, ds.descriptor(0, key), k.descriptor(key, 0), key);
+        wgmma<N_CONTIGUOUS>(dq, ds.descriptor(0, key), k.descriptor(key, 0), add || key);
     commit_products();
     await_products<0>();
     fence_operand(dq);

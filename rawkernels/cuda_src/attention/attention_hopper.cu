@@ -23,12 +23,12 @@ struct Memory {
 
 constexpr int WARPGROUPS = WARPS / 4;
 
-DEVICE void take_turn() {
-    if (!WINDOWED) sync_named(1 + warp_id() / 4, 256);
+DEVICE void take_turn(int group) {
+    if (!WINDOWED) sync_named(1 + group, 256);
 }
 
-DEVICE void pass_turn() {
-    if (!WINDOWED) arrive_named(1 + (warp_id() / 4 + 1) % WARPGROUPS, 256);
+DEVICE void pass_turn(int group) {
+    if (!WINDOWED) arrive_named(group + 1 < WARPGROUPS ? group + 2 : 1, 256);
 }
 
 // The codes are those of the stored values, from which quantize.cu writes them again if it must.
@@ -52,10 +52,14 @@ KERNEL __launch_bounds__(THREADS, 1)
     attention_hopper(const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
                      T* out, const __grid_constant__ Attention a, const __grid_constant__ Fp8 codes) {
     Memory& m = shared_memory<Memory>();
+    if (threadIdx.x == 0) {
+        prefetch_map(qkv_tiles);
+        prefetch_map(qkv_steps);
+    }
     if (CODES) m.writer.begin<false>(codes, a.tokens, a.heads.value * HEAD, false, true);
     PipelineState<TILE_BUFFERS> buffer;
     PipelineState<STAGES> stage;
-    int first_row = warp_id() / 4 * 64;
+    int group = warp_id() / 4, first_row = group * 64;
 
     auto produce = [&](const Tile& tile) {
         if (tile.empty()) return;
@@ -73,8 +77,8 @@ KERNEL __launch_bounds__(THREADS, 1)
     auto skip_steps = [&](int first, int end) {
         for (int step = first; step < end; step++, stage.advance()) {
             m.rings.steps.wait(stage);
-            take_turn();
-            pass_turn();
+            take_turn(group);
+            pass_turn(group);
             m.rings.steps.release(stage.index);
         }
     };
@@ -101,9 +105,9 @@ KERNEL __launch_bounds__(THREADS, 1)
         Packed p;
 
         m.rings.steps.wait(stage);
-        take_turn();
+        take_turn(group);
         start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
-        pass_turn();
+        pass_turn(group);
         bits.draw(source, tile, first * STEP);
         await_products<0>();
         fence_operand(s);
@@ -115,10 +119,10 @@ KERNEL __launch_bounds__(THREADS, 1)
             u32 previous = stage.index;
             stage.advance();
             m.rings.steps.wait(stage);
-            take_turn();
+            take_turn(group);
             start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
             start_accumulate(context, p, m.v[previous]);
-            pass_turn();
+            pass_turn(group);
             bits.draw(source, tile, step * STEP);
             await_products<0>();
             fence_operand(s);
@@ -147,8 +151,8 @@ KERNEL __launch_bounds__(THREADS, 1)
         m.rings, [&] { for_each_tile<LAST_TO_FIRST>(a, produce); },
         [&] {
             DropoutBits source(a.dropout);
-            if (warp_id() / 4 == WARPGROUPS - 1) pass_turn();
+            if (group == WARPGROUPS - 1) pass_turn(group);
             for_each_tile<LAST_TO_FIRST>(a, [&](const Tile& tile) { consume(tile, source); });
-            if (warp_id() / 4 == 0) take_turn();  // leaves no arrival unanswered
+            if (group == 0) take_turn(group);  // leaves no arrival unanswered
         });
 }

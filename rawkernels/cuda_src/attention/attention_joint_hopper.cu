@@ -2,76 +2,106 @@
 // dkv kernels together need seven and two.
 //
 // A block takes a whole head, one tile of keys after another. So it alone adds to that head's dq, in a
-// fixed order and without atomics. Between tiles the sums wait in shared memory, or else in L2.
+// fixed order and without atomics. Each step of queries has a slot of shared memory, which holds in turn its
+// rows of `out`, its dq between two tiles, and its finished dq. dv leaves in place of v.
 //
 // Roles
 //     keys           warpgroups 0 and 1 compute dk and dv, and leave each step's ds in shared memory
 //     queries        warpgroup 2 adds ds k to dq, and with DISTANCE_BIAS sums ds by distance
 //     producer       one thread of warpgroup 3, which issues all loads
 //     statistics     two more of its warps, a thread to a query, which supply lse and delta = dout . out
+//     sender         its last warp, which sends the results
 // Barriers
-//     tiles          a ring of TILE_BUFFERS: k and v, from the producer to keys and queries
-//     steps          a ring of STAGES: q, dout, dropout bits and lse, from producer and statistics to keys
-//     out_ring       a ring of 2: a step of `out` for statistics, loaded only with the first tile to meet it
-//     delta_ready    for each stage, that delta is there too
+//     tiles          a ring of TILE_BUFFERS: k and v, from the producer, until queries and sender free them
+//     steps          a ring of STAGES: q, dout and dropout bits, from the producer to keys and statistics
+//     slot_ring      a ring of SLOTS: `out`, from the producer to statistics, until the sender frees it
+//     queries_ready  for each slot, that its lse and delta are there
+//     dq_done        for each slot, that its finished dq is there
 //     ds_ring        one buffer of ds, from keys to queries
-//     named 1 + g    joins warpgroup g's four warps, around staging results and adding up the bias sums
+//     dk_ring        one buffer of dk, and with it dv, from keys to sender
+//     named 1 + g    joins warpgroup g's four warps, before they reuse v and around staging CODES
 //
 // Constants
-//     LONGEST            the longest sequence that it takes
-//     GLOBAL_DQ_BYTES    a block's scratch for partial dq; 0 if shared memory holds it all
-#include "attention/attention_handover.cuh"
+//     LONGEST    the longest sequence that it takes
+#include "attention/attention_outbox.cuh"
 
-constexpr int KEY_REGISTERS = WIDTH == 32 ? 192 : 200, QUERY_REGISTERS = 80;
-constexpr int STEPS = LONGEST / STEP;
-constexpr int SHARED_STEPS = GLOBAL_DQ_BYTES ? 3 : STEPS;  // the steps whose dq shared memory has room for
+constexpr int KEY_REGISTERS = 200, QUERY_REGISTERS = 80;
+constexpr int SLOTS = LONGEST / STEP;
 constexpr int MOST_RANKED = 256;
 
-// One step's dq between two tiles, in 24 bits a value: three of every four lend the fourth their lowest
-// byte. That is 16 times finer than the result in float16. A thread reads back only what it wrote.
+// A step's dq between two tiles. A thread's values of a row are 16-bit multiples of one power of two, which
+// makes them 16 times finer than the largest of them in float16. It reads back only what it wrote, which lies
+// within its warp's rows of the slot.
 struct PartialDq {
-    static constexpr int PIECES = 3 * WIDTH / 32;
-    using Share = uint4[PIECES];
+    uint4* pieces;
+    uchar2& exponents;
 
-    uint4 pieces[PIECES][128];
+    DEVICE PartialDq(StepOperand& slot, uchar2 (&all_exponents)[128])
+        : pieces(reinterpret_cast<uint4*>(slot.panels[0][threadIdx.x / 32 % 4 * 16]) + lane_id()),
+          exponents(all_exponents[threadIdx.x % 128]) {}
 
-    static DEVICE void narrow(const Accumulator& x, Share& to) {
-        u32* words = &to[0].x;
+    DEVICE void write(const Accumulator& x) {
+        float largest[2] = {};
         UNROLL
-        for (int i = 0; i < WIDTH / 8; i++) {
+        for (int i = 0; i < WIDTH / 2; i++)  // a NaN stays, and spoils the origin
+            asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest[row_half(i)]) : "f"(fabsf(x[i])));
+        // A little over 2^9, so that rounding cannot carry into a 17th bit.
+        u32 top = __float_as_uint(largest[0] * 513) >> 23, bottom = __float_as_uint(largest[1] * 513) >> 23;
+        exponents = {u8(top), u8(bottom)};
+        UNROLL
+        for (int n = 0; n < WIDTH / 16; n++) {
+            u32 words[4];
             UNROLL
-            for (int j = 0; j < 3; j++)
-                words[3 * i + j] =
-                    __byte_perm(__float_as_uint(x[4 * i + j]), __float_as_uint(x[4 * i + 3]), 0x3215 + j);
+            for (int j = 0; j < 4; j++) {
+                float zero = origin(j % 2 ? bottom : top);
+                words[j] = __byte_perm(__float_as_uint(x[8 * n + 2 * j] + zero),
+                                       __float_as_uint(x[8 * n + 2 * j + 1] + zero), 0x5410);
+            }
+            pieces[32 * n] = {words[0], words[1], words[2], words[3]};
         }
     }
 
-    static DEVICE void add_to(Accumulator& x, const Share& from) {
+    DEVICE void read(Accumulator& x) const {
+        uchar2 both = exponents;
         UNROLL
-        for (int i = 0; i < WIDTH / 8; i++) {
-            const u32* words = &from[0].x + 3 * i;
+        for (int n = 0; n < WIDTH / 16; n++) {
+            uint4 piece = pieces[32 * n];
+            u32 words[4] = {piece.x, piece.y, piece.z, piece.w};
             UNROLL
-            for (int j = 0; j < 3; j++) x[4 * i + j] += __uint_as_float(words[j]);
-            x[4 * i + 3] +=
-                __uint_as_float(__byte_perm(__byte_perm(words[0], words[1], 0x0400), words[2], 0x4210));
+            for (int i = 0; i < 8; i++) {
+                float zero = origin(row_half(i) ? both.y : both.x);
+                u32 sum = __byte_perm(words[i / 2], __float_as_uint(zero), i % 2 ? 0x7632 : 0x7610);
+                x[8 * n + i] = __uint_as_float(sum) - zero;
+            }
         }
     }
+
+private:
+    // Adding a value to this changes only its low 16 bits.
+    static DEVICE float origin(u32 exponent) { return __uint_as_float(exponent << 23 | 0x8000); }
 };
 
-static_assert(GLOBAL_DQ_BYTES == 0 || GLOBAL_DQ_BYTES == STEPS * sizeof(PartialDq));
-
 struct Memory : KeyMemory {
-    StepOperand out[2];
     SharedGradient ds[1];
-    PartialDq shared_dq[SHARED_STEPS];
-    float lse[LONGEST], delta[LONGEST];
-    float query_sums[2][WARPS][WIDTH];
+    TileOperand dk;
+    StepOperand slots[SLOTS];
+    StepQueries queries[SLOTS];
+    uchar2 exponents[SLOTS][128];
     u8 by_length[MOST_RANKED];
-    Ring<2> out_ring;
-    Ring<1> ds_ring;
-    Barrier delta_ready[STAGES];
+    Ring<SLOTS> slot_ring;
+    Ring<1> ds_ring, dk_ring;
+    Barrier queries_ready[SLOTS], dq_done[SLOTS];
     float distance_sums[2 * LONGEST / ROWS][ROWS];
     StagedCodes dq_codes;
+};
+
+// A head's steps take the slots in turn, from where the head before it ended.
+struct Slots {
+    u32 taken = 0;
+
+    DEVICE PipelineState<SLOTS> operator[](u32 step) const {
+        return {(taken + step) % SLOTS, (taken + step) / SLOTS % 2};
+    }
 };
 
 // A head's gradient of the bias by distance. A thread has the sums of every ROWS-th distance to itself: at
@@ -136,36 +166,36 @@ struct Schedule {
         __syncthreads();
     }
 
-    // An empty sequence has one tile, which is empty.
+    // Calls `visit(tile, slots)`. An empty sequence has one tile, which is empty.
     template <class Visit> DEVICE void for_each_tile(Visit visit) const {
         u32 heads = a.sequences * a.heads.value;
+        Slots slots;
         for (u32 dealt = 0, seat = blockIdx.x; dealt + seat < heads;
              dealt += gridDim.x, seat = gridDim.x - 1 - seat) {
             u32 head, rank = a.heads.divide(dealt + seat, head);
             Tile tile(a, ranked ? by_length[rank] : a.sequences - 1 - rank, head);
             do {
-                visit(tile);
+                visit(tile, slots);
                 tile.index++;
             } while (!tile.empty());
+            slots.taken += ceil_div(tile.length, STEP);
         }
     }
 };
 
-// The first tile to meet a step computes delta, which comes a little after the stage. Later tiles only copy
-// it.
+// For the steps that a tile is the first to meet.
 DEVICE void supply_statistics(Memory& m, const Schedule& schedule) {
     u32 own = threadIdx.x - 32 * (PRODUCER_WARP + 1);
     PipelineState<STAGES> stage;
-    PipelineState<2> out_stage;
 
-    auto row_product = [&] {
+    auto row_product = [&](const StepOperand& out) {
         constexpr int PIECES = WIDTH / 8;
         float sum = 0;
 #pragma unroll 2
         for (u32 i = 0; i < PIECES; i++) {
             // Both tiles have the same swizzle, so any order will do. This one uses all banks.
             u32 column = (i + own * PIECES / 8) % PIECES * 8;
-            auto x = load<8>(m.out[out_stage.index].panels[0][own] + column),
+            auto x = load<8>(out.panels[0][own] + column),
                  y = load<8>(m.dout[stage.index].panels[0][own] + column);
             UNROLL
             for (int j = 0; j < 8; j++) sum = fmaf(x[j], y[j], sum);
@@ -173,151 +203,155 @@ DEVICE void supply_statistics(Memory& m, const Schedule& schedule) {
         return sum;
     };
 
-    schedule.for_each_tile([&](const Tile& tile) {
-        if (tile.index == 0) {
-            float lse[STEPS];
-            UNROLL
-            for (int i = 0; i < STEPS; i++)
-                lse[i] = i * STEP + own < tile.length ? *tile.lse(i * STEP + own) : INFINITE;
-            UNROLL
-            for (int i = 0; i < STEPS; i++) m.lse[i * STEP + own] = lse[i];
-        }
+    schedule.for_each_tile([&](const Tile& tile, Slots slots) {
 #pragma unroll 1
         for (int step = tile.first_query_step(); step < tile.query_steps(); step++, stage.advance()) {
+            if (tile.met_before(step)) continue;
             int query = step * STEP + own;
-            Queries& queries = m.queries[stage.index][own / 16];
-            float lse = m.lse[query], delta = tile.met_before(step) ? m.delta[query] : 0;
-            m.rings.steps.wait_until_free(stage);
+            float lse = query < tile.length ? *tile.lse(query) : INFINITE;
+            auto slot = slots[step];
+            m.slot_ring.wait(slot);  // first, since only then is it this step's turn at the stage
+            m.rings.steps.wait(stage);
+            float delta = row_product(m.slots[slot.index]) * fast_reciprocal(dropout_scale(tile.a));
+            Queries& queries = m.queries[slot.index][own / 16];
             Queries::of(queries.lse, own % 16) = lse;
             Queries::of(queries.delta, own % 16) = delta;
-            m.rings.steps.full[stage.index].arrive();
-            if (!tile.met_before(step)) {
-                m.rings.steps.wait(stage);
-                m.out_ring.wait(out_stage);
-                if (query < tile.length) delta = row_product() * fast_reciprocal(dropout_scale(tile.a));
-                Queries::of(queries.delta, own % 16) = m.delta[query] = delta;
-                m.out_ring.release(out_stage.index);
-                out_stage.advance();
-            }
-            m.delta_ready[stage.index].arrive();
+            m.queries_ready[slot.index].arrive();
         }
     });
 }
 
-// The keys also wait for the statistics' delta.
-struct LateHandover : Handover<Memory, 1> {
-    using Handover::Handover;
-
-    DEVICE void await_delta(const Tile& tile, int step, PipelineState<STAGES> stage) {
-        if (!tile.met_before(step)) m.delta_ready[stage.index].wait(stage.parity);
-    }
-};
-
 DEVICE void multiply_keys(Memory& m, const Schedule& schedule, const Gradients& g) {
-    KeyPipeline keys{m};
-    LateHandover handover(m);
-    schedule.for_each_tile([&](const Tile& tile) {
+    KeyPipeline<Memory> keys{m};
+    Handover<Memory, 1> handover(m);
+    PipelineState<1> dk_stage;
+    schedule.for_each_tile([&](const Tile& tile, Slots slots) {
         tile.clear_spare_slot(g);
-        keys.multiply(tile, g, handover);
+        if (tile.empty()) return;
+        TurnBack turn_back(tile, g);
+        Accumulator dk = {}, dv = {};
+        keys.multiply(dk, dv, tile, handover, [&](int step) {
+            auto slot = slots[step];
+            if (!tile.met_before(step)) m.queries_ready[slot.index].wait(slot.parity);
+            return m.queries[slot.index];
+        });
+        turn_back(dk);
+        FinishedRows key_rows(dk, SCALE * dropout_scale(tile.a)), value_rows(dv, dropout_scale(tile.a));
+        if (BIAS_SUMS) clear_past_end(value_rows.packed, tile);
+
+        m.dk_ring.wait_until_free(dk_stage);
+        if (BIAS_SUMS || !CODES) value_rows.put(m.v[keys.buffer.index], 16 * tile.warp);
+        if (CODES)
+            store_key_codes(dk, dv, tile, g, m.writer, m.dk);
+        else
+            key_rows.put(m.dk, 16 * tile.warp);
+        fence_async();
+        m.dk_ring.full[0].arrive();
+        dk_stage.advance();
+        keys.buffer.advance();
     });
 }
 
-DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradients& g, PartialDq* global_dq,
-                             float* distance_partial, int max_length) {
+DEVICE void multiply_queries(Memory& m, const Schedule& schedule, const Gradients& g, float* distance_partial,
+                             int max_length) {
     DistanceSums by_distance{m};
     PipelineState<TILE_BUFFERS> buffer;
     PipelineState<1> ds_stage;
-    int sums_buffer = 0, own = threadIdx.x % 128;
 
     // A step of queries is half of a tile of them.
-    auto store = [&](Accumulator& dq, Tile rows, int step) {
+    auto finish = [&](Accumulator& dq, Tile rows, int step, u32 slot) {
         rows.index = step / 2;
         rows.warp = step % 2 * 4 + rows.warp % 4;
         TurnBack turn_back(rows, g);
         turn_back(dq);
-        if (CODES)
-            store_query_codes(dq, rows, g, m.writer, m.dq_codes);
-        else  // shared memory has no room left for `WholeRows`
-            rows.store_gradient(dq, SCALE * dropout_scale(rows.a), g, QUERY);
-        if (BIAS_SUMS) rows.store_column_sums(dq, g, QUERY, m.query_sums[sums_buffer ^= 1], sync_warpgroup);
+        __syncwarp();  // all lanes have read their partial dq
+        if (BIAS_SUMS || !CODES)
+            FinishedRows(dq, SCALE * dropout_scale(rows.a)).put(m.slots[slot], rows.warp % 4 * 16);
+        fence_async();
+        m.dq_done[slot].arrive();
+        if (CODES) store_query_codes(dq, rows, g, m.writer, m.dq_codes);
         if (step % 2 == 0 && step + 1 == rows.query_steps()) {
             rows.warp += 4;
             rows.clear_column_sums(g, rows.index, QUERY);
         }
     };
 
-    auto multiply = [&](const Tile& tile) {
+    auto multiply = [&](const Tile& tile, Slots slots) {
         m.rings.tiles.wait(buffer);
 #pragma unroll 1
         for (int step = tile.first_query_step(); step < tile.query_steps(); step++, ds_stage.advance()) {
-            PartialDq::Share sums = {};
-            if (tile.met_before(step) && step < SHARED_STEPS) {
-                UNROLL
-                for (int n = 0; n < PartialDq::PIECES; n++) sums[n] = m.shared_dq[step].pieces[n][own];
-            } else if (tile.met_before(step)) {
-                UNROLL
-                for (int n = 0; n < PartialDq::PIECES; n++) sums[n] = __ldcg(&global_dq[step].pieces[n][own]);
-            }
-
-            Accumulator dq;
+            u32 slot = slots[step].index;
+            PartialDq partial(m.slots[slot], m.exponents[slot]);
+            Accumulator dq = {};
+            if (tile.met_before(step)) partial.read(dq);
             m.ds_ring.wait(ds_stage);
-            multiply_by_keys(dq, m.ds[0], m.k[buffer.index]);
-            if (!DISTANCE_BIAS) m.ds_ring.release(0);
-            PartialDq::add_to(dq, sums);
-            if (DISTANCE_BIAS) {  // once `sums` has freed its registers
-                by_distance.add(tile, step);
-                m.ds_ring.release(0);
-            }
-
-            if (tile.meets_last(step)) {
-                store(dq, tile, step);
-                continue;
-            }
-            PartialDq::narrow(dq, sums);
-            if (step < SHARED_STEPS) {
-                UNROLL
-                for (int n = 0; n < PartialDq::PIECES; n++) m.shared_dq[step].pieces[n][own] = sums[n];
-            } else {
-                UNROLL
-                for (int n = 0; n < PartialDq::PIECES; n++) __stcg(&global_dq[step].pieces[n][own], sums[n]);
-            }
+            multiply_by_keys(dq, m.ds[0], m.k[buffer.index], true);
+            if (DISTANCE_BIAS) by_distance.add(tile, step);
+            m.ds_ring.release(0);
+            if (tile.meets_last(step))
+                finish(dq, tile, step, slot);
+            else
+                partial.write(dq);
         }
         m.rings.tiles.release(buffer.index);
         buffer.advance();
     };
 
-    schedule.for_each_tile([&](const Tile& tile) {
+    schedule.for_each_tile([&](const Tile& tile, Slots slots) {
         if (DISTANCE_BIAS && tile.index == 0) by_distance.clear();
-        if (!tile.empty()) multiply(tile);
+        if (!tile.empty()) multiply(tile, slots);
         if (DISTANCE_BIAS && tile.first_row() + ROWS >= tile.length)
             by_distance.store(tile, distance_partial, max_length);
     });
 }
 
-DEVICE void produce(Memory& m, const Schedule& schedule, const TensorMap& qkv_tiles,
-                    const TensorMap& qkv_steps, const TensorMap& out_steps, const TensorMap& dout_steps) {
-    KeyPipeline keys{m};
-    PipelineState<2> out_stage;
-    schedule.for_each_tile([&](const Tile& tile) {
-        Eviction query_eviction = tile.first_row() + ROWS < tile.length ? EVICT_NORMAL : EVICT_FIRST;
-        keys.load(tile, qkv_tiles, qkv_steps, dout_steps, query_eviction, 0,
-                  [&](const Tile&, int step, Barrier&) {
-                      if (tile.met_before(step)) return;
-                      load_head(m.out[out_stage.index], out_steps,
-                                m.out_ring.acquire(out_stage, sizeof(StepOperand)), tile, QUERY, step * STEP,
-                                EVICT_FIRST);
-                      out_stage.advance();
-                  });
+DEVICE void send_results(Memory& m, const Schedule& schedule, const Outbox& outbox) {
+    PipelineState<TILE_BUFFERS> buffer;
+    PipelineState<1> dk_stage;
+    schedule.for_each_tile([&](const Tile& tile, Slots slots) {
+        if (tile.empty()) return;
+#pragma unroll 1
+        for (int step = tile.first_query_step(); step < tile.query_steps() && tile.meets_last(step); step++) {
+            auto slot = slots[step];
+            m.dq_done[slot.index].wait(slot.parity);
+            outbox.send(tile, QUERY, step, m.slots[slot.index], 0);
+            outbox.await_sent();
+            m.slot_ring.release(slot.index);
+        }
+        m.dk_ring.wait(dk_stage);
+#pragma unroll 1
+        for (int half = 0; half < 2; half++) {
+            outbox.send(tile, KEY, 2 * tile.index + half, m.dk, STEP * half);
+            outbox.send(tile, VALUE, 2 * tile.index + half, m.v[buffer.index], STEP * half);
+        }
+        outbox.await_sent();
+        m.dk_ring.release(0);
+        dk_stage.advance();
+        m.rings.tiles.release(buffer.index);
+        buffer.advance();
     });
 }
 
-KERNEL __launch_bounds__(JOINT_THREADS, 1)
-    attention_joint_hopper(const __grid_constant__ TensorMap qkv_tiles,
-                           const __grid_constant__ TensorMap qkv_steps,
-                           const __grid_constant__ TensorMap out_steps,
-                           const __grid_constant__ TensorMap dout_steps, const __grid_constant__ Attention a,
-                           const __grid_constant__ Gradients g, PartialDq* global_dq, int uneven,
-                           float* distance_partial, int max_length, int again) {
+DEVICE void produce(Memory& m, const Schedule& schedule, const TensorMap& qkv_tiles,
+                    const TensorMap& qkv_steps, const TensorMap& out_steps, const TensorMap& dout_steps) {
+    KeyPipeline<Memory> keys{m};
+    schedule.for_each_tile([&](const Tile& tile, Slots slots) {
+        Eviction query_eviction = tile.first_row() + ROWS < tile.length ? EVICT_NORMAL : EVICT_FIRST;
+        keys.load(
+            tile, qkv_tiles, qkv_steps, dout_steps, query_eviction, 0, [&](const Tile&, int step, Barrier&) {
+                if (tile.met_before(step)) return;
+                auto slot = slots[step];
+                load_head(m.slots[slot.index], out_steps, m.slot_ring.acquire(slot, sizeof(StepOperand)),
+                          tile, QUERY, step * STEP, EVICT_FIRST);
+            });
+    });
+}
+
+KERNEL __launch_bounds__(JOINT_THREADS, 1) attention_joint_hopper(
+    const __grid_constant__ TensorMap qkv_tiles, const __grid_constant__ TensorMap qkv_steps,
+    const __grid_constant__ TensorMap out_steps, const __grid_constant__ TensorMap dout_steps,
+    const __grid_constant__ TensorMap dqkv_steps, const __grid_constant__ Attention a,
+    const __grid_constant__ Gradients g, int uneven, float* distance_partial, int max_length, int again) {
     Memory& m = shared_memory<Memory>();
     if (CODES && !GradientCodes::begin(m.writer, a, g, again, true)) return;
     if (threadIdx.x == 0) {
@@ -325,10 +359,12 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
         prefetch_map(qkv_steps);
         prefetch_map(out_steps);
         prefetch_map(dout_steps);
-        m.rings.init(128, STEP);
-        m.out_ring.init(STEP);
+        m.rings.init(128 + 32);
+        m.slot_ring.init(32);
         m.ds_ring.init(128, 32 * WARPS);
-        for (Barrier& barrier : m.delta_ready) barrier.init(STEP);
+        m.dk_ring.init(32, 32 * WARPS);
+        for (Barrier& barrier : m.queries_ready) barrier.init(STEP);
+        for (Barrier& barrier : m.dq_done) barrier.init(128);
         publish_barriers();
     }
     __syncthreads();
@@ -341,12 +377,14 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
         multiply_keys(m, schedule, g);
     } else if (warp < PRODUCER_WARP) {
         shrink_registers<QUERY_REGISTERS>();
-        multiply_queries(m, schedule, g, global_dq + blockIdx.x * STEPS, distance_partial, max_length);
+        multiply_queries(m, schedule, g, distance_partial, max_length);
     } else {
         shrink_registers<512 - 2 * KEY_REGISTERS - QUERY_REGISTERS>();
-        if (warp == PRODUCER_WARP + 1 || warp == PRODUCER_WARP + 2)
+        if (warp == PRODUCER_WARP + 3)
+            send_results(m, schedule, {dqkv_steps, g});
+        else if (warp != PRODUCER_WARP)
             supply_statistics(m, schedule);
-        else if (warp == PRODUCER_WARP && elect_one())
+        else if (elect_one())
             produce(m, schedule, qkv_tiles, qkv_steps, out_steps, dout_steps);
     }
 }

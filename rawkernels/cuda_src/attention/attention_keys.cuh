@@ -9,16 +9,22 @@ static_assert(ROWS == KEY_BLOCK);
 // Whether the registers can hold a step's scores while the last step's products still run.
 constexpr bool OVERLAP_STEPS = WIDTH + 2 * STEP <= 192;
 // Whether they also have room for delta and the dropout bits before the scores are exponentiated.
-constexpr bool EARLY_READS = OVERLAP_STEPS && !DISTANCE_BIAS;
+constexpr bool EARLY_READS = OVERLAP_STEPS && !DISTANCE_BIAS && (MASK == NO_MASK || !DROPOUT);
 
 struct KeyMemory {
     TileOperand k[TILE_BUFFERS], v[TILE_BUFFERS];
     StepOperand q[STAGES], dout[STAGES];
     uint4 bits[STAGES][STEP];
-    Queries queries[STAGES][STEP / 16];
-    float sums[2][WARPS][WIDTH];
     Rings rings;
     CodeWriter writer;
+};
+
+using StepQueries = Queries[STEP / 16];
+
+// For the kernels that load lse and delta, and whose keys store their own results.
+struct SplitMemory : KeyMemory {
+    StepQueries queries[STAGES];
+    float sums[2][WARPS][WIDTH];
 };
 
 // A warp's 16 rows of a gradient, regrouped so that a store writes whole rows. Straight from the
@@ -67,26 +73,34 @@ private:
     }
 };
 
-// A partner of `KeyPipeline::multiply` supplies delta, takes a copy of ds, and may take dk and dv before they
-// are stored. This is none.
-struct NoPartner {
+// In place of a `Handover`, where no one else needs ds.
+struct NoHandover {
     static constexpr bool LATE_DELTA = false;
 
-    DEVICE void await_delta(const Tile&, int, PipelineState<STAGES>) {}
     DEVICE void store(const Tile&, Packed&) {}
     DEVICE void publish() {}
-    DEVICE bool takes(const Accumulator&, const Accumulator&) { return false; }
 };
 
-// Each thread that loads or multiplies has one of these, and calls its method for every tile.
-struct KeyPipeline {
-    KeyMemory& m;
+// Scales a warpgroup's rows of dk and dv, and stores their codes. `staging` has room for them.
+DEVICE void store_key_codes(Accumulator& dk, Accumulator& dv, const Tile& tile, const Gradients& g,
+                            const CodeWriter& writer, TileOperand& staging) {
+    GradientCodes keys{tile, g, KEY, StagedCodes::within(staging, 0)},
+        values{tile, g, VALUE, StagedCodes::within(staging, 1)};
+    keys.put(writer, dk, SCALE * dropout_scale(tile.a));
+    values.put(writer, dv, dropout_scale(tile.a));
+    sync_warpgroup();
+    keys.send();
+    values.send();
+}
+
+// Each thread that loads or multiplies has one of these, and calls its methods for every tile.
+template <class Memory> struct KeyPipeline {
+    Memory& m;
     PipelineState<TILE_BUFFERS> buffer;
     PipelineState<STAGES> stage;
     int sums_buffer = 0;
 
-    // `more(member, step, done)` may load `more_bytes` with each step. Filling `queries` is the caller's
-    // affair.
+    // `more(member, step, done)` may load `more_bytes` with each step.
     template <class More>
     DEVICE void load(const Tile& tile, const TensorMap& qkv_tiles, const TensorMap& qkv_steps,
                      const TensorMap& dout_steps, Eviction query_eviction, int more_bytes, More more) {
@@ -103,21 +117,21 @@ struct KeyPipeline {
     // The same, where an earlier kernel has left lse and delta in `g.queries`.
     DEVICE void load_with_queries(const Tile& tile, const TensorMap& qkv_tiles, const TensorMap& qkv_steps,
                                   const TensorMap& dout_steps, const Gradients& g) {
-        load(tile, qkv_tiles, qkv_steps, dout_steps, EVICT_NORMAL, sizeof(m.queries[0]),
+        load(tile, qkv_tiles, qkv_steps, dout_steps, EVICT_NORMAL, sizeof(StepQueries),
              [&](const Tile& member, int step, Barrier& done) {
-                 load_bytes(m.queries[stage.index], member.queries(g, step * STEP), sizeof(m.queries[0]),
+                 load_bytes(m.queries[stage.index], member.queries(g, step * STEP), sizeof(StepQueries),
                             done);
              });
     }
 
-    template <class Partner> DEVICE void multiply(const Tile& tile, const Gradients& g, Partner& partner) {
-        if (tile.empty()) return;
-        TurnBack turn_back(tile, g);
+    // Adds to dk and dv. `queries_of(step)` gives a step's lse and delta, once its stage is full.
+    template <class Handover, class QueriesOf>
+    DEVICE void multiply(Accumulator& dk, Accumulator& dv, const Tile& tile, Handover& handover,
+                         QueriesOf queries_of) {
         int previous = -1;
-        Accumulator dk = {}, dv = {};
 #pragma unroll 1
         for (int member = 0; member < GROUP; member++)
-            add_head(dk, dv, tile.for_member(member), partner, previous);
+            add_head(dk, dv, tile.for_member(member), handover, queries_of, previous);
         sync_warpgroup();  // all four warps have read v, which now makes way for the results
         if (OVERLAP_STEPS) {
             await_products<0>();
@@ -125,44 +139,38 @@ struct KeyPipeline {
             fence_operand(dk);
             m.rings.steps.release(previous);
         }
-        if (partner.takes(dk, dv)) return release_tile();
-        turn_back(dk);
-        if (CODES)
-            store_codes(dk, dv, tile, g);
-        else
-            store_values(dk, dv, tile, g);
+    }
+
+    // The same, after `load_with_queries`.
+    template <class Handover>
+    DEVICE void multiply(Accumulator& dk, Accumulator& dv, const Tile& tile, Handover& handover) {
+        multiply(dk, dv, tile, handover, [&](int) { return m.queries[stage.index]; });
+    }
+
+    // Scales the gradients, and releases the tile.
+    DEVICE void store(Accumulator& dk, Accumulator& dv, const Tile& tile, const Gradients& g) {
+        if (CODES) {
+            store_key_codes(dk, dv, tile, g, m.writer, m.v[buffer.index]);
+            release_tile();
+        } else {
+            WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]),
+                values(dv, dropout_scale(tile.a), m.v[buffer.index]);
+            release_tile();
+            keys.store(tile, g, KEY);
+            values.store(tile, g, VALUE);
+        }
         m.rings.scheduling_fence.pass();  // summed beside the stores, it would spill
         fence_operand(dv);
         if (BIAS_SUMS) tile.store_column_sums(dv, g, VALUE, m.sums[sums_buffer ^= 1], sync_warpgroup);
     }
 
-private:
     DEVICE void release_tile() {
         fence_async();
         m.rings.tiles.release(buffer.index);
         buffer.advance();
     }
 
-    // Both of these scale the gradients.
-    DEVICE void store_values(Accumulator& dk, Accumulator& dv, const Tile& tile, const Gradients& g) {
-        WholeRows keys(dk, SCALE * dropout_scale(tile.a), m.v[buffer.index]),
-            values(dv, dropout_scale(tile.a), m.v[buffer.index]);
-        release_tile();
-        keys.store(tile, g, KEY);
-        values.store(tile, g, VALUE);
-    }
-
-    DEVICE void store_codes(Accumulator& dk, Accumulator& dv, const Tile& tile, const Gradients& g) {
-        GradientCodes keys{tile, g, KEY, StagedCodes::within(m.v[buffer.index], 0)},
-            values{tile, g, VALUE, StagedCodes::within(m.v[buffer.index], 1)};
-        keys.put(m.writer, dk, SCALE * dropout_scale(tile.a));
-        values.put(m.writer, dv, dropout_scale(tile.a));
-        sync_warpgroup();
-        keys.send();
-        values.send();
-        release_tile();
-    }
-
+private:
     template <class More>
     DEVICE void load_queries(const Tile& tile, const TensorMap& qkv_steps, const TensorMap& dout_steps,
                              Eviction query_eviction, int more_bytes, More more) {
@@ -180,9 +188,9 @@ private:
     }
 
     // Meets one head's queries. The last products may still be reading stage `previous` when it returns.
-    template <class Partner>
-    DEVICE void add_head(Accumulator& dk, Accumulator& dv, const Tile& tile, Partner& partner,
-                         int& previous) {
+    template <class Handover, class QueriesOf>
+    DEVICE void add_head(Accumulator& dk, Accumulator& dv, const Tile& tile, Handover& handover,
+                         QueriesOf queries_of, int& previous) {
         KeyGradient key(tile);
         m.rings.tiles.wait(buffer);
 
@@ -201,25 +209,22 @@ private:
                                                  shared_address(&m.bits[stage.index][8 * n + lane_id()]));
                 }
             };
-            auto read_delta = [&] {
-                partner.await_delta(tile, step, stage);
-                delta.read(m.queries[stage.index], &Queries::delta);
-            };
 
             // Reads come as early as the registers allow, since products keep shared memory busy.
             m.rings.steps.wait(stage);
-            lse.read(m.queries[stage.index], &Queries::lse);
-            if (EARLY_READS && !Partner::LATE_DELTA) read_delta();
+            const Queries* queries = queries_of(step);
+            lse.read(queries, &Queries::lse);
+            if (EARLY_READS && !Handover::LATE_DELTA) delta.read(queries, &Queries::delta);
             if (EARLY_READS) read_bits();
             start_scores(s, m.k[buffer.index], first_row, m.q[stage.index]);
             start_scores(dp, m.v[buffer.index], first_row, m.dout[stage.index]);
             await_products<1>();
             fence_operand(s);
             if (OVERLAP_STEPS && previous >= 0) m.rings.steps.release(previous);
-            if (EARLY_READS && Partner::LATE_DELTA) read_delta();
+            if (EARLY_READS && Handover::LATE_DELTA) delta.read(queries, &Queries::delta);
             key.weights(s, lse, step * STEP);
             if (!EARLY_READS) {
-                read_delta();
+                delta.read(queries, &Queries::delta);
                 read_bits();
             }
             await_products<0>();
@@ -228,9 +233,9 @@ private:
             pack_fragment(s, p);
             pack_fragment(dp, ds);
             start_accumulate(dv, p, m.dout[stage.index]);
-            partner.store(tile, ds);
+            handover.store(tile, ds);
             start_accumulate(dk, ds, m.q[stage.index]);
-            partner.publish();
+            handover.publish();
             previous = stage.index;
             if (!OVERLAP_STEPS) {
                 await_products<0>();

@@ -21,10 +21,9 @@ struct Rings {
     Ring<STAGES> steps;
     SchedulingFence scheduling_fence;
 
-    // The counts are of threads beside the consumers and the producer.
-    DEVICE void init(int more_tile_readers = 0, int more_step_writers = 0) {
-        tiles.init(32 * WARPS + more_tile_readers);
-        steps.init(32 * WARPS, 1 + more_step_writers);
+    DEVICE void init(int tile_readers = 32 * WARPS) {
+        tiles.init(tile_readers);
+        steps.init(32 * WARPS);
         scheduling_fence.init();
     }
 };
@@ -32,15 +31,18 @@ struct Rings {
 // Columns past HEAD and rows past the sequence's end load as zeros, so no NaN comes from a neighbour. The
 // copy engine only knows the bounds of an axis, so a map has two for the tokens: where the sequence ends,
 // and a window of whole tiles that ends there.
+DEVICE int4 box_corner(const Tile& tile, Third third, int row, int column) {
+    int head = tile.heads_before(third) + tile.third_head(third),
+        in_window = tile.a.tiles.value * ROWS - tile.length + row;
+    return {column, head, in_window, int(tile.start) + tile.length};
+}
+
 template <class Operand>
 DEVICE void load_head(Operand& to, const TensorMap& map, Barrier& done, const Tile& tile, Third third,
                       int row, Eviction eviction = EVICT_NORMAL) {
-    int head = tile.heads_before(third) + tile.third_head(third),
-        in_window = tile.a.tiles.value * ROWS - tile.length + row;
     UNROLL
     for (int p = 0; p < Operand::PANELS; p++)
-        load_box(to.panels[p], map, done,
-                 {p * Operand::PANEL, head, in_window, int(tile.start) + tile.length}, eviction);
+        load_box(to.panels[p], map, done, box_corner(tile, third, row, p * Operand::PANEL), eviction);
 }
 
 // Each kernel starts at the end of the tokens where the one before it stopped, which is still in L2.

@@ -31,7 +31,7 @@ struct Place {
     int2 part;                  // for `Tile`
 };
 
-struct Memory : KeyMemory {
+struct Memory : SplitMemory {
     SharedGradient ds[DS_BUFFERS];
     Ring<DS_BUFFERS> ds_ring;
     Place places[TILE_BUFFERS];
@@ -165,7 +165,7 @@ KERNEL __launch_bounds__(32 * WARPS)
 
 DEVICE void produce(Memory& m, const Attention& a, const Gradients& g, const Relay& relay,
                     const TensorMap& qkv_tiles, const TensorMap& qkv_steps, const TensorMap& dout_steps) {
-    KeyPipeline keys{m};
+    KeyPipeline<Memory> keys{m};
     while (true) {
         m.rings.tiles.wait_until_free(keys.buffer);
         Place place = m.places[keys.buffer.index] = relay.take(a);
@@ -187,19 +187,23 @@ DEVICE void for_each_taken_tile(Memory& m, const Attention& a, const PipelineSta
     }
 }
 
-// The keys' side, which adds a part's dk and dv to those of the other parts.
-struct PartHandover : Handover<Memory, DS_BUFFERS> {
-    const Relay& relay;
-    const PipelineState<TILE_BUFFERS>& buffer;
-
-    DEVICE bool takes(const Accumulator& dk, const Accumulator& dv) {
-        int cut = m.places[buffer.index].cut;
-        if (!ANY_ORDER || cut < 0) return false;
-        relay.cut_tiles[cut].dk[warp_id()].add(dk);
-        relay.cut_tiles[cut].dv[warp_id()].add(dv);
-        return true;
-    }
-};
+DEVICE void multiply_keys(Memory& m, const Attention& a, const Gradients& g, const Relay& relay) {
+    KeyPipeline<Memory> keys{m};
+    Handover<Memory, DS_BUFFERS> handover(m);
+    for_each_taken_tile(m, a, keys.buffer, [&](const Tile& tile) {
+        TurnBack turn_back(tile, g);
+        Accumulator dk = {}, dv = {};
+        keys.multiply(dk, dv, tile, handover);
+        if (int cut = m.places[keys.buffer.index].cut; ANY_ORDER && cut >= 0) {
+            keys.release_tile();
+            relay.cut_tiles[cut].dk[warp_id()].add(dk);
+            relay.cut_tiles[cut].dv[warp_id()].add(dv);
+        } else {
+            turn_back(dk);
+            keys.store(dk, dv, tile, g);
+        }
+    });
+}
 
 // After it, the whole card sees this warp's additions, and the warp sees those that came before its turn.
 DEVICE void fence_sums() {
@@ -221,7 +225,7 @@ DEVICE void multiply_queries(Memory& m, const Attention& a, const Gradients& g, 
             u32 turn = starts_turn ? leader->read_turn() : 0;
             alignas(16) Accumulator dq;
             m.ds_ring.wait(ds_stage);
-            multiply_by_keys(dq, m.ds[ds_stage.index], m.k[buffer.index]);
+            multiply_by_keys(dq, m.ds[ds_stage.index], m.k[buffer.index], false);
             m.ds_ring.release(ds_stage.index);
             if (starts_turn) {
                 while (turn != tile.index) turn = leader->read_turn();
@@ -250,7 +254,7 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
                            const __grid_constant__ Gradients g, const Relay relay) {
     Memory& m = shared_memory<Memory>();
     if (threadIdx.x == 0) {
-        m.rings.init(128);
+        m.rings.init(32 * WARPS + 128);
         m.ds_ring.init(128, 32 * WARPS);
         publish_barriers();
     }
@@ -260,9 +264,7 @@ KERNEL __launch_bounds__(JOINT_THREADS, 1)
     int warp = warp_id();
     if (warp < QUERY_WARP) {
         grow_registers<KEY_REGISTERS>();
-        KeyPipeline keys{m};
-        PartHandover handover{m, relay, keys.buffer};
-        for_each_taken_tile(m, a, keys.buffer, [&](const Tile& tile) { keys.multiply(tile, g, handover); });
+        multiply_keys(m, a, g, relay);
     } else if (warp < PRODUCER_WARP) {
         shrink_registers<QUERY_REGISTERS>();
         multiply_queries(m, a, g, relay);

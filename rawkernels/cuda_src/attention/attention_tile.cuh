@@ -110,7 +110,8 @@ struct Tile {
           length(a.offsets[sequence + 1] - start) {}
 
     // Tiles of one head are neighbours, so that they meet in L2. Late ones are often empty or, if
-    // causal, long; each head starts at another, so that blocks that stride over them get even shares.
+    // causal, long; heads start at different ones, so that blocks that stride over them get even shares.
+    // Of a few tiles a block gets each in turn, and of many a random one.
     DEVICE Tile(const Attention& a, u32 item) : Tile(a, item, bounds(a, item)) {}
 
     DEVICE Tile(const Attention& a, u32 item, int2 bounds)
@@ -118,7 +119,9 @@ struct Tile {
         u32 pair = a.tiles.divide(item, index);
         sequence = a.heads.divide(pair, head);
         head *= TILE_HEADS;
-        index += __umulhi(pair * 0x9E3779B9u, a.tiles.value);
+        u32 first = __umulhi(pair * 0x9E3779B9u, a.tiles.value);
+        if (a.tiles.value <= 4) a.tiles.divide((item - index) / gridDim.x, first);
+        index += first;
         if (index >= a.tiles.value) index -= a.tiles.value;
     }
 
@@ -279,7 +282,7 @@ struct Tile {
         if (index == 0 && has_spare_slot()) clear_column_sums(g, ceil_div(length, ROWS), VALUE);
     }
 
-private:
+    // The row of those sums for this thread's four warps.
     DEVICE float* partial(const Gradients& g, int tile, Third third) const {
         return g.partial + (3 * i64(slot(tile) * (WARPS / 4) + warp / 4) + third) * hidden() + head * HEAD;
     }

@@ -201,6 +201,14 @@ DEVICE void store_box(const TensorMap& map, const void* from, int x, int y) {
                  : "memory");
 }
 
+DEVICE void store_box(const TensorMap& map, const void* from, int4 at, Eviction eviction) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+                 " [%0, {%2, %3, %4, %5}], [%1], %6;" ::"l"(&map),
+                 "r"(shared_address(from)), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+                 "l"(cache_policy(eviction))
+                 : "memory");
+}
+
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until all but this thread's last PENDING groups of stores have read their shared memory.
