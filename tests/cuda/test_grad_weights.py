@@ -5,15 +5,16 @@ import pytest
 from support.closeness import assert_all_same_bits
 from support.conformance import conform
 from support.dry_device import DryBackend
-from support.tiny_bert import NEWER_TYPES, gradients, random_batch, tiny_bert
+from support.tiny_bert import NEWER_TYPES, gradients, random_batch, tiny_bert, tiny_config
 
 from rawkernels._dtypes import BFLOAT16, FLOAT16
 from rawkernels._records import TENSOR_ROW
 from rawkernels.cuda.block import SHARED_WORKSPACE_SIZE, Block
 from rawkernels.cuda.device import HOPPER
 from rawkernels.cuda.linear import grad_weights_hopper as grouped
+from rawkernels.cuda.linear import linear
 from rawkernels.cuda.optim.tally import Tally
-from rawkernels.model import Adam, Bert, BertConfig, Lamb, TrainStep
+from rawkernels.model import Adam, Bert, BertConfig, Lamb, TrainStep, tune
 
 RAGGED = [(8, 8), (392, 520), (776, 72), (200, 264), (64, 1032)]  # one more than a launch takes
 
@@ -185,3 +186,32 @@ class TestOnADryDevice:
             for _ in range(3):
                 ops.linear_grad_weight(x, x, backend.empty((768, 768)), False)
         assert backend.product_kernels() == {}
+
+    def test_tuning_a_head_leaves_the_layers_gradients_of_its_shape_grouped(self, bert, monkeypatch):
+        def choose_untimed(device, product):
+            device.tuning[str(product)] = {"cublaslt:0": 1.0}
+            device.choose(str(product), "cublaslt:0")
+
+        monkeypatch.setattr(linear, "tune", choose_untimed)
+        sizes = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 1152}
+        config = tiny_config("modernbert", **sizes)
+        model = Bert(config, "tag", num_labels=2, backend=bert.backend, dtype="bf16")
+        tuning = tune(model, 256, 16)
+        assert "grad_input 4096x768x768 bfloat16" in tuning.chosen
+        assert "grad_weight 768x768x4096 bfloat16>float32" not in bert.backend.product_kernels()
+        assert tuning.times.keys() == tuning.chosen.keys()
+
+    def test_a_tally_follows_a_change_of_the_frozen_weights(self, bert, launches):
+        ids, step = np.ones((32, 512), np.int32), TrainStep(bert, Adam(bert.params, max_grad_norm=1.0))
+
+        def chunks_read():
+            step(ids, None, ids)
+            return dict(launches)["sum_squares"]
+
+        at_first = chunks_read()
+        bert.freeze("layers.0.inter_w")
+        assert chunks_read() == at_first
+        bert.freeze("layers.0.output_w")  # two are too few for a group
+        assert chunks_read() - at_first == 4 * 768 * 768 // 4096
+        bert.unfreeze()
+        assert chunks_read() == at_first

@@ -43,6 +43,9 @@ class DryDevice(Device):
     def __exit__(self, *error):
         pass
 
+    def synchronize(self):
+        pass
+
     def load(self, entries):
         self._kernels.update({entry: DryKernel(entry) for entry in entries})
 

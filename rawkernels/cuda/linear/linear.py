@@ -44,21 +44,23 @@ def _multiply(
 
 
 def _joins_group(device: Device, product: Product) -> bool:
-    """A stored choice takes a weight gradient out of its group. Tuning forgets earlier ones."""
+    """A stored choice takes a weight gradient out of its group, except while tuning."""
     if not grad_weights_hopper.fits(device.properties, product):
         return False
-    name = str(product)
-    if device.tuning is not None and name in device.choices.kernels and name not in device.tuning:
-        device.choose(name, None)
-    return name not in device.choices.kernels
+    return device.tuning is not None or str(product) not in device.choices.kernels
 
 
 def _run_group(block: Block, gradients: list[tuple[Product, Operands]]) -> None:
-    if len(gradients) >= grad_weights_hopper.FEWEST_GRADIENTS:
-        grad_weights_hopper.grad_weights_hopper(block, [x for _, x in gradients])
+    if len(gradients) < grad_weights_hopper.FEWEST_GRADIENTS:
+        for product, x in gradients:
+            _run_chosen(block, product, x)
         return
-    for product, x in gradients:
-        _run_chosen(block, product, x)
+    device = block.device
+    if device.tuning is not None:  # forget pins, and what was just chosen for a head of the same shape
+        for name in device.choices.kernels.keys() & {str(product) for product, _ in gradients}:
+            device.tuning.pop(name, None)
+            device.choose(name, None)
+    grad_weights_hopper.grad_weights_hopper(block, [x for _, x in gradients])
 
 
 def _activate_to_fp8(block: Block, product: Product, x: Operands) -> None:
