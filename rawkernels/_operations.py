@@ -8,7 +8,7 @@ Unless a method says otherwise:
 - weights are [out, in]; indices are int32;
 - arithmetic, `stats` and `lse` are float32 (float64 for float64 activations);
 - a parameter gradient has that wide type or the activations' type, and `accumulate` adds to it;
-- sums are taken in a fixed order, so that equal inputs give equal bits;
+- sums are taken in a fixed order, so that equal inputs give equal bits, except with `Attention.any_order`;
 - outputs overlap neither each other nor the inputs.
 
 What BERT does not need is a `Feature`, which a back end may lack.
