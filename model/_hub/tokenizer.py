@@ -138,8 +138,8 @@ class Tokenizer:
         """A model's `limit`, unless the tokenizer's files state a lower one."""
         return int(min(self._loaded.limit, limit))
 
-    def save(self, folder: Path, max_length: int) -> None:
-        """Write the files, such that whoever loads them, or tokenizer.json alone, gets our tokens."""
+    def files(self, max_length: int) -> dict[str, bytes]:
+        """For `save_tokenizer`, such that whoever loads them, or tokenizer.json alone, gets our tokens."""
         settings = self._settings | {"model_max_length": max_length}
         settings.pop("chat_template", None)  # which training did not apply, but Sentence Transformers would
         if "max_length" in settings:  # Transformers' copy of tokenizer.json's limit
@@ -153,11 +153,7 @@ class Tokenizer:
             SETTINGS: json.dumps(settings, indent=2).encode(),
         }
         files.pop(CHAT_TEMPLATE, None)
-        for name in TOKENIZER_FILES:
-            if name in files:
-                (folder / name).write_bytes(files[name])
-            else:  # it would be another tokenizer's
-                (folder / name).unlink(missing_ok=True)
+        return files
 
     def lower_case(self) -> None:
         """As Sentence Transformers does it: a first stage, which special tokens do not pass through."""
@@ -235,6 +231,14 @@ class Tokenizer:
         if not self._loaded.has_types:
             encoded.types[:] = 0
         return encoded
+
+
+def save_tokenizer(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name in TOKENIZER_FILES:
+        if name in files:
+            (folder / name).write_bytes(files[name])
+        else:  # it would be another tokenizer's
+            (folder / name).unlink(missing_ok=True)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ docs/extending.md shows how to add one.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -19,7 +20,7 @@ from .._data.batches import Batches, Dataset
 from .._data.columns import TEXTS, Example, Reading, Schema
 from .._data.tables import Source
 from .._hub.sentence import TextSettings, save_max_length
-from .._hub.tokenizer import Encoded, Tokenizer
+from .._hub.tokenizer import Encoded, Tokenizer, save_tokenizer
 from ._evaluator import Evaluator
 from ._settings import Settings
 
@@ -116,12 +117,16 @@ class Task(ABC):
     def start(self, bert: Bert, data: Data, settings: Settings) -> None:  # noqa: B027
         """Suit the new model's head and loss to the data."""
 
-    def save(self, bert: Bert, folder: Path) -> None:
-        """After the last step. The tokenizer will cut texts as they were cut in training."""
+    def save(self, bert: Bert, folder: Path, tokenizer: Future[dict[str, bytes]]) -> None:
+        """After the last step. `tokenizer` gives `tokenizer_files`, which another thread can make."""
         bert.save_pretrained(folder)
-        self.tokens.tokenizer.save(folder, self.tokens.max_length)
+        save_tokenizer(folder, tokenizer.result())
         if self.text_settings(folder).max_length:
             save_max_length(folder, self.tokens.max_length)
+
+    def tokenizer_files(self, bert: Bert) -> dict[str, bytes]:
+        """The tokenizer will cut texts as they were cut in training."""
+        return self.tokens.tokenizer.files(self.tokens.max_length)
 
     # Judging
 

@@ -1,6 +1,7 @@
 """A vector for each text: near its positive's and far from the batch's others, or as near as a score says."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -129,8 +130,8 @@ class Embed(TableTask):
         width = self._model.width(bert.config.hidden_size)
         bert._use_loss(embedding_loss(name, settings.matryoshka or (), width, "--matryoshka"))
 
-    def save(self, bert: Bert, folder: Path) -> None:
-        super().save(bert, folder)
+    def save(self, bert: Bert, folder: Path, tokenizer: Future[dict[str, bytes]]) -> None:
+        super().save(bert, folder, tokenizer)
         save_cosine(folder)
 
     def judge(self, evaluator: Evaluator, evaluation: Evaluation) -> Report:

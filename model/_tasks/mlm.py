@@ -68,12 +68,11 @@ class MaskedLanguage(Task):
         if self.folder and bert.initialized:
             log.info("The model has no head for mlm, so it gets a new one")
 
-    def save(self, bert: Bert, folder: Path) -> None:
+    def tokenizer_files(self, bert: Bert) -> dict[str, bytes]:
         tokenizer, length = self.tokens.tokenizer, self.tokens.max_length
         if self.folder:  # it can still read what it could before
             length = max(length, tokenizer.max_length(bert.config.max_length))
-        bert.save_pretrained(folder)
-        tokenizer.save(folder, length)
+        return tokenizer.files(length)
 
     def evaluation(self, source: Source, reading: Reading) -> Evaluation:
         tokenizer = self.tokens.tokenizer

@@ -4,6 +4,7 @@ It trains on standard scores, so that any unit trains alike. The saved model's l
 """
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +66,9 @@ class Regress(TableTask):
         if self.folder and not bert.initialized and trained_for(self.folder) == "regress":
             _rescale(bert, 1 / self._deviation, -self._mean / self._deviation)
 
-    def save(self, bert: Bert, folder: Path) -> None:
+    def save(self, bert: Bert, folder: Path, tokenizer: Future[dict[str, bytes]]) -> None:
         _rescale(bert, self._deviation, self._mean)
-        super().save(bert, folder)
+        super().save(bert, folder, tokenizer)
 
     def evaluation(self, source: Source, reading: Reading) -> Evaluation:
         if self.folder:

@@ -300,8 +300,9 @@ class Loop:
         }
         with self.folder.finishing(metrics) as staged, Pool(1, "rawkernels-report") as beside:
             reported = beside.submit(self._report, staged, report)  # saving mostly waits for the disk
+            tokenizer = beside.submit(job.task.tokenizer_files, job.bert)
             try:
-                job.task.save(job.bert, staged)
+                job.task.save(job.bert, staged, tokenizer)
             except NotFiniteError:
                 raise self._weights_diverged() from None
             reported.result()

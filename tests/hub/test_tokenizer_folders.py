@@ -14,7 +14,7 @@ from support.tiny_tokenizers import AWKWARD, tokenizer_folder
 
 from rawkernels.model._core.messages import InputError
 from rawkernels.model._data.columns import Example
-from rawkernels.model._hub.tokenizer import Tokenizer
+from rawkernels.model._hub.tokenizer import Tokenizer, save_tokenizer
 
 transformers = needs("transformers")
 needs_version_5 = pytest.mark.skipif(
@@ -167,7 +167,7 @@ def test_tokens_are_transformers_before_and_after_saving(tmp_path, name):
     ours = assert_transformers_tokens(tokenizer_folder(tmp_path / "first", **FOLDERS[name]))
     (saved := tmp_path / "saved").mkdir()
     shutil.copy(tmp_path / "first/config.json", saved)
-    ours.save(saved, 12)
+    save_tokenizer(saved, ours.files(12))
     expected = our_tokens(ours, 12)
     again = assert_transformers_tokens(saved)
     assert again.max_length(512) == 12 and our_tokens(again, 12) == expected
@@ -183,7 +183,7 @@ def test_with_a_prefix_space_a_lone_word_has_its_tokens_in_a_sentence(tmp_path, 
     ours = Tokenizer.load(tokenizer_folder(tmp_path, **FOLDERS[name]))
     (expected,) = ours.plain_ids([" " + " ".join(words)])
     ours.add_prefix_space()
-    ours.save(tmp_path, 100)
+    save_tokenizer(tmp_path, ours.files(100))
     assert np.concatenate(ours.plain_ids(words)).tolist() == expected
     assert np.concatenate(Tokenizer.load(tmp_path).plain_ids(words)).tolist() == expected
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
