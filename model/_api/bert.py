@@ -164,7 +164,7 @@ class Bert(Model):
         if not isinstance(folder, str | os.PathLike):
             raise TypeError(f"folder: got {folder!r}, expected a path")
         saved = wide(self.dtype) if dtype is None else as_choice("dtype", as_dtype(dtype), FLOATS)
-        weights = {name: array.astype(saved, copy=False) for name, array in self.state_dict().items()}
+        weights = {name: array.astype(saved, copy=False) for name, array in self.params.snapshot().items()}
         config = config_to_json(self.config, self.head, self.label_names, self._stored_config)
         files = self._stored_files
         if self._sentence:

@@ -218,7 +218,12 @@ class Parameters(Mapping[str, Array]):
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the master weights, as NumPy arrays."""
-        with self.turns:  # one array fills twice as fast as many, since it gets large pages
+        with self.turns:
+            return {name: self.backend.to_numpy(view) for name, view in self._masters.items()}
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        """`state_dict` as views of one array, so any of them keeps all. Its large pages fill faster."""
+        with self.turns:
             flat = self.backend.to_numpy(self.flat_master)
         return {
             name: flat[slot.offset :][: slot.size].reshape(slot.shape) for name, slot in self.slots.items()

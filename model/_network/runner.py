@@ -134,10 +134,8 @@ class Runner:
 
     def read_losses(self, losses: Sequence[Array]) -> list[float]:
         """Those that `keep_loss` gave. Any in the newest slab come in one copy."""
-        slab, start = (
-            self.backend.to_numpy(self._losses[: self._losses_used]),
-            self.backend.address(self._losses),
-        )
+        slab = self.backend.to_numpy(self._losses[: self._losses_used])
+        start = self.backend.address(self._losses)
         places = ((self.backend.address(loss) - start) // slab.itemsize for loss in losses)
         return [
             float(slab[place] if 0 <= place < len(slab) else loss)

@@ -25,7 +25,7 @@ class Best:
         value = float(metrics[self.metric])
         if not self.step or (value < self._value if self.metric in _LOWER_IS_BETTER else value > self._value):
             self.step, self._value, self._waited = step, value, 0
-            self.weights = bert.state_dict() if self._keeps else {}
+            self.weights = bert.params.snapshot() if self._keeps else {}
         else:
             self._waited += 1
 

@@ -240,7 +240,7 @@ class Loop:
         self._history.plot(folder / PLOT, f"eval_{names[0]}" if names else None)
 
     def _finite_weights(self) -> Arrays:
-        weights: Arrays = self.job.bert.state_dict()
+        weights: Arrays = self.job.bert.params.snapshot()
         if not all(np.isfinite(array).all() for array in weights.values()):
             raise self._weights_diverged()
         return weights

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -139,6 +141,17 @@ def test_new_weights_depend_on_the_seed_alone(backend):
     assert (first["layers.0.inter_w"] != other["layers.0.inter_w"]).all()
     assert (first["layers.0.inter_w"] != first["layers.1.inter_w"]).all()
     assert not first["embeddings.words"][0].any() and (first["layers.1.attn_nw"] == 1).all()
+
+
+def test_one_weight_that_is_kept_does_not_keep_the_others(backend):
+    bert = tiny_bert(backend, "classify", vocab_size=3001)
+    tracemalloc.start()
+    try:
+        history = [bert.state_dict()["head.dense_b"] for _ in range(10)]
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert sum(bias.nbytes for bias in history) < held < 4 * bert.params.count
 
 
 IDS = np.full((2, 3), 5)

@@ -1,5 +1,7 @@
 """Adam skips the moments of rows that have had no gradient, and gives the bits of an update that does not."""
 
+import copy
+
 import numpy as np
 import pytest
 from support.closeness import assert_same_bits
@@ -59,6 +61,28 @@ def test_blank_moments_that_are_written_otherwise_are_read_again(backend, writer
     twins.train(1)
     for optimizer in twins.optimizers:
         optimizer.adam_w_mode = True
+    twins.train(2)
+    twins.assert_same()
+
+
+@pytest.mark.parametrize("change", ["freeze", "load_state_dict", "view", "copy"])
+def test_blanks_follow_a_change_of_the_model(backend, change):
+    groups = [{"params": ["embeddings.words"], "lr": 0.02}]
+    twins = Twins(backend, "bf16" if backend.name == "cuda" else "fp32", groups=groups)
+    twins.train(2)
+    words = twins.noise(twins.berts[0].grads)["embeddings.words"]
+    for bert in twins.berts:
+        if change == "freeze":
+            bert.freeze("embeddings.words")
+        elif change == "load_state_dict":
+            bert.load_state_dict({"embeddings.words": words}, strict=False)
+        elif change == "view":
+            backend.upload(words, bert.params["embeddings.words"])
+    if change == "copy":
+        twins = copy.deepcopy(twins)
+    twins.train(1)
+    for bert in twins.berts:
+        bert.unfreeze()
     twins.train(2)
     twins.assert_same()
 
