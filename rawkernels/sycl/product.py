@@ -11,8 +11,8 @@ from .shapes import Shapes
 from .stream import LocalMemory
 
 _STRIP, _PANEL = 6, 16  # rows and columns of the sums in registers, as in product.cpp
-_MOST_SLAB = 768  # a strip of `a` then stays in the L1 cache
-_MOST_PACKED = 48 * 1024  # floats of `b`, which leave room in an L2 cache of 512 KB
+_MOST_SLAB = 384  # a deeper one leaves a band too few columns to repay fetching `a`
+_MOST_PACKED = 62 * 1024  # floats of `b` and the bias, which leave room in an L2 cache of 512 KB
 _LEAST_RUN, _MOST_RUN = 96, 768  # a shorter run does not repay its packing
 
 
@@ -25,8 +25,9 @@ class Pieces(NamedTuple):
 def pieces(shapes: Shapes, rows: int, columns: int, depth: int) -> Pieces:
     """The slab follows from the depth alone, so a row's sums do not depend on the batch."""
     packed = min(_MOST_PACKED, shapes.local_bytes // 4 - _STRIP * _PANEL)
-    slab = _part(depth, ceil_div(depth, min(_MOST_SLAB, packed // _PANEL // 8 * 8)), 8)
-    bands = ceil_div(columns, packed // slab // _PANEL * _PANEL)
+    deepest = min(_MOST_SLAB, (packed // _PANEL - 1) // _PANEL * _PANEL)
+    slab = _part(depth, ceil_div(depth, deepest), _PANEL)
+    bands = ceil_div(columns, packed // (slab + 1) // _PANEL * _PANEL)
     teams = round_up(bands * ceil_div(rows, _MOST_RUN), shapes.resident_teams)
     runs = min(ceil_div(teams, bands), ceil_div(rows, _LEAST_RUN))
     return Pieces(_part(rows, runs, _STRIP), _part(columns, max(bands, teams // runs), _PANEL), slab)
@@ -44,5 +45,5 @@ def own_product(block: Block, a: Array, b: Array, partial: Array, finish: Finish
     run, band, slab = pieces(block.shapes, rows, columns, depth)
     shape = struct.pack("6q", rows, columns, depth, run, band, slab)
     teams = ceil_div(rows, run) * ceil_div(columns, band)
-    local = LocalMemory(4 * (_STRIP * _PANEL + slab * band))
+    local = LocalMemory(4 * (_STRIP * _PANEL + (slab + 1) * band))
     block.launch("product.product", teams, shape, a, b, partial, finish.packed(), local, keep=finish)

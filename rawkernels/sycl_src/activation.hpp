@@ -1,4 +1,4 @@
-// The activations and their slopes, from one exponential and one division at most.
+// The activations and their slopes. The compiler drops a slope that is not used.
 #pragma once
 
 #include "vectors.hpp"
@@ -20,14 +20,18 @@ INLINE Activated gelu_tanh(Floats x) {
     return {x * gate, gate + x * upper * lower * (3 * CUBIC * square + LINEAR)};
 }
 
-// x · Φ(x). The normal tail is Abramowitz and Stegun's 26.2.17, within 7.5e-8.
-INLINE Activated gelu_erf(Floats x) {
-    Floats density = 0.3989422804f * exponential(-0.5f * x * x);
-    Floats t = 1.0f / (1.0f + 0.2316419f * magnitude(x));
-    Floats series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t;
-    Floats tail = density * t * (series + 0.319381530f);
+// log₂ Φ(-|x|). This minimax fit gives Φ within 2.6e-8, and keeps falling however large x is.
+INLINE Floats log2_normal_tail(Floats x) {
+    Floats a = magnitude(x);
+    Floats series = ((-1.72894215e-6f * a + 2.69051925e-5f) * a - 1.310402e-4f) * a - 2.58837012e-4f;
+    series = ((series * a + 0.00720574846f) * a - 0.0525811464f) * a - 0.459185332f;
+    return (series * a - 1.15110719f) * a - 1.0f;
+}
+
+// x · Φ(x), given Φ(-|x|).
+INLINE Activated gelu_erf(Floats x, Floats tail) {
     Floats gate = x < 0.0f ? tail : 1.0f - tail;
-    return {x * gate, gate + x * density};
+    return {x * gate, gate + x * 0.3989422804f * exponential(-0.5f * x * x)};
 }
 
 INLINE Activated hyperbolic_tangent(Floats x) {
@@ -52,7 +56,7 @@ INLINE Activated relu(Floats x) {
 
 INLINE Activated activate(Activation activation, Floats x) {
     if (activation == GELU_TANH) return gelu_tanh(x);
-    if (activation == GELU_ERF) return gelu_erf(x);
+    if (activation == GELU_ERF) return gelu_erf(x, power_of_two(log2_normal_tail(x)));
     if (activation == TANH) return hyperbolic_tangent(x);
     if (activation == RELU) return relu(x);
     if (activation == SILU) return silu(x);

@@ -21,11 +21,11 @@ struct RunningSoftmax {
     INLINE void add(Tile scores, const Head& head, Span queries, Span keys, ScoreDropout drop) const {
         for_vectors(PARTS, queries.padded(), [&](int part, int q) {
             Floats highest = -INFINITE;
-            for (int k = part; k < keys.count; k += PARTS) {
-                Floats x = head.masked(read(scores.at(k, q)), keys.first + k, queries.first + q);
-                write(scores.at(k, q), x);
-                highest = larger(highest, x);
-            }
+            if (head.spec.has_masks())
+                for (int k = part; k < keys.count; k += PARTS)
+                    write(scores.at(k, q),
+                          head.masked(read(scores.at(k, q)), keys.first + k, queries.first + q));
+            for (int k = part; k < keys.count; k += PARTS) highest = larger(highest, read(scores.at(k, q)));
             write(tile_top.at(part, q), highest);
         });
         team_barrier();
@@ -38,8 +38,11 @@ struct RunningSoftmax {
             for (int k = part; k < keys.count; k += PARTS) {
                 Floats weight = exponential(read(scores.at(k, q)) - base);
                 total += weight;
-                write(scores.at(k, q), drop(weight, keys.first + k, q));
+                write(scores.at(k, q), weight);
             }
+            if (drop.dropout)
+                for (int k = part; k < keys.count; k += PARTS)
+                    write(scores.at(k, q), drop(read(scores.at(k, q)), keys.first + k, q));
             write(top.at(part, q), highest);
             write(sum.at(part, q), read(sum.at(part, q)) * factor + total);
             if (part == 0) write(decay.at(0, q), factor);
@@ -48,12 +51,14 @@ struct RunningSoftmax {
 
     // Stores the log of each sum, and leaves in `decay` what turns weighted sums into means.
     // A query that saw no key gets +inf, from which backward finds weights of 0.
-    INLINE void finish(Span queries, float scale, float* lse) const {
-        for (int q : my_items(queries.count)) {
-            float total = 0.0f;
-            for (int part = 0; part < PARTS; ++part) total += *sum.at(part, q);
-            lse[q] = total == 0.0f ? INFINITE : *top.at(0, q) + sycl::log(total);
-            *decay.at(0, q) = total == 0.0f ? 0.0f : scale / total;
+    INLINE void finish(Span queries, float scale, Tensor lse, Index place) const {
+        for (int q : my_vectors(queries.count)) {
+            Floats total = 0.0f;
+            for (int part = 0; part < PARTS; ++part) total += read(sum.at(part, q));
+            Floats log_sum = read(top.at(0, q)) + __builtin_elementwise_log(total);
+            Tensor{lse.address, FLOAT32}.store(place + q, queries.count - q,
+                                               total == 0.0f ? Floats(INFINITE) : log_sum);
+            write(decay.at(0, q), where(total != 0.0f, scale / total));
         }
     }
 };
@@ -69,6 +74,7 @@ KERNEL attention(Attention spec, Dropout dropout, Tensor out, Tensor qkv, Tensor
                            memory.take(1, tile)};
     ScoreDropout drop{dropout, memory.take(4, tile)};
     DistanceTerms distances(spec, memory);
+    auto decay = [&](int q) { return *softmax.decay.at(0, q); };
 
     Index tiles = divide_up(spec.max_length, spec.tile);
     for (Index task : team_tasks(spec.sequences * spec.heads * tiles)) {
@@ -91,26 +97,27 @@ KERNEL attention(Attention spec, Dropout dropout, Tensor out, Tensor qkv, Tensor
             load_tile(rows, head.rows(qkv, KEY, keys));
             drop.draw(head, queries, keys);
             team_barrier();
-            multiply<PLAIN>(scores, rows, q_transposed, keys.count, queries.padded(), size, false);
+            multiply<PLAIN>(scores, rows, q_transposed, keys.count, queries.padded(), size);
             team_barrier();
             distances.add_to(scores, head, {queries, keys}, q_transposed, rows);
             softmax.add(scores, head, queries, keys, drop);
             load_tile(rows, head.rows(qkv, VALUE, keys));
             team_barrier();
-            if (later)
-                for_vectors(queries.count, padded, [&](int q, int c) {
-                    write(result.at(q, c), read(result.at(q, c)) * *softmax.decay.at(0, q));
-                });
+            if (later) copy_scaled(result, result, queries.count, padded, decay);
             team_barrier();
-            multiply<TRANSPOSED>(result, scores, rows, queries.count, padded, keys.count, later);
+            multiply<TRANSPOSED>(result, scores, rows, queries.count, padded, keys.count,
+                                 later ? result : Tile{});
             team_barrier();
         }
 
-        softmax.finish(queries, drop.scale(), lse.as<float>() + head.place(queries.first));
+        softmax.finish(queries, drop.scale(), lse, head.place(queries.first));
         team_barrier();
         HeadRows to = head.rows(out, queries);
-        for_vectors(queries.count, size,
-                    [&](int q, int c) { to.store(q, c, read(result.at(q, c)) * *softmax.decay.at(0, q)); });
+        if (to.is_tile())
+            copy_scaled(to.tile(), result, queries.count, size, decay);
+        else
+            for_vectors(queries.count, size,
+                        [&](int q, int c) { to.store(q, c, read(result.at(q, c)) * decay(q)); });
         team_barrier();
     }
 }

@@ -17,6 +17,7 @@ struct Attention {
     std::uint64_t offsets, mask;
     Tensor distance_bias, distance_qk;
 
+    INLINE bool has_masks() const { return mask || causal || window < max_length; }
     INLINE int padded_size() const { return divide_up<int>(head_size, PADDING) * PADDING; }
     INLINE float scale() const { return 1.0f / sycl::sqrt(float(distance_qk ? 3 * head_size : head_size)); }
 };

@@ -62,8 +62,8 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
                 load_tile(v, head.rows(qkv, VALUE, keys));
                 drop.draw(head, queries, keys);
                 team_barrier();
-                multiply<PLAIN>(weights, k, q_transposed, keys.count, queries.padded(), size, false);
-                multiply<PLAIN>(dscores, v, dy_transposed, keys.count, queries.padded(), size, false);
+                multiply<PLAIN>(weights, k, q_transposed, keys.count, queries.padded(), size);
+                multiply<PLAIN>(dscores, v, dy_transposed, keys.count, queries.padded(), size);
                 team_barrier();
                 distances.add_to(weights, head, band, q_transposed, k);
                 for_vectors(keys.count, queries.padded(), [&](int j, int i) {
@@ -76,11 +76,11 @@ KERNEL attention_backward(Attention spec, Dropout dropout, Tensor dout, Tensor q
                 });
                 team_barrier();
                 Tile dq = gradient(head, QUERY, first_query), dk = gradient(leader, KEY, first_key);
-                multiply<PLAIN>(gradient(leader, VALUE, first_key), weights, dy, keys.count, padded,
-                                queries.count, true);
-                multiply<PLAIN>(dk, dscores, q, keys.count, padded, queries.count, true);
+                Tile dv = gradient(leader, VALUE, first_key);
+                multiply<PLAIN>(dv, weights, dy, keys.count, padded, queries.count, dv);
+                multiply<PLAIN>(dk, dscores, q, keys.count, padded, queries.count, dk);
                 multiply<TRANSPOSED>(dq, dscores, k, queries.count, padded, keys.count,
-                                     first_key > visible.first);
+                                     first_key > visible.first ? dq : Tile{});
                 team_barrier();
                 if (!distance_sums) continue;
                 Tile of_band = by_distance.from(head, band.lowest());

@@ -57,8 +57,8 @@ struct DistanceTerms {
         load_tile(band_k, {spec.distance_qk, start + hidden, 2 * hidden, band.count(), size});
         transpose(k_transposed, k, band.keys.count, size);
         team_barrier();
-        multiply<PLAIN>(by_query, band_k, q_transposed, band.count(), band.queries.padded(), size, false);
-        multiply<PLAIN>(by_key, band_q, k_transposed, band.count(), band.keys.padded(), size, false);
+        multiply<PLAIN>(by_query, band_k, q_transposed, band.count(), band.queries.padded(), size);
+        multiply<PLAIN>(by_key, band_q, k_transposed, band.count(), band.keys.padded(), size);
         team_barrier();
         band.for_scores([&](int j, int i) {
             *scores.at(j, i) += *by_query.at(band.row(j, i), i) + *by_key.at(band.row(j, i), j);
@@ -91,10 +91,11 @@ struct DistanceTerms {
         });
         team_barrier();
         int padded = q.pitch, queries = band.queries.count, keys = band.keys.count;
-        multiply<TRANSPOSED>(dq, by_query, band_k, queries, padded, band.count(), true);
-        multiply<TRANSPOSED>(dk, by_key, band_q, keys, padded, band.count(), true);
-        multiply<PLAIN>(sums, by_key, k, band.count(), padded, keys, true);
-        multiply<PLAIN>({sums.values + padded, sums.pitch}, by_query, q, band.count(), padded, queries, true);
+        multiply<TRANSPOSED>(dq, by_query, band_k, queries, padded, band.count(), dq);
+        multiply<TRANSPOSED>(dk, by_key, band_q, keys, padded, band.count(), dk);
+        multiply<PLAIN>(sums, by_key, k, band.count(), padded, keys, sums);
+        multiply<PLAIN>(sums.from(0, padded), by_query, q, band.count(), padded, queries,
+                        sums.from(0, padded));
         team_barrier();
     }
 };

@@ -17,9 +17,4 @@ struct Finish {
         // Backward rebuilds the activation from the rounded `preactivation`, and must get the same.
         out.store(at, n, activate(activation, out.rounded(value)).value);
     }
-
-    INLINE bool is_float32() const {
-        return out.type == FLOAT32 && bias.type == FLOAT32 && add.type == FLOAT32 &&
-               preactivation.type == FLOAT32;
-    }
 };

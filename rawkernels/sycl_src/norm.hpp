@@ -11,8 +11,9 @@ struct Norm {
 
 // out = dropout(norm(total)) for one row. `sum` is this work-item's part of the row's sum, and `out`
 // may be `total`. Two passes keep the variance exact when the mean is large.
-INLINE void normalize_row(Tensor total, Floats sum, Index row, Index columns, Norm norm, Dropout dropout,
-                          Tensor out, Tensor stats) {
+template <class T>
+INLINE void normalize_row(T total, Floats sum, Index row, Index columns, Norm norm, Dropout dropout, T out,
+                          Tensor stats) {
     Index start = row * columns;
     float mean = norm.centred ? team_sum(sum_lanes(sum)) / columns : 0.0f;
     Floats squares = 0.0f;
@@ -25,8 +26,8 @@ INLINE void normalize_row(Tensor total, Floats sum, Index row, Index columns, No
     for (Index c : my_vectors(columns)) {
         Index n = columns - c;
         Floats normed = (total.load(start + c, n) - mean) * inverse;
-        Floats shift = norm.shift ? norm.shift.load(c, n) : 0.0f;
-        out.store(start + c, n, drop(normed * norm.gain.load(c, n) + shift, c));
+        Floats shift = norm.shift ? T{norm.shift}.load(c, n) : 0.0f;
+        out.store(start + c, n, drop(normed * T{norm.gain}.load(c, n) + shift, c));
     }
     if (stats && lane() == 0) {
         stats.as<float>()[2 * row] = mean;

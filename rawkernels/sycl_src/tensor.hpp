@@ -110,6 +110,18 @@ private:
     }
 };
 
+// A float32 `Tensor` that is used in whole vectors only. It has no tests, which matters in a light loop.
+struct PlainTensor : Tensor {
+    INLINE Floats load(Index at, Index) const { return read(as<float>() + at); }
+    INLINE void store(Index at, Index, Floats x) const { write(as<float>() + at, x); }
+    INLINE Floats rounded(Floats x) const { return x; }
+};
+
+// Whether arrays with rows of this length can be `PlainTensor`s. An absent one can.
+template <class... Tensors> INLINE bool are_plain(Index columns, Tensors... x) {
+    return columns % WIDTH == 0 && ((x.type == FLOAT32) && ...);
+}
+
 // The sum of `count` float32 values, taken by the whole team.
 INLINE float sum_floats(Tensor x, Index first, Index count) {
     Floats sum = 0.0f;

@@ -50,9 +50,19 @@ INLINE float max_lane(Floats x) {
 INLINE Floats magnitude(Floats x) { return same_bits<Floats>(same_bits<Ints>(x) & 0x7fffffff); }
 INLINE Floats square_root(Floats x) { return __builtin_elementwise_sqrt(x); }
 
+constexpr float ROUNDER = 0x1.8p23f + 127;  // adding it rounds, and leaves a biased exponent in the low bits
+
+// 2ˣ for x up to 127, with a relative error near 2e-7. It is exactly 0 below -126.5, and NaN stays NaN.
+INLINE Floats power_of_two(Floats x) {
+    x = larger(x, -127.0f);
+    Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
+    Floats series = (0.00132647355f * r + 0.00967151579f) * r + 0.0555073358f;  // a minimax fit of 2ʳ
+    series = ((series * r + 0.240222424f) * r + 0.693147004f) * r + 1.0f;
+    return series * same_bits<Floats>(same_bits<Words>(shifted) << 23);
+}
+
 // eˣ for x up to 88, with a relative error near 2e-7. It is exactly 0 below -87, and NaN stays NaN.
 INLINE Floats exponential(Floats x) {
-    constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
     Floats shifted = x * 1.44269504f + ROUNDER;
     Floats n = shifted - ROUNDER;
     Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;                   // ln 2 in two parts
