@@ -138,6 +138,18 @@ def test_a_texts_result_does_not_depend_on_its_neighbours(folder, backend, monke
     assert_close("vectors", pipeline.embed(iter(TEXTS[::-1]), batch_size=3)[::-1], vectors, 1e-5)
 
 
+@pytest.mark.parametrize("tokens", [65, 130, 1030, 4100])
+def test_a_cpu_computes_on_little_filling(folder, tokens):
+    bert, whole = (
+        Pipeline(folder, "numpy")._model("classify").bert,
+        Bert.from_pretrained(folder, backend="numpy"),
+    )
+    ids, lengths = np.arange(tokens, dtype=np.int32) % 20, np.full(tokens // 5, 5, np.int32)
+    assert_close("logits", bert.queue(ids, None, lengths, None)(), whole.logits(ids, lengths=lengths), 1e-5)
+    (shape,) = bert._runner.workspace._bound
+    assert tokens <= shape.tokens < tokens + max(8, tokens / 128)
+
+
 def test_threads_share_a_pipeline(folder, backend, small_batches):
     pipeline = Pipeline(folder, backend)
 
