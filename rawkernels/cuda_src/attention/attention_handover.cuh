@@ -20,6 +20,7 @@ template <int N> DEVICE void clear_past_end(u32 (&packed)[N], const Tile& tile) 
 // The keys' side, for `KeyPipeline::multiply`.
 template <class Memory, int BUFFERS> struct Handover {
     static constexpr bool LATE_DELTA = true;  // registers are shorter with a third warpgroup
+    static constexpr bool EXPONENTIALS_FIRST = BUFFERS == 1 && !DROPOUT;  // elsewhere that costs time
 
     Memory& m;
     PipelineState<BUFFERS> ds_stage;

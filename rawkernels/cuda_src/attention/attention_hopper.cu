@@ -22,6 +22,8 @@ struct Memory {
 };
 
 constexpr int WARPGROUPS = WARPS / 4;
+// Whether the ring is long enough to wait for the next step's operands while this step's products run.
+constexpr bool WAIT_AHEAD = STAGES > 3 && !WINDOWED;
 
 DEVICE void take_turn(int group) {
     if (!WINDOWED) sync_named(1 + group, 256);
@@ -103,12 +105,18 @@ KERNEL __launch_bounds__(THREADS, 1)
         Accumulator context = {};
         Scores s;
         Packed p;
+        auto while_multiplying = [&](int step) {
+            bits.draw(source, tile, step * STEP);
+            auto next = stage;
+            next.advance();
+            if (WAIT_AHEAD && step + 1 < end) m.rings.steps.wait(next);
+        };
 
         m.rings.steps.wait(stage);
         take_turn(group);
         start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
         pass_turn(group);
-        bits.draw(source, tile, first * STEP);
+        while_multiplying(first);
         await_products<0>();
         fence_operand(s);
         mask_scores(s, tile, first * STEP);
@@ -118,12 +126,12 @@ KERNEL __launch_bounds__(THREADS, 1)
         for (int step = first + 1; step < end; step++) {
             u32 previous = stage.index;
             stage.advance();
-            m.rings.steps.wait(stage);
+            if (!WAIT_AHEAD) m.rings.steps.wait(stage);
             take_turn(group);
             start_scores(s, m.q[buffer.index], first_row, m.k[stage.index]);
             start_accumulate(context, p, m.v[previous]);
             pass_turn(group);
-            bits.draw(source, tile, step * STEP);
+            while_multiplying(step);
             await_products<0>();
             fence_operand(s);
             fence_operand(context);

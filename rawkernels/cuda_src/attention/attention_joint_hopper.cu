@@ -25,7 +25,7 @@
 //     LONGEST    the longest sequence that it takes
 #include "attention/attention_outbox.cuh"
 
-constexpr int KEY_REGISTERS = 200, QUERY_REGISTERS = 80;
+constexpr int KEY_REGISTERS = 200, QUERY_REGISTERS = 72;
 constexpr int SLOTS = LONGEST / STEP;
 constexpr int MOST_RANKED = 256;
 
@@ -190,17 +190,17 @@ DEVICE void supply_statistics(Memory& m, const Schedule& schedule) {
 
     auto row_product = [&](const StepOperand& out) {
         constexpr int PIECES = WIDTH / 8;
-        float sum = 0;
-#pragma unroll 2
+        float sums[2] = {};
+#pragma unroll 4
         for (u32 i = 0; i < PIECES; i++) {
             // Both tiles have the same swizzle, so any order will do. This one uses all banks.
             u32 column = (i + own * PIECES / 8) % PIECES * 8;
             auto x = load<8>(out.panels[0][own] + column),
                  y = load<8>(m.dout[stage.index].panels[0][own] + column);
             UNROLL
-            for (int j = 0; j < 8; j++) sum = fmaf(x[j], y[j], sum);
+            for (int j = 0; j < 8; j++) sums[j % 2] = fmaf(x[j], y[j], sums[j % 2]);
         }
-        return sum;
+        return sums[0] + sums[1];
     };
 
     schedule.for_each_tile([&](const Tile& tile, Slots slots) {

@@ -75,7 +75,8 @@ private:
 
 // In place of a `Handover`, where no one else needs ds.
 struct NoHandover {
-    static constexpr bool LATE_DELTA = false;
+    static constexpr bool LATE_DELTA = false;          // whether delta is read only once the scores are there
+    static constexpr bool EXPONENTIALS_FIRST = false;  // whether they must all come before the wait for dp
 
     DEVICE void store(const Tile&, Packed&) {}
     DEVICE void publish() {}
@@ -226,6 +227,10 @@ private:
             if (!EARLY_READS) {
                 delta.read(queries, &Queries::delta);
                 read_bits();
+            }
+            if (Handover::EXPONENTIALS_FIRST) {
+                fence_operand(s);
+                m.rings.scheduling_fence.pass();
             }
             await_products<0>();
             fence_operand(dp);

@@ -18,24 +18,27 @@ struct FinishedRows {
     }
 };
 
-// A warp's sums over 64 rows from `row` on, as a product with ones.
+// A warp's sums over 64 rows from `row` on.
 template <class Operand> DEVICE void sum_columns(float* to, const Operand& from, int row) {
+    constexpr int LANES = WIDTH / 8, AT_ONCE = 32 / LANES;  // lanes to a row, and rows to a load
+    int column = lane_id() % LANES * 8;
+    float sums[8] = {};
 #pragma unroll 1
-    for (int first = 0; first < HEAD; first += 16) {
-        float sums[4] = {};
+    for (int end = row + 64; row < end; row += 16) {
         UNROLL
-        for (int down = 0; down < 64; down += 16) {
-            u32 x[4];
-            load_matrices_transposed(x, from.transposed_address(row + down, first));
-            asm("mma.sync.aligned.m16n8k16.row.col.f32." QUOTE(ELEMENT) "." QUOTE(
-                    ELEMENT) ".f32"
-                             " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %8}, {%0, %1, %2, %3};"
-                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(pack<T>(1, 1)));
+        for (int down = 0; down < 16; down += AT_ONCE) {
+            u32 address = from.address(row, 0, down + lane_id() / LANES, column);
+            auto x = load<8>(static_cast<const T*>(__cvta_shared_to_generic(address)));
+            UNROLL
+            for (int i = 0; i < 8; i++) sums[i] += x[i];
         }
-        int half = lane_id() % 4, column = first + 8 * half + fragment_row();
-        if (half < 2 && column < HEAD) to[column] = half ? sums[2] : sums[0];
     }
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+        UNROLL
+        for (int other = LANES; other < 32; other *= 2) sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], other);
+    }
+    if (lane_id() < HEAD / 8) store<8>(to + column, sums);
 }
 
 // One warp's way to send results. It may reuse their shared memory after `await_sent`.
