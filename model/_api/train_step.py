@@ -188,10 +188,9 @@ class TrainStep:
         waiting: list[Work] = [functools.partial(work.forward, dropping)] if work.shape.scores else []
 
         # A hook may change the gradients between their products and their norm.
-        tallies = settings and settings.measure and not (self._on_gradients or self._before_update)
-        around = (
-            functools.partial(self._optimizer.tallying, work.network.written_once) if tallies else nullcontext
-        )
+        around: Callable[[], AbstractContextManager[object]] = nullcontext
+        if settings and settings.measure and not (self._on_gradients or self._before_update):
+            around = functools.partial(self._optimizer._tallying, work.network.written_once)
 
         def cut(*hooks: Callable[[], object]) -> None:
             if waiting:

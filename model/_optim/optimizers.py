@@ -40,7 +40,7 @@ class Tables(NamedTuple):
 
 @fixed("params", "backend", "groups")
 class Optimizer(ABC):
-    """What `Adam` and `Lamb` share. `prepare`, `tallying` and `queue` are for `TrainStep`, and may change."""
+    """What `Adam` and `Lamb` share. `prepare` and `queue` are for `TrainStep`, and may change."""
 
     _OPTIONS: tuple[str, ...] = ("bias_correction", "max_grad_norm")
     _CONNECTED: tuple[str, ...] = "_state", "_turns", "_rates", "_uploaded_rates", "_own_tables", "_frozen"
@@ -185,7 +185,7 @@ class Optimizer(ABC):
         self._turns.updates += 1
         return settings
 
-    def tallying(self, gradients: Sequence[Array]) -> AbstractContextManager[object]:
+    def _tallying(self, gradients: Sequence[Array]) -> AbstractContextManager[object]:
         """`Backend.tallying`, for a backward pass that `queue` follows at once."""
         assert self._own_tables is not None
         return self.backend.tallying(self._own_tables.everything, gradients)
