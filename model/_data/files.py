@@ -94,9 +94,8 @@ class TextFile(Origin):
             )
         if not found["encoding"] and found["mime_type"] != "application/octet-stream":
             raise InputError(f"{self.path} is {found['mime_type']}; save it as CSV, JSONL or plain text")
-        return (
-            found["encoding"] or "cp1252"
-        )  # its own default, which it withholds if control characters abound
+        # Its own default, which it withholds if control characters abound.
+        return found["encoding"] or "cp1252"
 
     def _check(self, guessed: bool) -> None:
         line, name = 1, self.encoding.removesuffix("-sig")

@@ -70,7 +70,7 @@ def grid_records(origin: Origin, header: Header, rows: Iterable[Cells], wanted: 
         raise origin.error(max(header.line, 1), f"{error}{advice}") from None
     _pass_over_titles(origin, header, positions)
     if corrects and not wanted.reading.header:
-        _doubt_header(origin, header, positions[0], wanted)
+        doubt_header(origin, header, positions[0], wanted)
         _doubt_marks(origin, header, positions)
     # Some programs end every row with a separator.
     usual = max(len(names), header.width, min((len(cells) for _, cells in header.below), default=0))
@@ -149,7 +149,7 @@ def _pass_over_titles(origin: Origin, header: Header, positions: list[int]) -> N
         log.warning(f"{origin.name}: passed over {lines} above the header, starting with {first!r:.80}")
 
 
-def _doubt_header(origin: Origin, header: Header, position: int, wanted: Wanted) -> None:
+def doubt_header(origin: Origin, header: Header, position: int, wanted: Wanted) -> None:
     """In a file with no header, a label such as "question" can pass for the name of the texts' column."""
     name, others = header.names[position], header.names[:position] + header.names[position + 1 :]
     column = {number: cells[position][:1000] for number, cells in header.below if position < len(cells)}
@@ -166,9 +166,22 @@ def _doubt_header(origin: Origin, header: Header, position: int, wanted: Wanted)
     like_labels = not any(" " in cell for cell in column.values())
     recur = 0 < 2 * len(set(filter(None, column.values()))) <= sum(map(bool, column.values()))
     like_a_row = any(len(other.split(maxsplit=3)) > 2 or other.isdecimal() for other in others)
-    if others and (recur or (like_labels and like_a_row)):
+    if not others and plain(name) == "text":
+        return
+    if (others and (recur or (like_labels and like_a_row))) or _is_like_its_rows(header, position):
         note = f"took this for the header, and the words under {name!r} for the texts"
         origin.warn(header.line, f"{note}; {advice}")
+
+
+def _is_like_its_rows(header: Header, position: int) -> bool:
+    """Whether another name recurs in its column, or the few texts are words and no row has a number."""
+    rows = [cells for _, cells in header.below if len(cells) >= len(header.names)]
+    others = [(i, name) for i, name in enumerate(header.names) if name and i != position]
+    if any(cells[i] == name for cells in rows for i, name in others):
+        return True
+    words = all(re.fullmatch(r"[A-Za-z_-]{1,30}", cells[position]) for cells in rows)
+    few = 0 < len(rows) < HEAD_ROWS - 1  # among more, labels would recur
+    return words and few and not any(re.search(r"\d", cell[:40]) for cell in rows[0])
 
 
 def _doubt_marks(origin: Origin, header: Header, positions: Sequence[int]) -> None:

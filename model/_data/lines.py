@@ -13,13 +13,13 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DELIMITED_SUFFIXES = (".csv", ".tsv")
 ONE_TEXT = ("text",)  # the columns of a file of lines
 _R_FIRST_ROW = '"1" "'
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def is_json(file: TextFile) -> bool:
     if file.suffix in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES):
         return file.suffix in JSON_SUFFIXES
-    return _JSON_START.match(file.start()) is not None
+    return JSON_START.match(file.start()) is not None
 
 
 def is_table(file: TextFile, reading: Reading) -> bool:
@@ -39,9 +39,11 @@ def doubt_lines(origin: Origin, first: Iterable[str], reading: Reading, remedy: 
         separator, names = header_in(line, wanted) or ("\x1f", [line])
         below = [len(split(text, separator)) >= len(names) for _, text in lines[index + 1 :]]
         is_header = len(names) > 1 and 2 * sum(below) > len(below) and all(n.count(" ") < 3 for n in names)
-        starts_table = TEXT.is_among([line]) or _JSON_START.match(line)
+        starts_table = TEXT.is_among([line]) or JSON_START.match(line)
         if index == 0 and (line == "[" or line.startswith('["')):
             starts_table, remedy = True, "name the file .json"
+        if index == 0 and re.match(r"\[?{'[^']*': ", line):  # as Python prints a dictionary
+            starts_table, remedy = True, "save it as JSON"
         if is_header or (index == 0 and starts_table) or (index == 1 and line.startswith(_R_FIRST_ROW)):
             name = next((each for each in names if TEXT.is_among([each])), "NAME")
             advice = f"to read one column, {remedy or f'pass --text-column {name!r}'}"

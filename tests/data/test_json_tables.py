@@ -15,6 +15,7 @@ SHAPES = {
     "wrapped twice": {"result": {"count": 2, "reviews": RECORDS}},
     "beside a message": {"message": "OK", "label": "v1", "tickets": RECORDS},
     "wrapped beside a message": {"message": "OK", "label": "v1", "data": {"items": RECORDS}},
+    "in a result": {"message": "OK", "label": "v1", "result": {"items": RECORDS}},
     "columns": {"text": {"0": "good", "1": "bad"}, "label": {"1": "neg", "0": "pos"}},
     "index": dict(enumerate(RECORDS)),
     "split": {"columns": ["text", "label"], "index": [0, 1], "data": TWO},
@@ -80,6 +81,89 @@ def test_other_json(read):
 )
 def test_a_lone_record_is_a_row_whatever_it_holds(read, record):
     assert texts(read(json.dumps(record), "a.jsonl", False)) == ["good"]
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n{}\n", "[{}, {}, {}]", '{{"pages": [{}, {}, {}]}}'])
+@pytest.mark.parametrize("beside", [{"message": "OK"}, {"page": 1}])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_pages_give_their_rows(read, layout, beside, labelled):
+    for tables in ([], RECORDS[:1], RECORDS[1:]), (RECORDS[0], {"items": RECORDS[1:]}, []):
+        content = layout.format(*(json.dumps(beside | {"data": table}) for table in tables))
+        assert [(each.line, each.text) for each in read(content, "a.json", labelled)] == [
+            (1, "good"),
+            (2, "bad"),
+        ]
+
+
+@pytest.mark.parametrize("column", [None, "text"])
+def test_pages_of_texts(read, column):
+    content = '{"message": "OK", "data": ["good"]}\n{"message": "OK", "data": ["bad"]}'
+    assert texts(read(content, "a.jsonl", False, text=column)) == ["good", "bad"]
+
+
+def test_a_page_without_its_rows_is_refused(read):
+    with pytest.raises(InputError, match="line 2: other pages have their rows in 'data'"):
+        read(json.dumps({"data": RECORDS}) + '\n{"error": "too many requests"}', "a.jsonl")
+
+
+@pytest.mark.parametrize(("name", "own"), [("query", ["cards", "loans"]), ("question", ["why"])])
+def test_rows_within_a_row_are_named(read, name, own, caplog):
+    content = "\n".join(json.dumps({name: text, "hits": RECORDS}) for text in own)
+    assert texts(read(content, "a.jsonl", False, text=name)) == own
+    assert texts(read(content, "a.jsonl", False, text="text")) == ["good", "bad"] * len(own)
+    assert not caplog.text
+    assert texts(read(content, "a.jsonl", False)) == own
+    assert f"line 1: the texts could be {name!r} or in the rows of 'hits'" in caplog.text
+
+
+def test_pages_whose_texts_have_no_usual_name_are_not_passed_over_in_silence(read, caplog):
+    content = '{"message": "OK", "data": [{"headline": "good"}]}\n' * 2
+    assert texts(read(content, "a.jsonl", False, text="headline")) == ["good"] * 2
+    assert not caplog.text
+    read('{"message": "OK", "data": [["good", "pos"]]}', "a.jsonl", False)
+    assert "--text-column" in caplog.text
+    caplog.clear()
+    read(content, "a.jsonl", False)
+    assert (
+        "line 1: the texts could be 'message' or in the rows" in caplog.text
+        and "--text-column" in caplog.text
+    )
+
+
+def test_what_else_a_row_holds_is_no_page(read, caplog):
+    for held in [1, 2], [{"sku": 1}], {"a": [{}], "b": [{}]}, []:
+        assert (
+            texts(read(f"{json.dumps({'review': 'good', 'data': held})}\n" * 2, "a.jsonl", False))
+            == ["good"] * 2
+        )
+    assert not caplog.text
+    with pytest.raises(InputError, match="line 1: no text column among 'headline'"):
+        read(f"{json.dumps({'headline': 'a', 'replies': RECORDS})}\n" * 2, "a.jsonl", False)
+
+
+def test_lists_of_cells_are_checked_as_a_table_is(read, caplog):
+    assert rows(read('["good", "pos"]', "a.jsonl", header="text,label")) == TWO[:1]
+    assert rows(read(json.dumps([["text", "label"], TWO[0], ["text", "label"], TWO[1]]), "a.json")) == TWO
+    assert "record 3: passed over a repeat of the header" in caplog.text
+    read('["hello", "question"]\n["bye", "statement"]', "a.jsonl", False)
+    assert "line 1: took this for the header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "advice"),
+    [
+        (json.dumps(json.dumps(RECORDS)), "a.json", "encode it only once"),
+        (repr(RECORDS[0]), "a.txt", "save it as JSON"),
+    ],
+)
+def test_records_that_are_read_as_texts_are_reported(read, content, name, advice, caplog):
+    assert len(read(content, name, False)) == 1
+    assert " 1: this " in caplog.text and advice in caplog.text
+
+
+def test_joined_objects_may_start_with_any_name(read):
+    content = "".join(json.dumps({":id": 1} | record, indent=1) for record in RECORDS)
+    assert rows(read(content, "a.json")) == TWO
 
 
 @pytest.mark.parametrize(

@@ -37,11 +37,17 @@ def test_a_label_is_not_taken_for_the_name_of_the_texts(read, separator, caplog)
         "1,good day,text\n2,bad day,image\n3,so so,video",
         "hello,message\nit is so,call\nyes,call",
         "great,review\nbuy it,paid ad\nbuy more,paid ad",
+        "hello,question\nbye,statement",
+        "hello,text\nbye now,image",
+        "review\ngood",
+        "message,ham\nwin 100,spam\nsee you,ham",
     ],
 )
 def test_nor_is_one_that_does_not_recur(read, content, caplog):
     read("id,text\n1,yes\n2,yes", labelled=False)
     read("Created at,text\n1 May,yes\n2 May,no", labelled=False)
+    read("text\nyes\nno", labelled=False)
+    read("text,source\n今天天气很好,web\n谢谢,mail", labelled=False)
     assert not caplog.text
     read(content, labelled=False)
     assert "line 1: took this for the header" in caplog.text and "--header" in caplog.text
