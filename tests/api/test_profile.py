@@ -92,6 +92,7 @@ def test_only_our_models():
 
 
 @pytest.mark.gpu
-def test_an_upload_has_a_row_of_its_own(backend):
-    launches = backend.time_kernels(lambda: backend.asarray(np.ones(1000, np.float32)))
-    assert [launch.kernel for launch in launches] == ["memcpy from the host"]
+@pytest.mark.parametrize(("size", "name"), [(1000, "fetch_pinned"), (100_000, "memcpy from the host")])
+def test_an_upload_has_a_row_of_its_own(backend, size, name):
+    launches = backend.time_kernels(lambda: backend.asarray(np.ones(size, np.float32)))
+    assert [launch.kernel for launch in launches] == [name]

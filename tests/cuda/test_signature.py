@@ -60,7 +60,10 @@ def test_the_compiler_agrees_on_every_argument_struct():
         "Product",
     )
     # NVRTC 12.4 leaves a thread that has compiled in the "C" locale.
-    text = "\n".join(path.read_text("utf-8") for path in sorted(compiler.source_folder().glob("*/*")))
+    paths = sorted(
+        compiler.source_folder().glob("*/*"), key=lambda path: (path.parent.name != "common", path)
+    )
+    text = "\n".join(path.read_text("utf-8") for path in paths)  # a name's first struct counts
     text = re.sub("//.*", "", text)
     lines = ['#include "common/common.cuh"', "struct TensorRow; struct Queries;"]
     for name in ("TensorMap", "Sum", "Rotary", *names):
