@@ -12,6 +12,7 @@
 //     steps          a ring of STAGES: k and v
 //     named 1 + g    warpgroup g's turn at the tensor cores
 //     named 4 + g    joins warpgroup g's four warps, which stage their CODES in place of q
+#include "attention/attention_lazy_softmax.cuh"
 #include "attention/attention_pipeline.cuh"
 
 struct Memory {

@@ -34,6 +34,13 @@ constexpr bool WINDOWED = WINDOW >= 0;
 constexpr bool BOUNDED_AHEAD = CAUSAL || WINDOWED;  // whether a query sees only AHEAD keys past its own
 constexpr int AHEAD = CAUSAL ? 0 : WINDOW;
 
+// Only the relay cuts tiles into parts, and other kernels have no registers to spare for that.
+#ifdef ANY_ORDER
+constexpr bool CUT_TILES = ANY_ORDER;
+#else
+constexpr bool CUT_TILES = false;
+#endif
+
 // Division by a number that only the host knows, in two multiplications.
 struct Divisor {
     u64 inverse;  // 2^63 / value, rounded up
@@ -160,11 +167,11 @@ struct Tile {
     DEVICE int first_key_step() const { return keys_from(first_row()) / STEP; }
     DEVICE int key_steps() const { return ceil_div(keys_before(first_row() + ROWS), STEP); }
     DEVICE int first_query_step() const {
-        if (part.y) return part.x;
+        if (CUT_TILES && part.y) return part.x;
         return CAUSAL ? first_row() / STEP : WINDOWED ? max(first_row() - WINDOW, 0) / STEP : 0;
     }
     DEVICE int query_steps() const {
-        if (part.y) return part.y;
+        if (CUT_TILES && part.y) return part.y;
         return ceil_div(WINDOWED ? min(length, first_row() + ROWS + WINDOW) : length, STEP);
     }
 
