@@ -76,11 +76,9 @@ enum Layout { K_CONTIGUOUS, N_CONTIGUOUS, M_CONTIGUOUS = N_CONTIGUOUS };
 #define NAMES_32 TEN() "%10,%11,%12,%13,%14,%15"
 #define NAMES_64 TEN() TEN(1) TEN(2) "%30,%31"
 #define NAMES_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
-#define NAMES_192 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95"
-#define NAMES_256                                                          \
-    TEN()                                                                  \
-    TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) \
-        TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127"
+#define NINETY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8)
+#define NAMES_192 NINETY "%90,%91,%92,%93,%94,%95"
+#define NAMES_256 NINETY TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127"
 #define INSTRUCTION(N, ADD)                             \
     "{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." QUOTE(ELEMENT) "." QUOTE(ELEMENT) " {" NAMES_##N "}, "
