@@ -150,7 +150,7 @@ def _has_input() -> bool:
 
 def _input_lines(stdin: IO[str]) -> Iterator[str]:
     origin = Origin("standard input")
-    lines = (line.removeprefix("\ufeff") for line in bounded_lines(stdin, origin))  # of joined files
+    lines = bounded_lines(stdin, origin)
     try:
         first = []
         for line in itertools.islice(lines, 5):  # each goes on at once, since its writer may be waiting
